@@ -1,0 +1,59 @@
+"""Timing contenders fairly, and saying how they did."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+Timings = dict[str, list[float]]
+
+
+def race(
+    title: str,
+    contenders: Mapping[str, Callable[[], object]],
+    *,
+    rounds: int = 7,
+    prepare: Callable[[], object] | None = None,
+) -> dict[str, float]:
+    """Time each contender in every round, print a table, and return each one's best seconds.
+
+    The order rotates, so that none always runs after the same rival. `prepare` runs, untimed,
+    before each turn, and what a contender returns is freed after its clock stops.
+    """
+    names = list(contenders)
+    timings: Timings = {name: [] for name in names}
+    for round_number in range(rounds):
+        first = round_number % len(names)
+        for name in names[first:] + names[:first]:
+            if prepare:
+                prepare()
+            gc.collect()
+            start = time.perf_counter()
+            result = contenders[name]()
+            timings[name].append(time.perf_counter() - start)
+            del result
+    print(f"\n{title} ({rounds} rounds)\n{'':46}{'best ms':>10}{'median ms':>11}")
+    for name, seconds in timings.items():
+        print(f"  {name:44}{min(seconds) * 1e3:10.1f}{statistics.median(seconds) * 1e3:11.1f}")
+    return {name: min(seconds) for name, seconds in timings.items()}
+
+
+def verdict(
+    what: str,
+    value: float,
+    unit: str = "x",
+    *,
+    at_least: float | None = None,
+    at_most: float | None = None,
+) -> None:
+    """Print one measured figure beside its target."""
+    met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
+    target = f">= {at_least:g}" if at_least is not None else f"<= {at_most:g}"
+    print(f"  {'met   ' if met else 'MISSED'} {what}: {value:.2f}{unit} (target {target})", flush=True)
+
+
+def gpt2_file() -> str:
+    """The path of GPT-2's published model.safetensors: 548 MB in 160 tensors."""
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("openai-community/gpt2", "model.safetensors")

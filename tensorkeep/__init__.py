@@ -1,0 +1,43 @@
+"""Save and load tensors at any URI."""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .filesystem import FileChangedError, PluginError, RetryPolicy
+    from .filesystem.config import configure
+    from .filesystem.counters import metrics
+
+__all__ = [
+    "FileChangedError",
+    "PluginError",
+    "RetryPolicy",
+    "configure",
+    "metrics",
+]
+
+# Where each name lives. Importing on first use keeps `import tensorkeep` and the command quick.
+_HOMES = {
+    "FileChangedError": "filesystem",
+    "PluginError": "filesystem",
+    "RetryPolicy": "filesystem",
+    "configure": "filesystem.config",
+    "metrics": "filesystem.counters",
+}
+_PACKAGES = ("cache", "filesystem", "integrations", "runtime", "testing")
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f".{name}", __name__)
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *_PACKAGES})

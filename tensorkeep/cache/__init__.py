@@ -1,0 +1,1 @@
+"""A block cache over any fetcher."""

@@ -1,0 +1,1 @@
+"""Checkpoints: saving, loading and their format."""

@@ -1,0 +1,48 @@
+"""Running totals for each scheme."""
+
+import os
+import threading
+
+_NAMES = (
+    *("requests", "errors", "retries", "bytes_read", "bytes_written"),
+    *("cache_hits", "cache_misses"),
+)
+
+
+class Counters:
+    """One scheme's totals. Thread-safe."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._totals = dict.fromkeys(_NAMES, 0)
+
+    def add(self, name: str, amount: int = 1) -> None:
+        with self._lock:
+            self._totals[name] = self._totals.get(name, 0) + amount
+
+    def snapshot(self) -> dict[str, int]:
+        with self._lock:
+            return dict(self._totals)
+
+
+_by_scheme: dict[str, Counters] = {}
+
+
+def counters_for(scheme: str) -> Counters:
+    return _by_scheme.setdefault(scheme, Counters())
+
+
+def metrics() -> dict[str, dict[str, int]]:
+    """This process's totals for each scheme that it has used, counted at the plugin boundary."""
+    return {scheme: counters.snapshot() for scheme, counters in _by_scheme.copy().items()}
+
+
+def _start_from_zero() -> None:
+    for counters in _by_scheme.values():
+        counters.reset()
+
+
+os.register_at_fork(after_in_child=_start_from_zero)

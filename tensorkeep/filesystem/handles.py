@@ -1,0 +1,148 @@
+"""A plugin's open files, bound to their ops."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from .defaults import abort_quietly
+from .errors import PluginError
+from .ops import Version
+from .parallel import check_cancelled, run_parallel
+from .store import Caching
+
+if TYPE_CHECKING:
+    from .location import Location
+
+
+class Reader:
+    """Positional reads of one version of a file. Thread-safe, and usable after a fork."""
+
+    closed = True
+
+    def __init__(self, location: "Location", version: Version | None, caching: Caching) -> None:
+        self.location = location
+        self._version = version
+        self._caching = caching
+        self._open()
+        self.closed = False
+
+    def _open(self) -> None:
+        location, store = self.location, self.location.store
+        ops = store.tables[self._caching]
+        new = ops.new_random_access_file
+        self._file = location.call(new, store.handle, location.path, version=self._version)
+        self._ops = ops.random_access_file
+        self._store = store
+
+    def read(self, offset: int, out: memoryview) -> int:
+        """Fill `out` from `offset`, and return the count: short only at the end of the file."""
+        return self._read("read", offset, out, len(out))
+
+    def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        """Like `read`, of one range into many buffers."""
+        return self._read("read_many", offset, buffers, sum(map(len, buffers)))
+
+    def read_parallel(self, offset: int, out: memoryview) -> int:
+        """Like `read`, split into requests of the size that the store likes."""
+        limits = self.location.capabilities
+        step = limits.request_size
+        counts = run_parallel(
+            lambda at: self.read(offset + at, out[at : at + step]),
+            range(0, len(out), step),
+            workers=limits.concurrency,
+        )
+        short = (index * step + count for index, count in enumerate(counts) if count < step)
+        return next(short, len(out))
+
+    def _read(self, slot: str, offset: int, out: object, size: int) -> int:
+        if self.closed:
+            raise ValueError(f"{self.location} is closed")
+        if self._store.inherited:
+            self._open()
+        if not size:
+            return 0
+        filled = self.location.call(getattr(self._ops, slot), self._file, offset, out)
+        if not isinstance(filled, int) or not 0 <= filled <= size:
+            raise PluginError(
+                f"The {self._store.scheme}:// plugin's {slot} must return the number of bytes "
+                f"filled, 0 to {size}, but returned {filled!r:.40} for {self.location}."
+            )
+        return filled
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            if not self._store.inherited:
+                self.location.call(self._ops.close, self._file)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class Writer:
+    """A file being written. `with` commits it; an exception or a failed call aborts it."""
+
+    def __init__(self, location: "Location", file: Any) -> None:
+        self.location = location
+        self.closed = False
+        self._store = location.store
+        self._ops = self._store.ops.writable_file
+        self._file = file
+        self._owner = os.getpid()
+
+    def append(self, data: memoryview) -> None:
+        self._call(self._ops.append, data)
+
+    def append_many(self, buffers: Sequence[memoryview]) -> None:
+        self._call(self._ops.append_many, buffers)
+
+    def flush(self) -> None:
+        self._call(self._ops.flush)
+
+    def sync(self) -> None:
+        self._call(self._ops.sync)
+
+    def commit(self) -> None:
+        self._call(self._ops.commit)
+        self.closed = True
+
+    def abort(self) -> None:
+        if not self.closed:
+            self.closed = True
+            if os.getpid() == self._owner:  # A forked child leaves its parent's write alone.
+                abort_quietly(self._store.ops, self._file)
+
+    def _call(self, op: Any, *args: Any) -> None:
+        if self.closed:
+            raise ValueError(f"The write to {self.location} has already ended")
+        if os.getpid() != self._owner:
+            raise ValueError(f"{self.location} was opened for writing by another process")
+        try:
+            check_cancelled()
+            self.location.call(op, self._file, *args)
+        except BaseException:
+            self.abort()  # Some of the bytes may be missing, so it must never be committed.
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.commit()
+        else:
+            self.abort()
+
+    def __del__(self) -> None:
+        if not self.closed and os.getpid() == self._owner:
+            self.abort()
+            # Not a ResourceWarning, which Python hides by default: data was lost.
+            message = f"{self.location} was never closed, so its unpublished bytes were discarded"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)

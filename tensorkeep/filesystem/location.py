@@ -1,0 +1,199 @@
+"""A URI bound to its store. All code above the plugins reaches storage through this."""
+
+import errno
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from . import uri as uris
+from .errors import name_uri, redact, unsupported
+from .handles import Reader, Writer
+from .ops import Capabilities, Stat, Upload, Version
+from .registry import schemes
+from .store import Caching, Store, store_for
+
+DIRECTORY = Stat(is_directory=True)
+_COLLAPSED_URI = re.compile(r"(\w\w+):/(?!/)")
+
+
+def locate(uri: uris.URI) -> "Location":
+    """Find the store and the path of `uri`. Relative paths are fixed here, once."""
+    scheme, text = uris.parse(uri)
+    if (match := _COLLAPSED_URI.match(text)) and match[1].lower() in schemes():
+        raise ValueError(
+            f"{redact(text)!r} looks like a {match[1]}:// URI that lost a slash, as happens in a "
+            "pathlib.Path. Pass it as a str, or start with './' if it is a local path."
+        )
+    store = store_for(scheme, text)
+    return Location(store, store.ops.translate_name(store.handle, text), text)
+
+
+class Location:
+    """One path in one store. Its errors name the URI, and `str()` of it holds no secret."""
+
+    __slots__ = ("_store", "path", "uri")
+
+    def __init__(self, store: Store, path: str, uri: str) -> None:
+        self._store = store
+        self.path = path
+        self.uri = uri
+
+    def __str__(self) -> str:
+        return redact(self.uri)
+
+    def __repr__(self) -> str:
+        return f"Location({str(self)!r})"
+
+    def __truediv__(self, name: str) -> "Location":
+        """The location of `name`, taken literally, below this one."""
+        path, uri = uris.as_prefix(self.path), uris.as_prefix(self.uri)
+        return Location(self.store, path + name, uri + name)
+
+    @property
+    def store(self) -> Store:
+        if self._store.inherited:
+            self._store = store_for(self._store.scheme, self.uri)
+        return self._store
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.store.capabilities
+
+    @property
+    def name(self) -> str:
+        return uris.split(self.path)[1]
+
+    @property
+    def parent(self) -> "Location":
+        path, name = uris.split(self.path)
+        uri, typed_name = uris.split(self.uri)
+        if typed_name != name:  # Typed as ".", ".." or "~".
+            uri = f"{self.store.scheme}://{path}"
+        return Location(self.store, path, uri or ".")
+
+    def call(self, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Run an op, making any error that it raises name this URI."""
+        try:
+            return op(*args, **options)
+        except OSError as error:
+            name_uri(error, self.path, self.uri)
+            raise
+
+    def error(self, code: int, reason: str | None = None) -> OSError:
+        """Python's own error for `code`, about this URI."""
+        return OSError(code, reason or os.strerror(code), str(self))
+
+    def stat_entry(self, caching: Caching = Caching.BLOCKS) -> Stat:
+        """What the plugin says, in one request: a flat store does not find directories."""
+        store = self.store
+        stat: Stat = self.call(store.tables[caching].stat, store.handle, self.path)
+        return stat
+
+    def stat(self, caching: Caching = Caching.BLOCKS) -> Stat:
+        """The file here, or else the directory, inferred if need be."""
+        try:
+            return self.stat_entry(caching)
+        except FileNotFoundError:
+            if self.capabilities.real_directories or not any(self.entries(recursive=False)):
+                raise
+        return DIRECTORY
+
+    def find(self, caching: Caching = Caching.BLOCKS) -> Stat | None:
+        """Like `stat_entry`, but None when the store says that nothing is here."""
+        try:
+            return self.stat_entry(caching)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def entries(self, prefix: str = "", *, recursive: bool) -> Iterator[tuple[str, Stat]]:
+        """The plugin's listing as it comes, markers included, with names relative to here."""
+        store, base = self.store, uris.as_prefix(self.path)
+        listing = store.ops.list(store.handle, base + prefix, recursive=recursive)
+        for path, stat in self._iterate(listing):
+            if path.startswith(base + prefix):
+                yield path[len(base) :], stat
+
+    def children(self, prefix: str = "") -> Iterator[tuple[str, Stat]]:
+        """The files and directories directly inside whose names start with `prefix`."""
+        directories = {""}
+        for path, stat in self.entries(prefix, recursive=False):
+            name, slash, _ = path.partition("/")
+            if name and not slash and not stat.is_directory:
+                yield name, stat
+            elif name not in directories:
+                directories.add(name)
+                yield name, stat if stat.is_directory and path.rstrip("/") == name else DIRECTORY
+
+    def files(self, prefix: str = "") -> Iterator[tuple[str, Stat]]:
+        """The files at any depth whose relative paths start with `prefix`."""
+        for path, stat in self.entries(prefix, recursive=True):
+            if path and not path.endswith("/") and not stat.is_directory:
+                yield path, stat
+
+    def open(self, stat: Stat | None, caching: Caching = Caching.BLOCKS) -> Reader:
+        """Open the version that `stat` describes, where the store can pin one."""
+        if stat and stat.is_directory:
+            raise self.error(errno.EISDIR)
+        pinned = stat.version if stat and self.capabilities.versioned_reads else None
+        return Reader(self, pinned, caching)
+
+    def create(self, *, if_absent: bool = False, if_version: Version | None = None) -> Writer:
+        """Begin a new content, which stays invisible until it is committed."""
+        self.check_conditions(if_absent or if_version is not None)
+        store = self.store
+        new = store.ops.new_writable_file
+        file = self.call(new, store.handle, self.path, if_absent=if_absent, if_version=if_version)
+        return Writer(self, file)
+
+    def open_for_append(self) -> Writer:
+        return Writer(self, self.run("new_appendable_file"))
+
+    def write(
+        self,
+        buffers: Sequence[memoryview],
+        *,
+        if_absent: bool = False,
+        if_version: Version | None = None,
+    ) -> None:
+        """Write and commit a whole file, retrying under the same condition."""
+        self.check_conditions(if_absent or if_version is not None)
+        self.run("write_file", buffers, if_absent=if_absent, if_version=if_version)
+
+    def check_conditions(self, wanted: bool) -> None:
+        if wanted and not self.capabilities.conditional_commit:
+            raise unsupported(
+                "This store cannot commit conditionally, so it cannot promise not to overwrite; "
+                "allow overwriting, and keep to one writer",
+                self.uri,
+            )
+
+    def delete(self) -> None:
+        self.run("delete")
+
+    def delete_files(self, names: Iterable[str]) -> None:
+        """Delete these files below here, in bulk. Missing ones are skipped."""
+        store, base = self.store, uris.as_prefix(self.path)
+        if paths := [base + name for name in names]:
+            self.call(store.ops.delete_many, store.handle, paths)
+
+    def uploads(self) -> Iterator[Upload]:
+        """The unfinished uploads below here."""
+        store = self.store
+        return self._iterate(store.ops.list_uploads(store.handle, uris.as_prefix(self.path)))
+
+    def abort_upload(self, upload: Upload) -> None:
+        store = self.store
+        self.call(store.ops.abort_upload, store.handle, upload)
+
+    def run(self, slot: str, *args: Any, **options: Any) -> Any:
+        """Run the op named `slot` on this path."""
+        store = self.store
+        return self.call(getattr(store.ops, slot), store.handle, self.path, *args, **options)
+
+    def _iterate(self, listing: Iterable[Any]) -> Iterator[Any]:
+        try:
+            yield from listing
+        except OSError as error:
+            name_uri(error, self.path, self.uri)
+            raise

@@ -1,0 +1,90 @@
+"""Running calls side by side, and stopping them all when one fails or the user interrupts."""
+
+import contextvars
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+_POLL_SECONDS = 0.05
+
+# The failures of each `run_parallel` that this call is nested in.
+_scopes: contextvars.ContextVar[tuple[list[BaseException], ...]] = contextvars.ContextVar(
+    "tensorkeep_scopes", default=()
+)
+
+
+def check_cancelled() -> None:
+    """Raise `CancelledError` if the transfer that this call is part of has been given up.
+
+    A plugin calls it between the steps of a long op, and while it waits.
+    """
+    if any(_scopes.get()):
+        raise CancelledError
+
+
+def sleep(seconds: float) -> None:
+    """Like `time.sleep`, but ends early through `check_cancelled`."""
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        check_cancelled()
+        time.sleep(min(left, _POLL_SECONDS))
+
+
+def run_parallel(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], *, workers: int
+) -> list[_Result]:
+    """`function` of each item, in order, on up to `workers` threads, the caller's among them.
+
+    The first failure cancels the rest and is raised once all have stopped, so nothing touches the
+    caller's buffers afterwards. Threads last for one call: there is no pool for a fork to break.
+    """
+    jobs = list(items)
+    results: dict[int, _Result] = {}
+    failures: list[BaseException] = []
+    pending = iter(range(len(jobs)))
+    lock = threading.Lock()
+
+    def work() -> None:
+        _scopes.set((*_scopes.get(), failures))
+        try:
+            while True:
+                with lock:
+                    index = next(pending, None)
+                if index is None:
+                    return
+                check_cancelled()
+                results[index] = function(jobs[index])
+        except BaseException as error:
+            failures.append(error)
+
+    def assist(done: threading.Event) -> None:
+        try:
+            work()
+        finally:
+            done.set()
+
+    running: list[threading.Event] = []
+    try:
+        for _ in range(min(workers, len(jobs)) - 1):
+            done = threading.Event()
+            run = contextvars.copy_context().run
+            try:
+                threading.Thread(target=run, args=(assist, done), name="tensorkeep").start()
+            except RuntimeError:  # Out of threads, or the interpreter is exiting: make do.
+                break
+            running.append(done)
+        contextvars.copy_context().run(work)
+        for done in running:
+            done.wait()
+    except BaseException as interrupt:
+        failures.append(interrupt)
+        for done in running:
+            done.wait()
+    if failures:
+        # An interrupt outranks the errors that it may have caused.
+        raise next((e for e in failures if not isinstance(e, Exception)), failures[0])
+    return [results[index] for index in range(len(jobs))]

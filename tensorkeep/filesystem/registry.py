@@ -1,0 +1,113 @@
+"""Which table serves which scheme."""
+
+import functools
+import os
+import threading
+from typing import TYPE_CHECKING, Any
+
+from .errors import PluginError, redact
+from .ops import FilesystemOps
+from .uri import SCHEME
+from .validation import validated
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+ENTRY_POINT_GROUP = "tensorkeep.plugins"
+FALLBACK = "*"
+
+_tables: dict[str, FilesystemOps] = {}
+_lock = threading.Lock()
+
+
+def register(scheme: str, ops: FilesystemOps) -> None:
+    """Serve `scheme://` with `ops` in this process, ahead of any installed plugin not yet used.
+
+    Raises `PluginError`, and changes nothing, if the table is invalid or the scheme is taken.
+    """
+    if not isinstance(scheme, str) or not SCHEME.fullmatch(scheme):
+        raise PluginError(
+            f"{scheme!r} is not a scheme: use a letter, then letters, digits, '+', '-' or '.', "
+            "without '://'."
+        )
+    scheme = scheme.lower()
+    table = validated(scheme, ops)
+    with _lock:
+        if scheme in _tables:
+            raise PluginError(f"The scheme {scheme}:// is already registered; choose another.")
+        _tables[scheme] = table
+
+
+def schemes() -> list[str]:
+    """The schemes that are registered or installed, sorted. Loads no plugin."""
+    return sorted({*_tables, *installed()} - {FALLBACK})
+
+
+def table_for(scheme: str) -> FilesystemOps:
+    """The validated table of `scheme`, whose plugin is loaded on first use."""
+    if table := _tables.get(scheme):
+        return table
+    # Imported outside the lock, since a plugin may itself call `register`.
+    found = _discover(scheme)
+    table = _tables.get(scheme) or validated(scheme, found)
+    with _lock:
+        return _tables.setdefault(scheme, table)
+
+
+@functools.cache
+def installed() -> dict[str, list["EntryPoint"]]:
+    """The entry points that claim each scheme. Each names a table, or a function that makes one."""
+    from importlib.metadata import entry_points  # Slow to import.
+
+    claims: dict[str, dict[str, EntryPoint]] = {}
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        claims.setdefault(entry.name.lower(), {})[entry.value] = entry
+    return {scheme: list(entries.values()) for scheme, entries in claims.items()}
+
+
+def _discover(scheme: str) -> object:
+    if scheme not in installed():
+        installed.cache_clear()  # It may have been installed since we looked.
+    claims = installed().get(scheme, [])
+    if len(claims) > 1:
+        raise PluginError(
+            f"{' and '.join(sorted(map(_package, claims)))} both claim {scheme}://. Uninstall one, "
+            "or choose with tensorkeep.filesystem.register()."
+        )
+    if claims:
+        return _load(claims[0], scheme)
+    for entry in installed().get(FALLBACK, []):
+        if (table := _load(entry, scheme)) is not None:
+            return table
+    raise ValueError(
+        f"No plugin serves {scheme}://. The known schemes are {', '.join(schemes())}; "
+        "check the spelling, or install a plugin for it."
+    )
+
+
+def _load(entry: "EntryPoint", scheme: str) -> Any:
+    try:
+        target = entry.load()
+        if not callable(target):
+            return target
+        return target(scheme) if entry.name == FALLBACK else target()
+    except PluginError:
+        raise
+    except Exception as error:
+        cause = redact(f"{type(error).__name__}: {error}")
+        raise PluginError(
+            f"The {scheme}:// plugin ({entry.value}) failed to load: {cause}. "
+            f"Install what it needs, or reinstall {_package(entry)}."
+        ) from error
+
+
+def _package(entry: "EntryPoint") -> str:
+    return entry.dist.name if entry.dist else entry.module
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,1 @@
+"""The built-in storage plugins. They are found by entry point, and nothing imports them."""

@@ -1,0 +1,1 @@
+"""Tensors of any framework as host bytes, and back."""

@@ -1,0 +1,6 @@
+pytest_plugins = [
+    "tests.support.isolation",
+    "tests.support.stores",
+    "tests.support.gcs",
+    "pytester",
+]

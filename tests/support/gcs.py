@@ -1,0 +1,1 @@
+"""The fake GCS server, and `gcs_root` on it."""

@@ -1,0 +1,47 @@
+"""Keeps every test on loopback, and away from the settings of whoever runs it."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tensorkeep.testing.offline import stay_offline
+
+SITE = Path(__file__).parent / "site"
+sys.path.insert(0, str(SITE))
+import loopback_guard  # noqa: E402
+
+_scratch = tempfile.TemporaryDirectory(prefix="tensorkeep-tests-")
+GUARD_LOG = Path(_scratch.name, "guard.log")
+
+stay_offline()
+for name in list(os.environ):
+    ours = name.startswith("TENSORKEEP_") and not name.startswith("TENSORKEEP_TEST_")
+    if ours or name.startswith(("GCS_", "STORAGE_EMULATOR_", "AWS_ENDPOINT_")):
+        del os.environ[name]
+os.environ.update(
+    {
+        loopback_guard.LOG_VARIABLE: str(GUARD_LOG),
+        "PYTHONPATH": os.pathsep.join([str(SITE), str(SITE.parents[2])]),
+        "XDG_CONFIG_HOME": _scratch.name,
+        "HF_HUB_OFFLINE": "1",
+        "NO_PROXY": "127.0.0.1,localhost",
+    }
+)
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+loopback_guard.install()
+
+
+@pytest.fixture(autouse=True)
+def loopback_only():
+    yield
+    if GUARD_LOG.exists():
+        attempts = GUARD_LOG.read_text()
+        GUARD_LOG.unlink()
+        pytest.fail(f"The test tried to leave loopback:\n{attempts}")
+
+
+def pytest_unconfigure():
+    _scratch.cleanup()
