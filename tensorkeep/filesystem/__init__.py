@@ -1,6 +1,9 @@
 """Files at any URI, and the table that a storage plugin fills in."""
 
+from .directories import listdir, makedirs, mkdir, rmtree, walk
 from .errors import FileChangedError, PluginError
+from .files import exists, isdir, memory_region, open, read_bytes, remove, stat, write_bytes
+from .globbing import glob
 from .ops import (
     Capabilities,
     FilesystemOps,
@@ -13,6 +16,7 @@ from .ops import (
 from .parallel import check_cancelled, run_parallel
 from .registry import register, schemes
 from .retry import RetryPolicy
+from .transfer import copy, rename
 from .uri import join
 
 __all__ = [
@@ -27,8 +31,24 @@ __all__ = [
     "Version",
     "WritableFileOps",
     "check_cancelled",
+    "copy",
+    "exists",
+    "glob",
+    "isdir",
     "join",
+    "listdir",
+    "makedirs",
+    "memory_region",
+    "mkdir",
+    "open",
+    "read_bytes",
     "register",
+    "remove",
+    "rename",
+    "rmtree",
     "run_parallel",
     "schemes",
+    "stat",
+    "walk",
+    "write_bytes",
 ]

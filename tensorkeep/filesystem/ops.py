@@ -34,7 +34,7 @@ class Stat:
     mtime_ns: int | None = None
     is_directory: bool = False
     is_symlink: bool = False
-    """Set in listings, so that walking or deleting a tree stays inside it."""
+    """The other fields describe what it leads to. Walking or deleting a tree stops here."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -47,7 +47,9 @@ def validated(scheme: str, ops: object) -> FilesystemOps:
             f"API {API_VERSION}, so its newer ops go unused. Upgrade tensorkeep to use them.",
             stacklevel=3,
         )
-    subtables = {name: _copy(kind, getattr(ops, name)) for name, kind in _SUBTABLES.items()}
+    subtables: dict[str, Any] = {
+        name: _copy(kind, getattr(ops, name)) for name, kind in _SUBTABLES.items()
+    }
     return _copy(FilesystemOps, ops, environment=dict(ops.environment), **subtables)
 
 

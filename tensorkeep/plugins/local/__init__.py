@@ -30,6 +30,12 @@ def translate_name(store: None, uri: str) -> str:
     return os.path.normpath("/" + path.lstrip("/"))
 
 
+def stat_path(store: None, path: str) -> fs.Stat:
+    status = os.lstat(path)
+    is_symlink = stat.S_ISLNK(status.st_mode)
+    return describe(os.stat(path) if is_symlink else status, is_symlink=is_symlink)
+
+
 def copy(store: None, source: str, target: str, *, overwrite: bool) -> None:
     """Like `cp`, a new copy gets the permissions of its source, less the umask."""
     status = os.stat(source)
@@ -68,7 +74,7 @@ OPS = fs.FilesystemOps(
         concurrency=max(2, min(usable_cores(), _MAX_THREADS)),
     ),
     translate_name=translate_name,
-    stat=lambda store, path: describe(os.stat(path)),
+    stat=stat_path,
     list=directories.list_entries,
     delete=directories.delete,
     create_dir=directories.create_dir,

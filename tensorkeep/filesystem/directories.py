@@ -1,0 +1,129 @@
+"""Listing, making and removing directories, whether the store has real ones or not."""
+
+import contextlib
+import errno
+from collections.abc import Callable, Iterable, Iterator
+
+from .files import is_directory, look_up
+from .location import Location, locate
+from .ops import Stat
+from .store import Caching
+from .uri import URI, as_prefix
+
+Entry = tuple[str, Stat]
+
+
+def listdir(uri: URI) -> list[str]:
+    """The sorted names of the files and directories directly inside."""
+    return sorted({name for name, _ in contents(locate(uri))})
+
+
+def walk(
+    top: URI, *, topdown: bool = True, onerror: Callable[[OSError], object] | None = None
+) -> Iterator[tuple[str, list[str], list[str]]]:
+    """Like `os.walk`: (directory, directories, files), sorted, without following links.
+
+    A missing `top` yields nothing. Any other error is raised, or passed to `onerror`.
+    """
+    pending: list[Location | tuple[str, list[str], list[str]]] = [locate(top)]
+    while pending:
+        location = pending.pop()
+        if isinstance(location, tuple):
+            yield location
+            continue
+        try:
+            entries = contents(location)
+        except OSError as error:
+            if onerror:
+                onerror(error)
+            elif not isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise
+            continue
+        directories = sorted(name for name, stat in entries if stat.is_directory)
+        files = sorted(name for name, stat in entries if not stat.is_directory)
+        if topdown:
+            yield location.uri, directories, files  # The caller may prune `directories`.
+        else:
+            pending.append((location.uri, directories, files))
+        links = {name for name, stat in entries if stat.is_symlink}
+        pending += [location / name for name in reversed(directories) if name not in links]
+
+
+def mkdir(uri: URI) -> None:
+    """Like `os.mkdir`: the parent must exist, and `uri` must not."""
+    make_directory(locate(uri))
+
+
+def makedirs(uri: URI, *, exist_ok: bool = True) -> None:
+    """Make a directory, and any that are missing above it."""
+    make_directories(locate(uri), exist_ok=exist_ok)
+
+
+def rmtree(uri: URI) -> None:
+    """Delete a directory and all in it, in bulk. Links inside are removed, and never followed."""
+    location = locate(uri)
+    real = location.capabilities.real_directories
+    if real and location.stat().is_symlink:
+        raise location.error(errno.ENOTDIR, "This is a symbolic link; delete it with remove")
+    entries = list(location.entries(recursive=True))
+    if not entries:
+        _check_is_directory(location)
+    if real:  # Unfinished files are hidden from listings, but keep a directory from going.
+        for upload in list(location.uploads()):
+            location.abort_upload(upload)
+    delete_tree(location, entries)
+
+
+def contents(location: Location) -> list[Entry]:
+    """What is directly inside a directory, which must exist."""
+    entries = list(location.children())
+    if not entries:
+        _check_is_directory(location)
+    return entries
+
+
+def make_directory(location: Location) -> None:
+    if not location.capabilities.real_directories:  # Such a store would take a marker anywhere.
+        if look_up(location, Caching.REFRESH):
+            raise location.error(errno.EEXIST)
+        parent = location.parent
+        if "/" in parent.path and not is_directory(parent):  # A bucket is not ours to make.
+            raise location.error(errno.ENOTDIR if parent.find() else errno.ENOENT)
+    location.run("create_dir")
+
+
+def make_directories(location: Location, *, exist_ok: bool = True) -> None:
+    try:
+        try:
+            make_directory(location)
+        except FileNotFoundError:
+            if location.parent.path == location.path:
+                raise
+            make_directories(location.parent)
+            make_directory(location)
+    except FileExistsError:
+        if not (exist_ok and is_directory(location)):
+            raise
+
+
+def delete_tree(location: Location, entries: Iterable[Entry]) -> None:
+    """Delete these entries of a recursive listing, and then the directory itself."""
+    files, directories = [], {""}
+    for name, stat in entries:
+        if stat.is_directory and not stat.is_symlink:
+            directories.add(name)
+        else:
+            files.append(name)
+    if not location.capabilities.real_directories:
+        markers = map(as_prefix, directories)
+        location.delete_files(dict.fromkeys([*files, *markers]))
+        return
+    location.delete_files(files)
+    for name in sorted(directories, reverse=True):
+        with contextlib.suppress(FileNotFoundError):
+            (location / name.rstrip("/") if name else location).run("delete_dir")
+
+
+def _check_is_directory(location: Location) -> None:
+    if not location.stat().is_directory:
+        raise location.error(errno.ENOTDIR)

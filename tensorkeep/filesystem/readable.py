@@ -1,0 +1,82 @@
+"""A file opened for reading, as the io module expects it."""
+
+import errno
+import io
+import operator
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .location import Location
+from .ops import Stat
+from .store import Caching
+
+_PROBE_BYTES = 1 << 20
+
+
+def certain_size(location: Location, stat: Stat) -> int | None:
+    """The file's size if reads are bound to agree with it. A pipe, or a file in /proc, says 0."""
+    pinned = stat.version is not None and location.capabilities.versioned_reads
+    return stat.size if pinned and stat.size else None
+
+
+class ReadableFile(io.RawIOBase):
+    """A position in one version of a file."""
+
+    mode = "rb"
+
+    def __init__(self, location: Location, stat: Stat, caching: Caching) -> None:
+        self.name = str(location)
+        self._reader = location.open(stat, caching)
+        self._size = stat.size
+        self._end = certain_size(location, stat) or sys.maxsize
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        if whence:
+            if whence not in (io.SEEK_CUR, io.SEEK_END):
+                raise ValueError(f"whence must be 0, 1 or 2, not {whence!r}")
+            offset += self._position if whence == io.SEEK_CUR else self._size
+        if offset < 0:
+            raise self._reader.location.error(errno.EINVAL, "Cannot seek before the start")
+        self._position = position = operator.index(offset)
+        return position
+
+    def readinto(self, buffer: Any, /) -> int:
+        position = self._position
+        if position >= self._end:
+            return 0
+        filled = self._reader.read(position, memoryview(buffer).cast("B"))
+        self._position = position + filled
+        return filled
+
+    def readall(self) -> bytes:
+        return b"".join(self._rest())  # Joining one part copies nothing.
+
+    def close(self) -> None:
+        super().close()
+        if hasattr(self, "_reader"):  # A failed `__init__` is followed by `close`.
+            self._reader.close()
+
+    def _rest(self) -> Iterator[bytes]:
+        wanted = self._size - self._position
+        while self._position < self._end:
+            size = wanted if wanted > 0 else _PROBE_BYTES
+            # A BytesIO hands out its `bytes` to be filled, and gives them back without a copy.
+            holder = io.BytesIO(bytes(size))
+            filled = self._reader.read_parallel(self._position, holder.getbuffer())
+            self._position += filled
+            if filled:
+                yield holder.getvalue()[:filled]
+            if filled < size:
+                return
+            wanted = 0
