@@ -1,0 +1,44 @@
+"""gs://, Google Cloud Storage through its JSON API, with gcsfs's credentials."""
+
+from tensorkeep import filesystem as fs
+
+from . import copying, objects, parts
+from .appender import Appender
+from .client import Client
+from .reader import Reader
+from .writer import Writer, write_file
+
+OPS = fs.FilesystemOps(
+    abi_version=1,
+    api_version=1,
+    capabilities=Client.CAPABILITIES,
+    capabilities_of=lambda client: client.capabilities,
+    identity_of=lambda client: client.transport.endpoint,
+    environment={
+        "GCS_READ_CACHE_BLOCK_SIZE_MB": ("cache.block_size", "{}MiB"),
+        "GCS_READ_CACHE_MAX_SIZE_MB": ("cache.max_bytes", "{}MiB"),
+        "GCS_STAT_CACHE_MAX_AGE": ("cache.max_staleness", "{}"),
+    },
+    init=Client,
+    cleanup=lambda client: client.transport.close(),
+    stat=objects.stat,
+    list=objects.list_objects,
+    delete=objects.delete,
+    delete_many=objects.delete_many,
+    copy=copying.copy,
+    rename=copying.rename,
+    write_file=write_file,
+    list_uploads=parts.list_uploads,
+    abort_upload=parts.abort_upload,
+    new_random_access_file=Reader,
+    new_writable_file=Writer,
+    new_appendable_file=Appender,
+    random_access_file=fs.RandomAccessFileOps(read=Reader.read, read_many=Reader.read_many),
+    writable_file=fs.WritableFileOps(
+        append=Writer.append,
+        append_many=Writer.append_many,
+        commit=lambda file: file.commit(),  # Either kind of writer.
+        abort=Writer.abort,
+        flush=Appender.commit,
+    ),
+)

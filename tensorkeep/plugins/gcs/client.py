@@ -1,0 +1,155 @@
+"""The store: its options, and authorised calls of the JSON API."""
+
+import contextlib
+import contextvars
+import copy
+import json
+import logging
+import os
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from http.client import HTTPResponse
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from tensorkeep import filesystem as fs
+
+from .credentials import Credentials
+from .errors import error_for
+from .transport import Body, Transport
+from .wire import TICK_SECONDS
+
+Resource = dict[str, Any]
+"""An object's description, as the API gives it."""
+
+_log = logging.getLogger("tensorkeep.gcs")
+_BUFFER_BYTES = 96 << 20
+_TIDY_SECONDS = 3.0
+_MAX_ERROR_BYTES = 64 << 10
+
+
+class Client:
+    CAPABILITIES = fs.Capabilities(
+        atomic_commit=True,
+        conditional_commit=True,
+        versioned_reads=True,
+        request_size=8 << 20,
+        concurrency=32,
+    )
+
+    def __init__(
+        self,
+        *,
+        retry: fs.RetryPolicy,
+        token: Any = None,
+        endpoint: str | None = None,
+        project: str | None = None,
+        requester_pays: bool = False,
+        parallel_uploads: bool = True,
+        concurrency: int = CAPABILITIES.concurrency,
+    ) -> None:
+        if concurrency < 1:
+            raise ValueError(f"The GCS option concurrency must be at least 1, not {concurrency}")
+        emulator = os.environ.get("STORAGE_EMULATOR_HOST", "")
+        if not endpoint and emulator not in ("", "default"):
+            endpoint, token = emulator, "anon" if token is None else token
+        self.transport = Transport(endpoint or "https://storage.googleapis.com")
+        self.retry = retry
+        self.capabilities = replace(self.CAPABILITIES, concurrency=concurrency)
+        self.parallel_uploads = parallel_uploads
+        self.allowance = Allowance(_BUFFER_BYTES)
+        self.may_stage: dict[str, bool] = {}
+        """For each bucket asked so far, whether we may keep parts in it."""
+        self.compose_deletes = False
+        """Whether this server has been seen to honour `deleteSourceObjects`."""
+        self._lanes = threading.Semaphore(concurrency)
+        self._credentials = Credentials(token, project, retry.stall_timeout)
+        self._billing = {"userProject": self._credentials.project} if requester_pays else {}
+        if requester_pays and not self._credentials.project:
+            raise ValueError("The GCS option requester_pays needs project=, the project to bill")
+
+    @contextlib.contextmanager
+    def lane(self) -> Iterator[None]:
+        """Held while data moves, so that nested parallel work stays within `concurrency`."""
+        while not self._lanes.acquire(timeout=TICK_SECONDS):
+            fs.check_cancelled()
+        try:
+            yield
+        finally:
+            self._lanes.release()
+
+    def target(self, url: str, **query: object) -> str:
+        """What to request for an API path. Parameters that are None are left out."""
+        given = {key: value for key, value in (query | self._billing).items() if value is not None}
+        return f"{self.transport.root}{url}?{urlencode(given, quote_via=quote)}".rstrip("?")
+
+    @contextlib.contextmanager
+    def request(
+        self,
+        method: str,
+        target: str,
+        headers: Mapping[str, str] | None = None,
+        body: Body = (),
+        *,
+        accept: Collection[int] = (),
+    ) -> Iterator[HTTPResponse]:
+        """One attempt, and a second with a new token after a 401. Raises unless 2xx or accepted."""
+        credentials, patience = self._credentials, self.retry.stall_timeout
+        for renewed in (False, True):
+            login = credentials.headers()
+            fields = {"User-Agent": "tensorkeep", **login, **(headers or {})}
+            with self.transport.exchange(method, target, fields, body, patience=patience) as reply:
+                if 200 <= reply.status < 300 or reply.status in accept:
+                    yield reply
+                    return
+                refusal = reply.read(_MAX_ERROR_BYTES)
+            if reply.status != 401 or renewed or not credentials.renew(login):
+                break
+        raise error_for(reply.status, refusal, anonymous=credentials.anonymous)
+
+    def call(self, method: str, url: str, document: object = None, **query: object) -> Resource:
+        """One attempt at a call that takes and gives JSON."""
+        body = [] if document is None else [json.dumps(document).encode()]
+        headers = {"Content-Type": "application/json"} if body else {}
+        with self.request(method, self.target(url, **query), headers, body) as reply:
+            content = reply.read()
+        return {} if method == "DELETE" else decode(content)
+
+    def tidy_up(self, work: Callable[["Client"], object]) -> None:
+        """Run `work` though the transfer may be cancelled, briefly, and only log its failure."""
+        hurried = copy.copy(self)
+        hurried.retry = replace(
+            self.retry,
+            deadline=min(self.retry.deadline, _TIDY_SECONDS),
+            stall_timeout=min(self.retry.stall_timeout, _TIDY_SECONDS),
+        )
+        try:
+            contextvars.Context().run(work, hurried)
+        except OSError as error:
+            _log.warning("The remains of an upload could not be removed: %s", error)
+
+
+class Allowance:
+    """The bytes that a store's open writers may hold between them."""
+
+    def __init__(self, size: int) -> None:
+        self._left = size
+        self._lock = threading.RLock()  # A dropped writer gives back from the garbage collector.
+
+    def take(self, size: int) -> bool:
+        with self._lock:
+            granted = size <= self._left
+            self._left -= size if granted else 0
+        return granted
+
+    def give_back(self, size: int) -> None:
+        with self._lock:
+            self._left += size
+
+
+def decode(content: bytes) -> Resource:
+    with contextlib.suppress(ValueError):
+        if isinstance(document := json.loads(content), dict):
+            return document
+    raise ConnectionError("The reply was not the JSON that GCS sends; check the endpoint")

@@ -1,0 +1,92 @@
+"""Who we are to Google. gcsfs finds the credentials; this keeps their token fresh."""
+
+import errno
+import functools
+import os
+import threading
+from typing import Any
+
+_METHODS = ("google_default", "cache", "cloud")
+
+
+class Credentials:
+    def __init__(self, token: Any, project: str | None, timeout: float) -> None:
+        self._token = os.fspath(token) if isinstance(token, os.PathLike) else token
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self.project = project
+        self._google = None if token == "anon" else self._find()
+
+    @property
+    def anonymous(self) -> bool:
+        return self._google is None
+
+    def headers(self) -> dict[str, str]:
+        """What authorises a request now."""
+        headers: dict[str, str] = {}
+        if self._google is not None:
+            with self._lock:
+                if not self._google.valid:
+                    self._refresh()
+                self._google.apply(headers)
+        return headers
+
+    def renew(self, refused: dict[str, str]) -> bool:
+        """Replace the token in `refused`, unless another thread has. False if there is none."""
+        if self._google is None:
+            return False
+        with self._lock:
+            current: dict[str, str] = {}
+            self._google.apply(current)
+            if current == refused:
+                self._refresh()
+        return True
+
+    def _find(self) -> Any:
+        from gcsfs.credentials import GoogleCredentials  # Slow to import.
+        from google.auth.exceptions import GoogleAuthError
+        from google.oauth2.credentials import Credentials as AccessToken
+
+        token = self._token
+        if isinstance(token, str) and token not in _METHODS:
+            if os.path.exists(os.path.expanduser(token)):
+                token = os.path.expanduser(token)
+            elif token.endswith(".json") and "{" not in token:
+                raise ValueError(f"The GCS key file {token!r} does not exist")
+            elif not (token.isascii() and token.isprintable()) or " " in token or not token:
+                raise ValueError(
+                    "The GCS token is neither a key file's path nor an access token; "
+                    "pass a key's content as a dict"
+                )
+            else:
+                return AccessToken(token)  # gcsfs would first send it away, to learn its expiry.
+        GoogleCredentials.load_tokens()
+        try:
+            # Told of a project other than the credentials' own, gcsfs would turn anonymous.
+            project = self.project if token == "cache" else None
+            found = GoogleCredentials(project or "", "full_control", token)
+        except (GoogleAuthError, KeyError, ValueError) as error:
+            raise PermissionError(
+                errno.EACCES,
+                f"The GCS credentials could not be loaded ({type(error).__name__}); check token=, "
+                "or run `gcloud auth application-default login`",
+            ) from None
+        self.project = self.project or found.project or getattr(found.credentials, "project_id", "")
+        return found.credentials
+
+    def _refresh(self) -> None:
+        from google.auth.exceptions import GoogleAuthError, TransportError
+        from google.auth.transport.requests import Request
+
+        assert self._google is not None
+        try:
+            self._google.refresh(functools.partial(Request(), timeout=self._timeout))
+        except GoogleAuthError as error:
+            unreachable = any(isinstance(e, TransportError) for e in (error, error.__cause__))
+            if unreachable or error.retryable:
+                raise ConnectionError("The service that renews GCS tokens failed") from None
+            raise PermissionError(
+                errno.EACCES,
+                "The GCS token has expired or was refused, and cannot be renewed; log in again, "
+                "or configure another token=",
+            ) from None

@@ -1,0 +1,148 @@
+"""Sending one object over one connection. The server checks its CRC32C before publishing it."""
+
+import errno
+import json
+import re
+import uuid
+from functools import partial
+from urllib.parse import urlsplit
+
+from tensorkeep import filesystem as fs
+
+from .client import Client, Resource, decode
+from .commit import Commit
+from .errors import UploadDamagedError
+from .rope import Rope, encode_crc
+
+QUANTUM = 256 << 10
+"""Every chunk of a session but the last is a multiple of this."""
+_ONE_REQUEST_BYTES = 16 << 20
+
+
+def upload(client: Client, commit: Commit, data: Rope) -> Resource:
+    """Publish `data`. One request saves a round trip; if that fails, a session can resume."""
+    session = Session(client, commit, encode_crc(data.crc32c()))
+    optimistic = len(data) <= _ONE_REQUEST_BYTES
+
+    def attempt() -> Resource:
+        nonlocal optimistic
+        if not optimistic:
+            return session.finish(data, 0)
+        optimistic = len(data) <= QUANTUM
+        return _upload_at_once(client, commit, data, session.resource)
+
+    try:
+        return commit.run(client, attempt, lambda: session.furthest)
+    except BaseException:
+        session.cancel()
+        raise
+
+
+def _upload_at_once(client: Client, commit: Commit, data: Rope, resource: Resource) -> Resource:
+    boundary = uuid.uuid4().hex
+    opening = (
+        f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
+        f"{json.dumps(resource)}\r\n--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
+    )
+    body = [opening.encode(), *data.buffers, f"\r\n--{boundary}--\r\n".encode()]
+    headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
+    target = _target(client, commit, "multipart")
+    with client.lane(), client.request("POST", target, headers, body) as reply:
+        return decode(reply.read())
+
+
+def _target(client: Client, commit: Commit, kind: str) -> str:
+    url, key = f"/upload{commit.name.bucket_url}", commit.name.key
+    return client.target(url, uploadType=kind, name=key, ifGenerationMatch=commit.condition)
+
+
+class Session:
+    """A resumable upload. Its methods make one attempt, from wherever the server has got to."""
+
+    def __init__(self, client: Client, commit: Commit, crc: str | None = None) -> None:
+        self._client, self._commit = client, commit
+        self.crc = crc
+        """Of the whole object. Needed by `finish`."""
+        self.furthest = 0
+        self._target: str | None = None  # A credential in itself, so never shown.
+        self._stored: int | None = 0  # None after a failure, until the server has told us.
+        self._published: Resource | None = None
+
+    @property
+    def resource(self) -> Resource:
+        return self._commit.resource | ({"crc32c": self.crc} if self.crc else {})
+
+    def send(self, data: Rope, offset: int) -> None:
+        """Store `data`, which belongs at `offset` and is not the end."""
+        self._deliver(data, offset, last=False)
+
+    def finish(self, data: Rope, offset: int) -> Resource:
+        self._deliver(data, offset, last=True)
+        assert self._published is not None
+        return self._published
+
+    def cancel(self) -> None:
+        target, self._target = self._target, None
+        if target and not self._published:
+            self._client.tidy_up(lambda client: client.retry.run(partial(_cancel, client, target)))
+
+    def _deliver(self, data: Rope, offset: int, *, last: bool) -> None:
+        if self._target is None:
+            self._start()
+        end = offset + len(data)
+        try:
+            stored = self._put(Rope(), "*/*") if self._stored is None else self._stored
+            while not self._published and (last or stored < end):
+                if not offset <= stored <= end:
+                    raise OSError(errno.EIO, "GCS lost track of the upload; write the file again")
+                extent = f"{stored}-{end - 1}" if stored < end else "*"
+                chunk, before = data.cut(stored - offset), stored
+                stored = self._put(chunk, f"{extent}/{end if last else '*'}", last=last)
+                if stored <= before and not self._published:
+                    raise ConnectionError("GCS stored none of the bytes that it was sent")
+        except (FileNotFoundError, UploadDamagedError) as error:
+            self._target = None
+            cause = "was damaged on its way" if isinstance(error, ConnectionError) else "expired"
+            if offset:  # The earlier bytes are no longer at hand.
+                raise OSError(errno.EIO, f"The upload {cause}; write the file again") from None
+            raise ConnectionError(f"The upload {cause}") from None
+
+    def _start(self) -> None:
+        client, body = self._client, [json.dumps(self.resource).encode()]
+        target = _target(client, self._commit, "resumable")
+        with client.request("POST", target, {"Content-Type": "application/json"}, body) as reply:
+            reply.read()
+        # The host stays ours: behind a gateway, the server does not know its public name.
+        location = urlsplit(reply.getheader("Location", ""))
+        if not location.query:
+            raise ConnectionError("GCS did not say where to send the upload")
+        path = client.transport.root + location.path.removeprefix(client.transport.root)
+        self._target, self._stored = f"{path}?{location.query}", 0
+
+    def _put(self, chunk: Rope, extent: str, *, last: bool = False) -> int:
+        """Send a chunk, and return how much of the object the server holds."""
+        client, target, self._stored = self._client, self._target or "", None
+        headers = {"Content-Range": f"bytes {extent}"}
+        if last:
+            headers["X-Goog-Hash"] = f"crc32c={self.crc}"
+        fs.check_cancelled()
+        request = client.request("PUT", target, headers, chunk.buffers, accept=[308])
+        with client.lane(), request as reply:
+            content = reply.read()
+        if reply.status != 308:
+            self._published = self._checked(decode(content))
+        held = re.fullmatch(r"bytes=0-(\d+)", reply.getheader("Range", ""))
+        self._stored = int(held[1]) + 1 if held else 0
+        self.furthest = max(self.furthest, self._stored)
+        return self._stored
+
+    def _checked(self, published: Resource) -> Resource:
+        if self.crc is None or published.get("crc32c", self.crc) != self.crc:
+            raise OSError(errno.EIO, "The server published an incomplete upload; write it again")
+        return published
+
+
+def _cancel(client: Client, target: str) -> None:
+    ended = (400, 404, 405, 410, 412, 499, 501)
+    with client.request("DELETE", target, accept=ended) as reply:
+        reply.read()
