@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-interop bench clean
+.PHONY: demo test lint test-interop bench minio clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -15,12 +15,17 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-interop: .venv/.interop
+test-interop: .venv/.interop minio
 	$(BIN)/pytest -q -n 2 -m interop
 
 # `make bench ONLY=local` runs one group. The peers pin versions of their own, so they live apart.
-bench: .venv-bench/.bench
+bench: .venv-bench/.bench minio
 	.venv-bench/bin/python -m benchmarks $(ONLY)
+
+# The tests and benchmarks that need it start it on loopback, and stop it.
+minio:
+	command -v minio || test -x .tools/minio/bin/minio || \
+		micromamba create -q -y -p $(CURDIR)/.tools/minio --override-channels -c conda-forge minio-server
 
 clean:
 	rm -rf .venv .venv-bench .tools

@@ -2,5 +2,6 @@ pytest_plugins = [
     "tests.support.isolation",
     "tests.support.stores",
     "tests.support.gcs",
+    "tests.support.s3",
     "pytester",
 ]

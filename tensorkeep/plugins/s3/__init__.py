@@ -1,0 +1,42 @@
+"""s3://, Amazon S3 and the stores that speak its protocol."""
+
+from importlib.util import find_spec
+
+from tensorkeep import filesystem as fs
+
+
+def table() -> fs.FilesystemOps:
+    """The plugin's entry point. A function, so that it can say when boto3 is missing."""
+    if find_spec("boto3") is None:
+        raise fs.PluginError("s3:// needs boto3. Install it with: pip install 'tensorkeep[s3]'")
+    from . import objects, transfers
+    from .client import Client
+    from .reader import Reader
+    from .writer import Appender, Writer
+
+    return fs.FilesystemOps(
+        abi_version=1,
+        api_version=1,
+        init=Client,
+        cleanup=Client.close,
+        capabilities_of=Client.capabilities,
+        identity_of=Client.identity,
+        stat=objects.stat,
+        list=objects.list_objects,
+        delete=objects.delete,
+        delete_many=objects.delete_many,
+        list_uploads=objects.list_uploads,
+        abort_upload=objects.abort_upload,
+        copy=transfers.copy,
+        write_file=transfers.write_file,
+        new_random_access_file=Reader,
+        new_writable_file=Writer,
+        new_appendable_file=Appender,
+        random_access_file=fs.RandomAccessFileOps(read=Reader.read, read_many=Reader.read_many),
+        writable_file=fs.WritableFileOps(
+            append=lambda file, data: file.append(data),  # Either kind of writer.
+            commit=lambda file: file.commit(),
+            abort=lambda file: file.abort(),
+            flush=Appender.commit,
+        ),
+    )

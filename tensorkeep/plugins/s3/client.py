@@ -1,0 +1,186 @@
+"""One configured endpoint: its options, its connections, and how a request is made."""
+
+import errno
+import re
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import boto3
+from botocore import UNSIGNED
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError
+
+from tensorkeep import filesystem as fs
+
+from .buffers import Body, Span
+from .errors import FAILURES, ExpiredCredentialsError, translate
+from .sockets import POLL_SECONDS, watch_sockets
+from .staging import Budget
+
+MIN_PART, MAX_PART, MAX_PARTS = 5 << 20, 5 << 30, 10_000
+_MAX_KEY_BYTES = 1024
+_BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
+
+
+class Client:
+    """The plugin's store. Its keywords are the options of `configure("s3", ...)`."""
+
+    def __init__(
+        self,
+        *,
+        retry: fs.RetryPolicy,
+        endpoint: str | None = None,
+        region: str | None = None,
+        profile: str | None = None,
+        access_key_id: str | None = None,
+        secret_access_key: str | None = None,
+        session_token: str | None = None,
+        anonymous: bool = False,
+        requester_pays: bool = False,
+        object_parameters: Mapping[str, Any] | None = None,
+        connections: int = 32,
+        part_size: int = 8 << 20,
+        max_buffered: int = 96 << 20,
+        addressing: Literal["auto", "path", "virtual"] | None = None,
+        checksum: Literal["crc32", "md5"] = "crc32",
+        conditional_writes: bool = True,
+        conditional_reads: bool = True,
+        bulk_delete: bool = True,
+        equal_parts: bool = False,
+    ) -> None:
+        if not MIN_PART <= part_size <= MAX_PART:
+            raise ValueError(f"part_size for s3:// must be from 5 MiB to 5 GiB, not {part_size}")
+        if connections < 1:
+            raise ValueError(f"connections for s3:// must be at least 1, not {connections}")
+        if endpoint and not re.match(r"https?://[^/@\s]+(/|$)", endpoint):
+            raise ValueError(
+                "The endpoint for s3:// must look like https://host or http://host:port"
+            )
+        self.retry = retry
+        self.object_parameters = dict(object_parameters or {})
+        self.connections = connections
+        self.part_size = part_size
+        self.budget = Budget(max_buffered)
+        self.checksum = checksum
+        self.conditional_writes = conditional_writes
+        self.conditional_reads = conditional_reads
+        self.bulk_delete = bulk_delete
+        self.equal_parts = equal_parts
+        self._endpoint = endpoint
+        self._requester_pays = requester_pays
+        self._session_options = {
+            "region_name": region,
+            "profile_name": profile,
+            "aws_access_key_id": access_key_id,
+            "aws_secret_access_key": secret_access_key,
+            "aws_session_token": session_token,
+        }
+        self._config = Config(
+            signature_version=UNSIGNED if anonymous else None,
+            retries={"mode": "standard", "total_max_attempts": 1},
+            connect_timeout=retry.stall_timeout,
+            read_timeout=retry.stall_timeout,
+            max_pool_connections=connections,
+            parameter_validation=False,
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+            # Our checksum is a signed header, so a SHA-256 of the body would add little but time.
+            s3={"payload_signing_enabled": False}
+            | ({"addressing_style": addressing} if addressing else {}),
+        )
+        self._slots = threading.Semaphore(connections)
+        self._renewing = threading.Lock()
+        self._boto = self._connect()
+
+    def capabilities(self) -> fs.Capabilities:
+        return fs.Capabilities(
+            atomic_commit=True,
+            conditional_commit=self.conditional_writes,
+            versioned_reads=True,
+            request_size=self.part_size,
+            concurrency=self.connections,
+        )
+
+    def identity(self) -> str:
+        return str(self._boto.meta.endpoint_url)
+
+    def close(self) -> None:
+        self._boto.close()
+
+    def call(self, operation: str, **parameters: Any) -> Any:
+        """Make a request that is safe to repeat, under the retry policy."""
+        return self.retry.run(lambda: self.attempt(operation, parameters))
+
+    def attempt(
+        self,
+        operation: str,
+        parameters: Mapping[str, Any],
+        consume: Callable[[Any], Any] = lambda reply: reply,
+    ) -> Any:
+        """Make a request once, and `consume` its reply while the connection is still ours."""
+        fs.check_cancelled()
+        while not self._slots.acquire(timeout=POLL_SECONDS):
+            fs.check_cancelled()
+        try:
+            boto = self._boto
+            try:
+                return _send(boto, operation, parameters, consume)
+            except ExpiredCredentialsError:
+                with self._renewing:
+                    if self._boto is boto:
+                        self._boto = self._connect()
+            return _send(self._boto, operation, parameters, consume)
+        finally:
+            self._slots.release()
+
+    def _connect(self) -> Any:
+        try:
+            session = boto3.Session(**self._session_options)
+            boto = session.client("s3", endpoint_url=self._endpoint, config=self._config)
+        except BotoCoreError as error:
+            raise translate(error, "connect") from None
+        watch_sockets(boto)
+        boto.meta.events.register("before-sign.s3", self._adjust)
+        return boto
+
+    def _adjust(self, request: Any, operation_name: str, **details: object) -> None:
+        if self._requester_pays:
+            request.headers["x-amz-request-payer"] = "requester"
+        if operation_name == "DeleteObjects":  # Older stores insist on this header.
+            md5 = Span([memoryview(request.data)]).checksum("md5")
+            request.headers["Content-MD5"] = md5["ContentMD5"]
+        if isinstance(body := request.data, Body) and not body.tried:
+            # Asking for leave to send costs a round trip, so only a second try does. By then the
+            # first may have been cut off by a refusal that we never got to read.
+            del request.headers["Expect"]
+            body.tried = True
+
+
+def address(path: str) -> dict[str, str]:
+    """The request parameters that name the object at `path`."""
+    bucket, key = split(path)
+    if not key:
+        raise IsADirectoryError("This is a bucket; name an object inside it")
+    return {"Bucket": bucket, "Key": key}
+
+
+def split(path: str) -> tuple[str, str]:
+    bucket, _, key = path.partition("/")
+    if not _BUCKET.fullmatch(bucket):
+        raise OSError(errno.EINVAL, "A bucket's name consists of letters, digits, '.', '-' and '_'")
+    if len(key.encode()) > _MAX_KEY_BYTES:
+        raise OSError(errno.ENAMETOOLONG, f"An S3 key takes at most {_MAX_KEY_BYTES} bytes")
+    return bucket, key
+
+
+def _send(
+    boto: Any, operation: str, parameters: Mapping[str, Any], consume: Callable[[Any], Any]
+) -> Any:
+    if body := parameters.get("Body"):
+        body.seek(0)
+    try:
+        return consume(getattr(boto, operation)(**parameters))
+    except FAILURES as error:
+        fs.check_cancelled()  # boto wraps whatever a socket raises.
+        raise translate(error, operation) from None  # Its errors may quote a credential.

@@ -1,0 +1,93 @@
+"""What S3's refusals and boto's failures mean, in Python's own errors."""
+
+import errno
+import http.client
+import ssl
+from collections.abc import Mapping
+from typing import Any
+
+from botocore import exceptions as boto
+
+from tensorkeep import filesystem as fs
+
+FAILURES = (boto.ClientError, boto.BotoCoreError, http.client.HTTPException, ssl.SSLError)
+"""What `translate` takes."""
+
+# Sent with a 4xx status, or inside a 200, although another try may well work.
+_TRANSIENT = {
+    *("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentChecksumMismatch"),
+    *("SlowDown", "InternalError", "ServiceUnavailable", "OperationAborted"),
+}
+_EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken"}
+_NO_CREDENTIALS = (
+    *(boto.NoCredentialsError, boto.PartialCredentialsError, boto.CredentialRetrievalError),
+    *(boto.TokenRetrievalError, boto.SSOError),
+)
+_CREDENTIALS_HINT = "check the AWS credentials, or set anonymous=True for a public bucket"
+_SWITCHES_HINT = "this store may need conditional_writes=False, or checksum='md5'"
+
+
+class ExpiredCredentialsError(PermissionError):
+    """Worth one more try, with credentials that are looked up afresh."""
+
+
+class ConflictError(ConnectionError):
+    """A conditional write collided with another that was under way."""
+
+
+class NoSuchUploadError(OSError):
+    """The multipart upload was completed or aborted."""
+
+
+class RangeError(OSError):
+    """A read began past the end of the object."""
+
+
+def translate(error: Exception, operation: str) -> OSError:
+    if isinstance(error, boto.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        if operation == "head_object" and status == 400:  # How expiry looks without a body.
+            status = 401
+        return refusal(error.response.get("Error", {}), status)
+    if isinstance(error, _NO_CREDENTIALS):
+        return PermissionError(f"{error}; {_CREDENTIALS_HINT}")
+    if isinstance(error, boto.ConnectTimeoutError | boto.ReadTimeoutError):
+        return TimeoutError("The connection to S3 stalled")
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return OSError("The endpoint's certificate is not trusted; name its CA in AWS_CA_BUNDLE")
+    if isinstance(error, boto.HTTPClientError | boto.ConnectionError):
+        return ConnectionError(str(error))
+    if isinstance(error, boto.BotoCoreError):
+        return OSError(errno.EINVAL, _printable(str(error)))
+    return ConnectionError(f"The reply from S3 broke off ({type(error).__name__})")
+
+
+def refusal(details: Mapping[str, Any], status: int) -> OSError:
+    """The error for S3's `Code` and `Message`, which came with the HTTP `status`."""
+    code = str(details.get("Code") or status)
+    said = _printable(f"S3 answered {code}: {details.get('Message') or 'no reason given'}")
+    if code in _EXPIRED or status == 401:
+        return ExpiredCredentialsError(f"{said}; renew the AWS credentials")
+    if code == "AccessDenied" or status == 403:
+        return PermissionError(f"{said}; {_CREDENTIALS_HINT}")
+    if code == "NoSuchUpload":
+        return NoSuchUploadError("The upload was aborted on the server; write the file again")
+    if code == "NoSuchBucket":
+        return FileNotFoundError("The bucket does not exist; create it, or check the endpoint")
+    if code in ("NoSuchKey", "NotFound", "404"):
+        return FileNotFoundError()
+    if code == "PreconditionFailed" or status == 412:
+        return fs.FileChangedError()
+    if code == "ConditionalRequestConflict":
+        return ConflictError("Another write to this name was under way; write the file again")
+    if status == 416:
+        return RangeError(said)
+    if status == 501:
+        return OSError(errno.ENOTSUP, f"{said}; {_SWITCHES_HINT}")
+    if code in _TRANSIENT or status in (408, 429) or 500 <= status < 507:
+        return ConnectionError(said)
+    return OSError(errno.ENOSPC if status == 507 else errno.EIO, said)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text[:300]).rstrip(". ")

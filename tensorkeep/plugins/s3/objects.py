@@ -1,0 +1,146 @@
+"""Finding, listing and deleting objects and unfinished uploads."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from tensorkeep import filesystem as fs
+
+from .client import Client, address, split
+from .errors import NoSuchUploadError, refusal
+
+_DIRECTORY = fs.Stat(is_directory=True)
+_DELETE_BATCH = 1000
+_NOT_IN_XML = re.compile("[\x00-\x1f\ufffe\uffff]")
+
+
+def head(client: Client, path: str) -> dict[str, Any] | None:
+    """The headers of the object at `path`, or None if S3 says that there is none."""
+    try:
+        return dict(client.call("head_object", **address(path)))
+    except FileNotFoundError:
+        return None
+
+
+def version_of(entry: Mapping[str, Any]) -> str:
+    """The ETag, which some stores quote in headers and not in listings."""
+    return '"{}"'.format(entry["ETag"].strip('"'))
+
+
+def stat(client: Client, path: str) -> fs.Stat:
+    if "/" in path:
+        reply = client.call("head_object", **address(path))
+        return _stat(reply, reply["ContentLength"])
+    if path:
+        client.call("list_objects_v2", Bucket=split(path)[0], MaxKeys=1)
+    return _DIRECTORY
+
+
+def list_objects(client: Client, prefix: str, *, recursive: bool) -> Iterator[tuple[str, fs.Stat]]:
+    if "/" not in prefix:
+        yield from _list_buckets(client, prefix, recursive)
+        return
+    bucket, key = split(prefix)
+    query = {"Bucket": bucket, "Prefix": key} | ({} if recursive else {"Delimiter": "/"})
+    for page in _pages(client, "list_objects_v2", query, "ContinuationToken"):
+        for entry in page.get("Contents", ()):
+            yield f"{bucket}/{entry['Key']}", _stat(entry, entry["Size"])
+        for entry in page.get("CommonPrefixes", ()):
+            yield f"{bucket}/{entry['Prefix']}", _DIRECTORY
+
+
+def _list_buckets(client: Client, prefix: str, recursive: bool) -> Iterator[tuple[str, fs.Stat]]:
+    names = (bucket["Name"] for bucket in client.call("list_buckets").get("Buckets", ()))
+    for name in names:
+        if name.startswith(prefix):
+            yield name, _DIRECTORY
+            if recursive:
+                yield from list_objects(client, f"{name}/", recursive=True)
+
+
+def delete(client: Client, path: str) -> None:
+    client.call("head_object", **address(path))  # S3 would report success for a missing key.
+    client.call("delete_object", **address(path))
+
+
+def delete_many(client: Client, paths: Sequence[str]) -> None:
+    by_bucket: dict[str, list[str]] = {}
+    batches: list[list[str]] = []
+    for path in paths:
+        if client.bulk_delete and not _NOT_IN_XML.search(path):
+            by_bucket.setdefault(split(path)[0], []).append(path)
+        else:
+            batches.append([path])
+    for group in by_bucket.values():
+        batches += (group[at : at + _DELETE_BATCH] for at in range(0, len(group), _DELETE_BATCH))
+    # More batches at once than this would only run into S3's rate limit.
+    workers = 3 if by_bucket else client.connections
+    fs.run_parallel(lambda batch: _delete_batch(client, batch), batches, workers=workers)
+
+
+def _delete_batch(client: Client, paths: list[str]) -> None:
+    bucket, left = split(paths[0])[0], [split(path)[1] for path in paths]
+
+    def attempt() -> None:
+        order = {"Objects": [{"Key": key} for key in left], "Quiet": True}
+        reply = client.attempt("delete_objects", {"Bucket": bucket, "Delete": order})
+        errors = {entry["Key"]: refusal(entry, 200) for entry in reply.get("Errors", ())}
+        left[:] = (key for key, error in errors.items() if type(error) is not FileNotFoundError)
+        if left:
+            # A lasting refusal is reported once the keys worth another try are gone.
+            key = next((k for k in left if isinstance(errors[k], ConnectionError)), left[0])
+            why = errors[key].args[-1] if errors[key].args else "it changed"
+            raise type(errors[key])(f"{len(left)} not deleted, among them {key!r}: {why}")
+
+    with contextlib.suppress(FileNotFoundError):
+        if len(paths) == 1:
+            client.call("delete_object", **address(paths[0]))
+        else:
+            client.retry.run(attempt, progress=lambda: len(left))
+
+
+def list_uploads(client: Client, prefix: str) -> Iterator[fs.Upload]:
+    bucket, key = split(prefix)
+
+    def pages(key: str) -> Iterator[Any]:
+        query = {"Bucket": bucket, "Prefix": key}
+        return _pages(client, "list_multipart_uploads", query, "KeyMarker", "UploadIdMarker")
+
+    found = list(pages(key))
+    # MinIO matches a whole name or everything, but no prefix.
+    if key and found[0]["ResponseMetadata"]["HTTPHeaders"].get("server") == "MinIO":
+        found = list(pages(""))
+    for entry in (entry for page in found for entry in page.get("Uploads", ())):
+        if entry["Key"].startswith(key):
+            started = _nanoseconds(entry.get("Initiated"))
+            yield fs.Upload(f"{bucket}/{entry['Key']}", entry["UploadId"], started)
+
+
+def abort_upload(client: Client, upload: fs.Upload) -> None:
+    with contextlib.suppress(NoSuchUploadError):
+        client.call("abort_multipart_upload", **address(upload.path), UploadId=upload.id)
+
+
+def _pages(client: Client, operation: str, query: dict[str, str], *markers: str) -> Iterator[Any]:
+    """Each page of a listing. A short or empty page need not be the last."""
+    while True:
+        page = client.call(operation, **query)
+        yield page
+        if not page.get("IsTruncated"):
+            return
+        onward = query | {name: page[f"Next{name}"] for name in markers if f"Next{name}" in page}
+        if onward == query:
+            raise OSError("S3 cut a listing short without saying where it continues")
+        query = onward
+
+
+def _stat(entry: Mapping[str, Any], size: int) -> fs.Stat:
+    version = version_of(entry) if entry.get("ETag") else None
+    return fs.Stat(size=size, version=version, mtime_ns=_nanoseconds(entry.get("LastModified")))
+
+
+def _nanoseconds(moment: datetime | None) -> int | None:
+    # Whole seconds, so that a listing agrees with the header that `stat` reads.
+    return int(moment.timestamp()) * 10**9 if moment else None

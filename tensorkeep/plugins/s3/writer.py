@@ -1,0 +1,134 @@
+"""Writes that arrive piece by piece."""
+
+import errno
+import io
+import time
+
+from tensorkeep import filesystem as fs
+
+from .background import Background
+from .buffers import Span
+from .client import MAX_PART, MAX_PARTS, Client
+from .staging import Stage
+from .transfers import extend
+from .upload import ABORT_SECONDS, Upload
+
+# A stream's length is unknown, so late parts grow. From 8 MiB, 10,000 parts then hold 6 TiB.
+_PARTS_BEFORE_GROWTH, _PARTS_PER_DOUBLING = 5000, 500
+
+
+class Writer:
+    """Stages the bytes, and sends each full part in the background."""
+
+    def __init__(
+        self, client: Client, path: str, *, if_absent: bool, if_version: fs.Version | None
+    ) -> None:
+        self._client = client
+        self._upload = Upload(client, path, if_absent=if_absent, if_version=if_version)
+        self._parts = 0
+        self._stage: Stage | None = None
+        self._sending: list[Background] = []
+
+    def append(self, data: memoryview) -> None:
+        while data:
+            size = self._part_size()
+            if self._stage is None and len(data) >= max(self._client.budget.limit, 2 * size):
+                data = self._send_in_place(data)
+                continue
+            self._stage = self._stage or Stage(self._client.budget, size)
+            data = self._stage.take(data)
+            if self._stage.filled == size:
+                self._send_stage(self._stage)
+
+    def commit(self) -> None:
+        stage = self._stage
+        if self._parts:
+            if stage:
+                self._send_stage(stage)
+            for part in self._sending:
+                part.result()
+            self._upload.complete()
+        elif stage:
+            stage.sending = True
+            self._upload.put(Span([stage.contents()]))
+            stage.release()
+        else:
+            self._upload.put(Span([]))
+
+    def abort(self) -> None:
+        if self._stage:
+            self._stage.release()
+        for part in self._sending:
+            part.cancel()
+        deadline = time.monotonic() + ABORT_SECONDS
+        for part in self._sending:  # A part that is in flight could outlive the abort.
+            part.wait_until(deadline)
+        self._upload.abort()
+
+    def _send_stage(self, stage: Stage) -> None:
+        for part in [part for part in self._sending if part.done.is_set()]:
+            part.result()
+            self._sending.remove(part)
+        number = self._next_number()
+
+        def send() -> None:
+            try:
+                self._upload.send_part(number, Span([stage.contents()]))
+            finally:
+                stage.release()
+
+        stage.sending, self._stage = True, None
+        self._sending.append(Background(send))
+
+    def _send_in_place(self, data: memoryview) -> memoryview:
+        """Send the whole parts of more than could be staged, with no copy. Returns the rest."""
+        parts = []
+        while len(data) >= (size := self._part_size()):
+            parts.append((self._next_number(), Span([data[:size]])))
+            data = data[size:]
+        workers = self._client.connections
+        fs.run_parallel(lambda part: self._upload.send_part(*part), parts, workers=workers)
+        return data
+
+    def _next_number(self) -> int:
+        if self._parts == MAX_PARTS:
+            raise OSError(errno.EFBIG, "The file needs more than 10,000 parts; raise part_size")
+        if not self._parts:
+            self._upload.begin()
+        self._parts += 1
+        return self._parts
+
+    def _part_size(self) -> int:
+        late = self._parts - _PARTS_BEFORE_GROWTH
+        if late < 0 or self._client.equal_parts:
+            return self._client.part_size
+        return min(self._client.part_size << (1 + late // _PARTS_PER_DOUBLING), MAX_PART)
+
+
+class Appender:
+    """Serves mode "a". S3 cannot append, so each flush replaces the object, conditionally."""
+
+    def __init__(self, client: Client, path: str) -> None:
+        if not client.conditional_writes:
+            raise io.UnsupportedOperation(
+                errno.ENOTSUP,
+                "Appending could lose another writer's bytes without conditional_writes",
+            )
+        self._client, self._path = client, path
+        self._pending = bytearray()
+        self._exists = False
+
+    def append(self, data: memoryview) -> None:
+        if len(self._pending) + len(data) <= self._client.budget.limit:
+            self._pending += data
+        else:
+            self.commit()
+            extend(self._client, self._path, data)
+
+    def commit(self) -> None:
+        if self._pending or not self._exists:
+            extend(self._client, self._path, memoryview(self._pending))
+            self._pending, self._exists = bytearray(), True
+
+    def abort(self) -> None:
+        self._pending = bytearray()
