@@ -7,10 +7,11 @@ from .faults import Faults, Pause, SimulatedCrash
 
 if TYPE_CHECKING:
     from .gcs import FakeGCS
+    from .suite import PluginSuite
 
-__all__ = ["FakeGCS", "Faults", "Pause", "SimulatedCrash"]
+__all__ = ["FakeGCS", "Faults", "Pause", "PluginSuite", "SimulatedCrash"]
 
-_HOMES = {"FakeGCS": "gcs"}
+_HOMES = {"FakeGCS": "gcs", "PluginSuite": "suite"}
 
 if not TYPE_CHECKING:
 
