@@ -3,10 +3,9 @@
 import os
 import threading
 
-_NAMES = (
-    *("requests", "errors", "retries", "bytes_read", "bytes_written"),
-    *("cache_hits", "cache_misses"),
-)
+from ..cache.source import Tally
+
+_NAMES = ("requests", "errors", "retries", "bytes_read", "bytes_written")
 
 
 class Counters:
@@ -18,6 +17,7 @@ class Counters:
     def reset(self) -> None:
         self._lock = threading.Lock()
         self._totals = dict.fromkeys(_NAMES, 0)
+        self.cache = Tally()
 
     def add(self, name: str, amount: int = 1) -> None:
         with self._lock:
@@ -25,7 +25,11 @@ class Counters:
 
     def snapshot(self) -> dict[str, int]:
         with self._lock:
-            return dict(self._totals)
+            return self._totals | {
+                "cache_hits": self.cache.hits + self.cache.disk_hits,
+                "cache_disk_hits": self.cache.disk_hits,
+                "cache_misses": self.cache.misses,
+            }
 
 
 _by_scheme: dict[str, Counters] = {}

@@ -1,7 +1,8 @@
 """A plugin brought to life: its store under one configuration, with the layers stacked on top."""
 
-import enum
 import inspect
+import json
+import logging
 import os
 import threading
 import weakref
@@ -10,24 +11,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from .config import Settings, settings_for
+from .config import Settings, scope_for, settings_for
+from .config.options import Options
 from .counters import counters_for
 from .defaults import with_defaults
+from .errors import redact
+from .layers.caching import Caching, cached
 from .layers.metering import metered
 from .layers.retrying import retrying
 from .ops import FilesystemOps
 from .registry import table_for
 
+__all__ = ["Caching", "Store", "store_for"]
 
-class Caching(enum.Enum):
-    """How a `stat` or a read may use the caches."""
-
-    BLOCKS = enum.auto()
-    """Every tier, with read-ahead: for small or repeated reads."""
-    BULK = enum.auto()
-    """Bytes that are read once. They use the disk tier, if there is one, and leave RAM alone."""
-    REFRESH = enum.auto()
-    """Ask the store itself. Opening a file this way also drops what is cached of it."""
+_log = logging.getLogger("tensorkeep.filesystem")
 
 
 class Store:
@@ -50,10 +47,13 @@ class Store:
         self.plugin = plugin
         """The table as the plugin wrote it, which tells its own ops from our defaults."""
         uncached = with_defaults(retrying(metered(plugin, counters), self.retry))
-        self.tables: dict[Caching, Any] = dict.fromkeys(Caching, uncached)
+        self.tables: dict[Caching, Any] = cached(
+            uncached, settings.cache, identity=self._identity(), tally=counters.cache
+        )
         """The complete table for each way of caching. Writes through any of them invalidate."""
         self.ops = self.tables[Caching.BLOCKS]
         _alive.add(self)
+        _log.debug("Started a store for %s with %s", redact(settings.scope), settings)
 
     def _start(self, plugin: FilesystemOps) -> Any:
         if plugin.init is None:
@@ -61,7 +61,30 @@ class Store:
         options = dict(self.settings.options)
         if _has_parameter(plugin.init, "retry"):
             options["retry"] = self.retry
-        return plugin.init(**options)
+        for name in Options(self.scheme).required:
+            if name not in options:
+                raise ValueError(
+                    f"{self.scheme}:// needs the option {name}; set it with "
+                    f"tensorkeep.configure({self.scheme!r}, {name}=...)"
+                )
+        try:
+            return plugin.init(**options)
+        except ValueError as error:
+            if type(error) is ValueError:
+                error.args = (self.settings.explain(str(error)),)
+            raise
+
+    def _identity(self) -> str:
+        """What other processes must agree on to share this store's blocks. Only hashed."""
+        if self.settings.cache.disk_dir is None:
+            return ""
+        if self.plugin.identity_of:
+            return f"{self.scheme} {self.plugin.identity_of(self.handle)}"
+        try:
+            options = json.dumps(self.settings.options, sort_keys=True, default=os.fspath)
+        except (TypeError, ValueError):  # Objects that cannot be compared across processes.
+            options = os.urandom(16).hex()
+        return f"{self.scheme} {options}"
 
 
 _current: dict[str, Store] = {}
@@ -72,12 +95,24 @@ _inherited_handles: list[Any] = []
 
 def store_for(scheme: str, uri: str) -> Store:
     """The store that serves `uri` now. One that was reconfigured lives on while it is in use."""
-    scope, settings = settings_for(scheme, uri)
-    with _starting.setdefault(scope, threading.RLock()):
-        store = _current.get(scope)
+    settings = settings_for(scheme, uri)
+    store = _current.get(settings.scope)
+    if store is not None and store.settings is settings:
+        return store
+    with _starting.setdefault(settings.scope, threading.RLock()):
+        store = _current.get(settings.scope)
         if store is None or store.settings != settings:
-            store = _current[scope] = Store(scheme, settings)
+            store = _current[settings.scope] = Store(scheme, settings)
+        store.settings = settings
+    _retire_unconfigured(scheme)
     return store
+
+
+def _retire_unconfigured(scheme: str) -> None:
+    """Let go of the connections and blocks of prefixes whose settings have been taken back."""
+    for scope, store in _current.copy().items():
+        if store.scheme == scheme and scope_for(scheme, scope) != scope:
+            _current.pop(scope, None)
 
 
 def _has_parameter(function: Callable[..., Any], name: str) -> bool:

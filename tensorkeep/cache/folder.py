@@ -1,0 +1,211 @@
+"""The disk tier's folder: who may enter it, who is fetching what, and how full it is.
+
+One small file does the coordinating. It holds the bytes in use, and processes lock single bytes of
+it. Such locks die with their process, and a forked child does not inherit them.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import shutil
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+_LEDGER = "ledger"
+_LEDGER_LOCK = 0
+_LEDGER_PATIENCE_SECONDS = 10.0
+_PAGE = 4096
+_FILL_AFTER_SWEEP = 0.9
+
+
+class Usage(NamedTuple):
+    """What a disk cache holds."""
+
+    blocks: int
+    bytes: int
+
+
+class _Block(NamedTuple):
+    last_used: int
+    charge: int
+    path: str
+
+
+def root_in(disk_dir: str) -> str:
+    """The one folder in `disk_dir` that this user's cache writes to, and deletes from."""
+    return os.path.join(os.path.realpath(disk_dir), f"tensorkeep-blocks-{os.geteuid()}")
+
+
+def usage(disk_dir: str) -> Usage:
+    root = root_in(disk_dir)
+    return _total(_scan(root) if is_ours(root) else [])
+
+
+def clear(disk_dir: str) -> Usage:
+    """Delete every block, and return what was freed. Processes that are reading carry on."""
+    freed = usage(disk_dir)
+    if is_ours(root := root_in(disk_dir)):
+        for entry in _entries(root):
+            if entry.name != _LEDGER:
+                shutil.rmtree(entry.path, ignore_errors=True)
+    return freed
+
+
+def is_ours(root: str) -> bool:
+    try:
+        status = os.lstat(root)
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+
+
+class Folder:
+    """This process's one handle on a root: closing a second would release the locks of both."""
+
+    def __init__(self, root: str) -> None:
+        os.makedirs(os.path.dirname(root), mode=0o700, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(root, 0o700)
+        if not is_ours(root):
+            raise PermissionError(errno.EACCES, "It is not a folder of this user's own", root)
+        os.chmod(root, 0o700)
+        self._root = root
+        self._path = os.path.join(root, _LEDGER)
+        self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        self._claims: dict[int, object] = {}
+        self._accounting = threading.Lock()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_fd"):
+            os.close(self._fd)
+
+    def is_current(self) -> bool:
+        """False once somebody has deleted the folder."""
+        try:
+            return os.path.samestat(os.lstat(self._path), os.fstat(self._fd))
+        except OSError:
+            return False
+
+    def claim(self, number: int, owner: object) -> bool:
+        """Take lock `number` if no other thread or process has it. Follow it with `release`."""
+        if self._claims.setdefault(number, owner) is not owner:
+            return False
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
+        except (BlockingIOError, PermissionError):
+            del self._claims[number]
+            return False
+        return True
+
+    def release(self, number: int, owner: object) -> None:
+        """Does nothing unless `owner` has the lock."""
+        if self._claims.get(number) is owner:
+            with contextlib.suppress(OSError):
+                fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, number)
+            del self._claims[number]
+
+    def create(self, path: str, size: int, max_bytes: int) -> BinaryIO:
+        """A new file of `size` bytes, for which older ones have made room under `max_bytes`.
+
+        The ledger is raised first and lowered only by a recount, so a death leaves it too high.
+        """
+        charge = _charge(size)
+        with self._ledger():
+            record = os.pread(self._fd, 8, 0)
+            used = int.from_bytes(record)
+            if len(record) < 8 or used + charge > max_bytes:
+                used = self._sweep(int(max_bytes * _FILL_AFTER_SWEEP) - charge)
+            os.pwrite(self._fd, (used + charge).to_bytes(8), 0)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(os.path.dirname(path), 0o700)
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            try:
+                os.ftruncate(fd, size)  # So that a recount sees all that is about to be written.
+            except BaseException:
+                os.close(fd)
+                raise
+        return open(fd, "wb")
+
+    @contextlib.contextmanager
+    def _ledger(self) -> Iterator[None]:
+        give_up = time.monotonic() + _LEDGER_PATIENCE_SECONDS
+        with self._accounting:
+            try:
+                while not self.claim(_LEDGER_LOCK, self):
+                    if time.monotonic() > give_up:
+                        raise TimeoutError(errno.ETIMEDOUT, "A stopped process has it locked")
+                    time.sleep(0.001)
+                yield
+            finally:
+                self.release(_LEDGER_LOCK, self)
+
+    def _sweep(self, target: int) -> int:
+        """Delete the least recently used blocks down to `target` bytes, and return what is left."""
+        blocks = sorted(_scan(self._root), reverse=True)
+        used = _total(blocks).bytes
+        while blocks and used > target:
+            oldest = blocks.pop()
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(oldest.path)
+            used -= oldest.charge
+        occupied = {os.path.dirname(block.path) for block in blocks}
+        for entry in _entries(self._root):
+            if entry.path not in occupied:
+                with contextlib.suppress(OSError):
+                    os.rmdir(entry.path)
+        return used
+
+
+_open: dict[str, Folder] = {}
+_opening = threading.Lock()
+
+
+def folder_at(root: str) -> Folder:
+    """The handle on `root`, which is made, or made again, if need be."""
+    with _opening:
+        if root not in _open or not _open[root].is_current():
+            _open[root] = Folder(root)
+        return _open[root]
+
+
+def _scan(root: str) -> list[_Block]:
+    blocks = []
+    for directory in _entries(root):
+        if directory.is_dir(follow_symlinks=False):
+            for entry in _entries(directory.path):
+                with contextlib.suppress(FileNotFoundError):
+                    status = entry.stat(follow_symlinks=False)
+                    blocks.append(_Block(status.st_mtime_ns, _charge(status.st_size), entry.path))
+    return blocks
+
+
+def _entries(path: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(path) as entries:
+            return list(entries)
+    except FileNotFoundError:
+        return []
+
+
+def _total(blocks: list[_Block]) -> Usage:
+    return Usage(len(blocks), sum(block.charge for block in blocks))
+
+
+def _charge(size: int) -> int:
+    return -(-size // _PAGE) * _PAGE
+
+
+def _forget_claims() -> None:
+    global _opening
+    _opening = threading.Lock()
+    for folder in _open.values():
+        folder._claims, folder._accounting = {}, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_claims)

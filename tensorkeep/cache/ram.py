@@ -1,0 +1,261 @@
+"""The RAM tier: least recently used blocks under a cap, each fetched once however many ask."""
+
+import errno
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from .source import POLL_SECONDS, Tally, call_after_fork
+
+Key: TypeAlias = tuple[Hashable, Hashable, int]
+"""A block: the name of its file, the version, and its offset."""
+
+_BOOKKEEPING_BYTES = 512  # The least that a block is charged, so that tiny ones are bounded too.
+_PRUNE_SECONDS = 1.0
+
+
+class Flight:
+    """A fetch of `size` bytes that others can wait for."""
+
+    def __init__(self, key: Key, size: int, fetch: Callable[[], bytes]) -> None:
+        self.key, self.size, self.fetch = key, size, fetch
+        self.done = threading.Event()
+        self.outcome: bytes | BaseException = CancelledError()
+
+
+@dataclass(slots=True)
+class _File:
+    """The resident blocks of one name, which are all of one version."""
+
+    version: Hashable
+    born: float
+    offsets: set[int] = field(default_factory=set)
+    at_least: int = 0
+    at_most: float = float("inf")
+    """What the blocks so far say about the file's size."""
+
+
+class RamTier:
+    """Thread-safe. The lock is never held over a fetch, and a hit may go without it."""
+
+    def __init__(
+        self,
+        *,
+        block_size: int,
+        max_bytes: int,
+        concurrency: int,
+        tally: Tally,
+        max_age: float = 0,
+        clock: Callable[[], float] = time.monotonic,
+        check_cancelled: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.block_size, self.max_bytes, self.concurrency = block_size, max_bytes, concurrency
+        self.enabled = 0 < block_size <= max_bytes
+        self.tally = tally
+        self.blocks: OrderedDict[Key, bytes] = OrderedDict()
+        """Oldest first. Unless blocks expire, a hit may take one and call `move_to_end` itself."""
+        self.max_age, self._clock = max_age, clock
+        self.check_cancelled = check_cancelled
+        self._reset()
+        call_after_fork(self._reset)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self.blocks.clear()
+        self.streams: weakref.WeakSet[object] = weakref.WeakSet()
+        """The files that are reading ahead, and share the room for it."""
+        self._files: dict[Hashable, _File] = {}
+        self._resident_bytes = 0
+        self._flying: set[Flight] = set()
+        self._joinable: dict[Key, Flight] = {}  # Those in flight that were not invalidated.
+        self._pruning = False
+
+    def used_bytes(self) -> int:
+        with self._changed:
+            return self._resident_bytes + self._flying_bytes()
+
+    def get(self, flight: Flight) -> bytes:
+        """The block of `flight`, which is run in this thread unless it proves needless."""
+        forgiven = False
+        while (found := self._get_or_fly(flight)) is not flight:
+            outcome = self._wait(found) if isinstance(found, Flight) else found
+            if isinstance(outcome, bytes):
+                self.tally.hits += 1
+                return outcome
+            # Another's failure may predate this read, so try once more. A second one is shared,
+            # or else readers would sit out an outage one after another.
+            if isinstance(outcome, Exception) and not isinstance(outcome, CancelledError):
+                if forgiven:
+                    raise outcome
+                forgiven = True
+        return self.result(flight)
+
+    def start(self, flight: Flight) -> Flight | bytes | None:
+        """Run `flight` in the background and return it, or what makes it needless.
+
+        None means that there is no room for it just now.
+        """
+        thread = threading.Thread(target=self._fly, args=(flight,), name="tensorkeep", daemon=True)
+        try:
+            with self._changed:
+                if (found := self._find(flight.key)) is not None:
+                    return found
+                if len(self._flying) >= self.concurrency or not self._admit(flight):
+                    return None
+            thread.start()
+        except BaseException as error:
+            self._land(flight)
+            if isinstance(error, RuntimeError):  # Out of threads, or the interpreter is exiting.
+                return None
+            raise
+        return flight
+
+    def result(self, flight: Flight) -> bytes:
+        outcome = self._wait(flight)
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    def invalidate(self, name: Hashable) -> None:
+        """Forget the blocks of `name`, and keep out those that are on their way."""
+        with self._changed:
+            self._drop(name)
+            self._joinable = {key: f for key, f in self._joinable.items() if key[0] != name}
+
+    def clear(self) -> None:
+        with self._changed:
+            self._joinable = {}
+            for name in list(self._files):
+                self._drop(name)
+
+    def prune(self) -> bool:
+        """Drop the files that have expired, and say whether any others remain."""
+        with self._changed:
+            for name in list(self._files):
+                self._unexpired(name)
+            self._pruning = bool(self._files)
+            return self._pruning
+
+    def _get_or_fly(self, flight: Flight) -> Flight | bytes:
+        try:
+            with self._changed:
+                while (found := self._find(flight.key)) is None and not self._admit(flight):
+                    self._changed.wait(POLL_SECONDS)
+                    self.check_cancelled()
+            if found is not None:
+                return found
+            self._fly(flight)
+        except BaseException:  # An interrupt must not strand those who wait for this block.
+            self._land(flight)
+            raise
+        return flight
+
+    def _wait(self, flight: Flight) -> bytes | BaseException:
+        while not flight.done.wait(POLL_SECONDS):
+            self.check_cancelled()
+        return flight.outcome
+
+    def _fly(self, flight: Flight) -> None:
+        try:
+            flight.outcome = flight.fetch()
+        except BaseException as error:
+            flight.outcome = error
+        self._land(flight)
+
+    def _land(self, flight: Flight) -> None:
+        with self._changed:
+            self._flying.discard(flight)
+            if self._joinable.get(flight.key) is flight:
+                del self._joinable[flight.key]
+                if isinstance(flight.outcome, bytes):
+                    flight.outcome = self._insert(flight.key, flight.outcome)
+            flight.done.set()
+            self._changed.notify_all()
+
+    # The rest runs under the lock.
+
+    def _find(self, key: Key) -> Flight | bytes | None:
+        name, version, offset = key
+        file = self._unexpired(name)
+        if (block := self.blocks.get(key)) is not None:
+            self.blocks.move_to_end(key)
+            return block
+        if file and file.version == version and offset >= file.at_most:
+            return b""
+        return self._joinable.get(key)
+
+    def _admit(self, flight: Flight) -> bool:
+        """Make room for `flight`, unless other fetches have taken it all."""
+        room = self.max_bytes - self._flying_bytes() - self._charge(flight.size)
+        if room < 0:
+            return False
+        while self._resident_bytes > room:
+            (name, _, offset), block = self.blocks.popitem(last=False)
+            self._resident_bytes -= self._charge(len(block))
+            self._files[name].offsets.remove(offset)
+            if not self._files[name].offsets:
+                del self._files[name]
+        self._flying.add(flight)
+        self._joinable[flight.key] = flight
+        return True
+
+    def _insert(self, key: Key, block: bytes) -> bytes | OSError:
+        name, version, offset = key
+        file = self._unexpired(name)
+        if file is None or file.version != version:
+            self._drop(name)
+            file = self._files[name] = _File(version, self._clock())
+        if block:
+            file.at_least = max(file.at_least, offset + len(block))
+        if len(block) < self.block_size:
+            file.at_most = min(file.at_most, offset + len(block))
+        if file.at_least > file.at_most:
+            self.invalidate(name)
+            reason = "The file changed its size while it was being read; read it again"
+            return OSError(errno.ESTALE, reason, name)
+        file.offsets.add(offset)
+        self.blocks[key] = block
+        self._resident_bytes += self._charge(len(block))
+        if self.max_age and not self._pruning:
+            self._pruning = _start_pruner(weakref.WeakMethod(self.prune))
+        return block
+
+    def _unexpired(self, name: Hashable) -> _File | None:
+        """A file expires as a whole, with its first block, so that old and new never mix."""
+        file = self._files.get(name)
+        if file and self.max_age and self._clock() - file.born > self.max_age:
+            self._drop(name)
+            return None
+        return file
+
+    def _drop(self, name: Hashable) -> None:
+        if file := self._files.pop(name, None):
+            for offset in file.offsets:
+                block = self.blocks.pop((name, file.version, offset))
+                self._resident_bytes -= self._charge(len(block))
+
+    def _flying_bytes(self) -> int:
+        return sum(self._charge(flight.size) for flight in self._flying)
+
+    def _charge(self, size: int) -> int:
+        return max(size, min(self.block_size, _BOOKKEEPING_BYTES))
+
+
+def _start_pruner(prune: "weakref.WeakMethod[Callable[[], bool]]") -> bool:
+    """Free expired blocks even if nobody reads again. It ends with the last block, or the tier."""
+
+    def run() -> None:
+        time.sleep(_PRUNE_SECONDS)
+        while (prune() or bool)():
+            time.sleep(_PRUNE_SECONDS)
+
+    try:
+        threading.Thread(target=run, name="tensorkeep-pruner", daemon=True).start()
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,54 @@
+"""What the tiers have in common: each reads from a source, and is a source itself."""
+
+import errno
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+POLL_SECONDS = 0.05
+
+
+class Source(Protocol):
+    """One version of one file. Reads are thread-safe, and short only at the end of the file."""
+
+    def read(self, offset: int, out: memoryview, /) -> int: ...
+
+    def read_many(self, offset: int, buffers: Sequence[memoryview], /) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class Tally:
+    """Counts of blocks. Plain attributes, since a lock would cost as much as a warm read."""
+
+    __slots__ = ("disk_hits", "hits", "misses")
+
+    def __init__(self) -> None:
+        self.hits = self.disk_hits = self.misses = 0
+
+
+def check_filled(offset: int, filled: int, expected: int) -> None:
+    """Keep a read that was cut short from being cached as the end of a file of known size."""
+    if filled < expected:
+        raise OSError(
+            errno.EIO,
+            f"The data ended at byte {offset + filled}, before the size that the store reported; "
+            "open the file again",
+        )
+
+
+_forgetful: "weakref.WeakKeyDictionary[object, Callable[..., None]]" = weakref.WeakKeyDictionary()
+
+
+def call_after_fork(method: Callable[[], None]) -> None:
+    """Have each forked child call this bound method, for as long as its object lives."""
+    _forgetful[method.__self__] = method.__func__  # type: ignore[attr-defined]
+
+
+def _after_fork() -> None:
+    for owner, function in list(_forgetful.items()):
+        function(owner)
+
+
+os.register_at_fork(after_in_child=_after_fork)
