@@ -5,20 +5,42 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .cache import CacheConfig
+    from .checkpoint.errors import CorruptCheckpointError
+    from .checkpoint.lazy import Checkpoint, LazyTensor, open_checkpoint
+    from .checkpoint.loading import load
+    from .checkpoint.saving import save
     from .filesystem import FileChangedError, PluginError, RetryPolicy
     from .filesystem.config import configure
     from .filesystem.counters import metrics
+    from .runtime import register_codec
 
 __all__ = [
+    "CacheConfig",
+    "Checkpoint",
+    "CorruptCheckpointError",
     "FileChangedError",
+    "LazyTensor",
     "PluginError",
     "RetryPolicy",
     "configure",
+    "load",
     "metrics",
+    "open_checkpoint",
+    "register_codec",
+    "save",
 ]
 
 # Where each name lives. Importing on first use keeps `import tensorkeep` and the command quick.
 _HOMES = {
+    "CacheConfig": "cache",
+    "Checkpoint": "checkpoint.lazy",
+    "CorruptCheckpointError": "checkpoint.errors",
+    "LazyTensor": "checkpoint.lazy",
+    "load": "checkpoint.loading",
+    "open_checkpoint": "checkpoint.lazy",
+    "register_codec": "runtime",
+    "save": "checkpoint.saving",
     "FileChangedError": "filesystem",
     "PluginError": "filesystem",
     "RetryPolicy": "filesystem",
@@ -36,7 +58,9 @@ if not TYPE_CHECKING:
             return importlib.import_module(f".{name}", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        value = globals()[name] = getattr(
+            importlib.import_module(f".{_HOMES[name]}", __name__), name
+        )
         return value
 
     def __dir__() -> list[str]:

@@ -1,1 +1,1 @@
-"""Checkpoints: saving, loading and their format."""
+"""Checkpoints. Their public names are exported by `tensorkeep` itself."""

@@ -1,0 +1,42 @@
+"""What reading a checkpoint can find wrong with it."""
+
+from collections.abc import Sequence
+
+_NAMES_SHOWN = 8
+
+
+class CorruptCheckpointError(Exception):
+    """Stored bytes are not the ones that were saved, or do not form a checkpoint.
+
+    `uri` is the damaged object, and `tensors` names the tensors that are known to be affected.
+    """
+
+    def __init__(self, uri: object, problem: str, tensors: Sequence[str] = ()) -> None:
+        self.uri, self.problem, self.tensors = str(uri), problem, tuple(tensors)
+        self._consequence = ""
+        super().__init__(self.uri, self.problem, self.tensors)
+
+    def add_consequence(self, sentence: str) -> None:
+        self._consequence += f" {sentence}"
+
+    def __str__(self) -> str:
+        affected = ""
+        if self.tensors:
+            shown = ", ".join(f"{name[:200]!r}" for name in self.tensors[:_NAMES_SHOWN])
+            more = len(self.tensors) - _NAMES_SHOWN
+            affected = f", affecting {shown}" + (f" and {more} more" if more > 0 else "")
+        return (
+            f"{self.uri} is damaged: {self.problem}{affected}.{self._consequence} "
+            "Restore it from another copy, or use an earlier checkpoint."
+        )
+
+
+class NewerFormatError(ValueError):
+    """An intact checkpoint that a later release wrote. It is never damage."""
+
+    @classmethod
+    def about(cls, uri: object, version: int, supported: int) -> "NewerFormatError":
+        return cls(
+            f"{uri} is in format version {version}, and this release reads up to version "
+            f"{supported}; upgrade tensorkeep"
+        )

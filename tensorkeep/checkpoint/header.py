@@ -1,0 +1,134 @@
+"""The header of a .safetensors file: its length, then JSON that places each tensor."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+
+import msgspec
+from msgspec import Struct
+
+from ..runtime.dtypes import byte_size
+from ..runtime.table import Shape, Spec
+from . import limits
+
+LENGTH_SIZE = 8
+METADATA_KEY = "__metadata__"
+SHARD_KEY = "tensorkeep.shard"
+"""Set in the metadata of a checkpoint's shards, which are no model by themselves."""
+
+CODES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+_NAMES = {code: name for name, code in CODES.items()}
+_PACKED = ("F4", "F6_E2M3", "F6_E3M2")
+
+
+class Entry(Struct, gc=False):
+    dtype: str
+    shape: Shape
+    data_offsets: tuple[int, int]
+
+
+class Header(Struct):
+    """A header that has been found to describe its file exactly."""
+
+    metadata: dict[str, str]
+    names: list[str]
+    specs: list[Spec]
+    offsets: list[tuple[int, int]]
+    """Where each tensor begins and ends, counted from the end of the header."""
+
+
+class UnsupportedDtypeError(Exception):
+    """A sound file whose elements NumPy cannot hold."""
+
+
+def encode_entries(names: Sequence[str], specs: Iterable[Spec], sizes: Sequence[int]) -> bytes:
+    """The JSON members for tensors that are laid end to end. Unknown dtypes go in as bytes."""
+    entries = [
+        Entry(CODES[spec.dtype], spec.shape, span)
+        if spec.dtype in CODES
+        else Entry("U8", (span[1] - span[0],), span)
+        for spec, span in zip(specs, pairwise(accumulate(sizes, initial=0)), strict=True)
+    ]
+    return msgspec.json.encode(dict(zip(names, entries, strict=True)))[1:-1]
+
+
+def encode(metadata: dict[str, str], entries: bytes, *, mark: bytes = b"") -> bytes:
+    """A whole header, padded so that the data is aligned. `mark` is white space for both ends."""
+    members = [msgspec.json.encode({METADATA_KEY: metadata})[1:-1], entries]
+    text = b"".join([b"{", mark, b",".join(filter(None, members)), mark, b"}"])
+    text += b" " * (-len(text) % LENGTH_SIZE)
+    limits.check_size("safetensors header", len(text), limits.MAX_HEADER_BYTES)
+    return len(text).to_bytes(LENGTH_SIZE, "little") + text
+
+
+def header_size(start: bytes, file_size: int) -> int:
+    """How many bytes precede the data, given the first few. Raises `ValueError`."""
+    if len(start) < LENGTH_SIZE:
+        raise ValueError(f"it has only {len(start)} bytes" if start else "it is empty")
+    length = int.from_bytes(start[:LENGTH_SIZE], "little")
+    limits.check_size("header", length, limits.MAX_HEADER_BYTES)
+    if LENGTH_SIZE + length > file_size:
+        raise ValueError("it ends inside its header, as after an interrupted download or copy")
+    return LENGTH_SIZE + length
+
+
+def decode(header: bytes) -> Header:
+    """Parse a whole header. Raises `ValueError`, naming any tensor that is at fault."""
+    try:
+        members = msgspec.json.decode(memoryview(header)[LENGTH_SIZE:], type=dict[str, msgspec.Raw])
+        _refuse_repeats(header, members)
+        metadata = msgspec.json.decode(members.pop(METADATA_KEY, b"{}"), type=dict[str, str] | None)
+        limits.check_tensor_count(len(members))
+        entries = msgspec.json.decode(b"[%b]" % b",".join(members.values()), type=list[Entry])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"its header is not a valid table of tensors ({error})") from None
+    names, offsets = list(members), [entry.data_offsets for entry in entries]
+    known: dict[tuple[str, Shape], tuple[Spec, int]] = {}
+    specs = []
+    for name, entry, (begin, end) in zip(names, entries, offsets, strict=True):
+        key = (entry.dtype, entry.shape)
+        spec, size = known.get(key) or known.setdefault(key, _describe(name, entry))
+        if end - begin != size:
+            raise ValueError(f"the size of {name!r:.200} disagrees with its shape")
+        specs.append(spec)
+    position = 0
+    for at in sorted(range(len(names)), key=offsets.__getitem__):
+        if offsets[at][0] != position:
+            raise ValueError(f"{names[at]!r:.200} overlaps another tensor, or follows a gap")
+        position = offsets[at][1]
+    return Header(metadata or {}, names, specs, offsets)
+
+
+def _refuse_repeats(header: bytes, members: dict[str, msgspec.Raw]) -> None:
+    """A JSON parser keeps the last of two equal keys, which leaves an entry unaccounted for."""
+    key = b'"data_offsets"'
+    if header.count(key) > len(members) - (METADATA_KEY in members):
+        outside_values = header.count(key) - b"".join(members.values()).count(key)
+        if outside_values > sum(name.endswith("data_offsets") for name in members):
+            raise ValueError("its header lists a tensor twice")
+
+
+def _describe(name: str, entry: Entry) -> tuple[Spec, int]:
+    if entry.dtype in _PACKED:
+        raise UnsupportedDtypeError(
+            f"{name!r:.200} is {entry.dtype}, packed several to a byte, which NumPy cannot hold"
+        )
+    if entry.dtype not in _NAMES:
+        raise ValueError(f"{name!r:.200} has the unknown dtype {entry.dtype!r:.40}")
+    spec = Spec(_NAMES[entry.dtype], entry.shape)
+    try:
+        limits.check_spec(spec)
+    except ValueError as error:
+        raise ValueError(f"{name!r:.200} is impossible: {error}") from None
+    return spec, byte_size(spec.dtype, spec.shape)

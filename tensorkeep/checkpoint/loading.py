@@ -1,0 +1,126 @@
+"""`load`."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from ..filesystem.location import locate
+from ..filesystem.uri import URI
+from ..runtime.matching import Matching
+from ..runtime.selection import Selection
+from ..runtime.tree import Node, build, tensors_in
+from .errors import CorruptCheckpointError
+from .formats import open_source
+from .placement import Placement
+from .progress import Progress, metering
+from .source import Fill, ReadOptions, Source
+
+_PARTLY_OVERWRITTEN = "The targets given as into= are partly overwritten."
+
+
+def load(
+    uri: URI,
+    *,
+    framework: str | None = None,
+    select: str | Iterable[str] | None = None,
+    dtype: Any = None,
+    device: Any = None,
+    into: Any = None,
+    strict: bool = True,
+    verify: bool = True,
+    progress: Progress = False,
+) -> Any:
+    """The state that was saved at `uri`, with the same structure and the same kinds of tensor.
+
+    Args:
+        framework: Whose tensors to return: "numpy", "torch", "jax", "tensorflow", or another's.
+        select: fnmatch patterns over names, in which `*` crosses `/`. Other dict entries are left
+            out, and other list items are None.
+        dtype: Casts the floating-point tensors, and no others.
+        device: Where to place the tensors, as their framework names it.
+        into: A tree like the saved one. Its tensors and modules are filled in place, and the rest
+            is replaced. Names and shapes are checked before anything changes.
+        strict: If False, `into` may have entries that the checkpoint lacks, and lack some.
+        verify: If False, skip the checksums, to salvage what is left of a damaged checkpoint.
+        progress: True for a bar on standard error, or a function of (bytes done, bytes in all).
+    """
+    placement = Placement(framework, dtype, device)
+    selection = None if select is None else Selection(select)
+    with open_source(locate(uri)) as source, metering(progress, "Loading") as meter:
+        options = ReadOptions(verify=verify, thorough=selection is None, meter=meter)
+        return restore(source, options, placement, selection, into=into, strict=strict)
+
+
+def restore(
+    source: Source,
+    options: ReadOptions,
+    placement: Placement,
+    selection: Selection | None = None,
+    *,
+    into: Any = None,
+    strict: bool = True,
+) -> Any:
+    """`load`, from a source that is already open."""
+    tree = source.tree
+    if selection:
+        tree, any_selected = selection.apply(tree)
+        if selection.patterns and not any_selected:
+            message = f"select={selection.patterns} matches no name in {source.location}"
+            warnings.warn(message, stacklevel=3)
+    if into is not None:
+        return _restore_into(source, tree, options, placement, selection, into, strict)
+    tensors = list(dict.fromkeys(tensors_in(tree)))
+    fills, finish = placement.allocate(source, tensors)
+    source.read(fills, options)
+    loaded = dict(zip(tensors, finish(), strict=True))
+    try:
+        return build(tree, loaded)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Cannot load {source.location}: {error}") from error.__cause__
+
+
+def _restore_into(
+    source: Source,
+    tree: Node,
+    options: ReadOptions,
+    placement: Placement,
+    selection: Selection | None,
+    target: Any,
+    strict: bool,
+) -> Any:
+    matching = Matching(source.specs, selection)
+    finish_targets = matching.match(tree, target)
+    if problems := matching.problems(strict=strict):
+        remedy = "" if matching.mismatched else " (strict=False would load the rest)"
+        raise ValueError(
+            f"{source.location} does not fit into=, so nothing was changed{remedy}:{problems}"
+        )
+    fills, finish_fresh = placement.allocate(source, list(matching.fresh))
+    wholes = set()
+    for tensor, landing in matching.landings:
+        for block in landing.blocks:
+            is_whole = tuple(block.data.shape) == landing.shape
+            fills.append(Fill(tensor, block.data, None if is_whole else block.start))
+            if is_whole:
+                wholes.add(tensor)
+    source.check(sorted(wholes))
+    try:
+        source.read(fills, options)
+        matching.fresh.update(zip(list(matching.fresh), finish_fresh(), strict=True))
+        return finish_targets()
+    except BaseException as error:
+        _say_overwritten(error)
+        raise
+
+
+def _say_overwritten(error: BaseException) -> None:
+    """Put the warning in the message itself where there is one, since notes are easily lost."""
+    if isinstance(error, CorruptCheckpointError):
+        error.add_consequence(_PARTLY_OVERWRITTEN)
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{error.strerror.rstrip('.')}. {_PARTLY_OVERWRITTEN.rstrip('.')}"
+        error.args = (error.errno, error.strerror)
+    elif isinstance(error, Exception) and len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0].rstrip('.')}. {_PARTLY_OVERWRITTEN}",)
+    else:
+        error.add_note(_PARTLY_OVERWRITTEN)

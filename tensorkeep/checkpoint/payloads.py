@@ -1,0 +1,112 @@
+"""Tensors as the bytes that are stored: their own memory where possible, else staged in windows."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+import numpy as np
+from msgspec import Struct
+
+from ..runtime.dtypes import RAGGED, Array, bytes_of, dtype_named, item_size
+from ..runtime.names import Leaves, distinct
+from ..runtime.table import Readable, Spec
+from .boxes import Box, boxes_of_range
+from .header import METADATA_KEY
+from .pieces import chunk_size_for, digests_of, encode_ragged
+from .source import Contents
+
+WINDOW_SIZE = 4 << 20
+_TILE = 256
+
+
+class Payload(Struct, gc=False):
+    """One piece to write."""
+
+    tensor: int
+    name: str
+    spec: Spec
+    """With the shape of the piece."""
+    size: int
+    chunk_size: int
+    view: memoryview | None
+    """Its bytes, if they already lie in memory as they are stored."""
+    data: Readable
+
+    def windows(self) -> Iterator[memoryview]:
+        """Its bytes, a few whole chunks at a time. Each window is valid until the next."""
+        step = max(WINDOW_SIZE - WINDOW_SIZE % self.chunk_size, self.chunk_size)
+        if self.view is not None:
+            yield from (self.view[at : at + step] for at in range(0, self.size, step))
+            return
+        dtype = dtype_named(self.spec.dtype)
+        count, total = step // dtype.itemsize, self.size // dtype.itemsize
+        staging = np.empty(min(count, total), dtype)
+        for begin in range(0, total, count):
+            filled = 0
+            for box in boxes_of_range(self.spec.shape, begin, min(begin + count, total)):
+                gather(self.data, box, staging[filled : filled + box.volume].reshape(box.shape))
+                filled += box.volume
+            yield bytes_of(staging[:filled])
+
+    def digests(self) -> bytes:
+        return b"".join([digests_of(window, self.chunk_size) for window in self.windows()])
+
+
+def payload(tensor: int, name: str, spec: Spec, data: Readable) -> Payload:
+    if spec.dtype in RAGGED:
+        encoded = encode_ragged(np.asarray(data[Box.whole(spec.shape).slices], object))
+        chunk_size = chunk_size_for(encoded.size, 1)
+        return Payload(tensor, name, spec, encoded.size, chunk_size, bytes_of(encoded), data)
+    size, chunk_size = _sizes(spec)
+    is_ready = (
+        type(data) is np.ndarray
+        and data.flags.c_contiguous
+        and data.dtype == dtype_named(spec.dtype)
+    )
+    view = bytes_of(data) if is_ready else None  # type: ignore[arg-type]
+    return Payload(tensor, name, spec, size, chunk_size, view, data)
+
+
+def whole_payloads(contents: Contents, tensors: Sequence[int], names: list[str]) -> list[Payload]:
+    """A payload for each of these tensors, all of which this process must hold whole."""
+    result = []
+    for index, name in zip(tensors, distinct(names, reserved=[METADATA_KEY]), strict=True):
+        tensor = contents.tensors[index]
+        if tensor.data is None:
+            raise ValueError(f"{name!r} is spread over several processes, so one cannot write it")
+        result.append(payload(index, name, tensor.spec, tensor.data))
+    return result
+
+
+def payloads_of(contents: Contents) -> list[Payload]:
+    """A payload for each distinct tensor, under its first name."""
+    names = Leaves(contents.tree).first_names()
+    tensors = sorted(names)
+    return whole_payloads(contents, tensors, [names[tensor] for tensor in tensors])
+
+
+def aligned(payloads: Sequence[Payload]) -> list[Payload]:
+    """The widest elements first, so that a reader that maps the file finds each one aligned."""
+    return sorted(payloads, key=lambda payload: _misalignment(payload.spec.dtype))
+
+
+def gather(data: Readable, box: Box, out: Array) -> None:
+    """Copy one box of `data` into `out`."""
+    values = box.view(data) if isinstance(data, np.ndarray) else data[box.slices]
+    if out.ndim < 2 or abs(values.strides[-1]) <= 8 * values.itemsize:
+        out[...] = values
+        return
+    for at in range(0, out.shape[-1], _TILE):  # A transposed source, in strips that stay in cache.
+        out[..., at : at + _TILE] = values[..., at : at + _TILE]
+
+
+@lru_cache(maxsize=4096)
+def _sizes(spec: Spec) -> tuple[int, int]:
+    width = item_size(spec.dtype)
+    size = math.prod(spec.shape) * width
+    return size, chunk_size_for(size, width)
+
+
+@lru_cache(maxsize=1024)
+def _misalignment(dtype: str) -> int:
+    return 0 if dtype in RAGGED else -math.gcd(item_size(dtype), 8)

@@ -1,0 +1,57 @@
+"""Counting the bytes of a transfer for whoever watches it."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+Progress: TypeAlias = bool | Callable[[int, int], object] | None
+"""True for a bar on standard error, or a function of (bytes done, bytes in all)."""
+
+
+class Meter:
+    """Thread-safe. The function that it reports to is never called twice at once."""
+
+    def __init__(self, report: Callable[[int, int], object]) -> None:
+        self._report = report
+        self._done = self._total = 0
+        self._lock = threading.Lock()
+
+    def expect(self, size: int) -> None:
+        with self._lock:
+            self._total += size
+            self._report(self._done, self._total)
+
+    def advance(self, size: int) -> None:
+        with self._lock:
+            self._done += size
+            self._report(self._done, self._total)
+
+
+@contextlib.contextmanager
+def metering(progress: Progress, label: str) -> Iterator[Meter | None]:
+    if callable(progress):
+        yield Meter(progress)
+    elif progress:
+        with progress_bar(label) as report:
+            yield Meter(report)
+    else:
+        yield None
+
+
+@contextlib.contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], object]]:
+    """A bar with speed and time left, moved by calls of (bytes done, bytes in all)."""
+    from rich import console, progress
+
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        redirect_stdout=False,
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

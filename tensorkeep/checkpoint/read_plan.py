@@ -1,0 +1,149 @@
+"""Deciding which bytes to read, into what, and in which requests. No I/O happens here."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from operator import attrgetter
+
+import numpy as np
+from msgspec import Struct
+
+from ..filesystem.ops import Capabilities
+from ..runtime.dtypes import RAGGED, Array, bytes_of, dtype_named
+from ..runtime.table import Spec
+from .boxes import Box, boxes_of_range, ranges_of_box
+from .pieces import MIN_CHUNK_SIZE, Piece, Shard, decode_ragged
+from .source import Fill
+
+_MIN_REQUEST_SIZE = 1 << 20
+_SCRATCH_BUDGET = 64 << 20  # For all requests in flight together.
+_MAX_GAP = 32 << 10  # Reading a hole this small is cheaper than another request.
+
+
+class Run(Struct, gc=False):
+    """Whole chunks of a piece, read straight into `out`, or into scratch for `deliver`."""
+
+    piece: Piece
+    out: memoryview | None = None
+    deliver: Callable[[memoryview], object] | None = None
+
+
+class Request(Struct):
+    """Runs that follow each other in one shard, and are read in one call."""
+
+    shard: Shard
+    offset: int
+    size: int
+    runs: list[Run]
+
+
+class Planner:
+    """Collects runs, and packs them into requests that suit a store."""
+
+    def __init__(self, limits: Capabilities, total: int) -> None:
+        share = max(total // limits.concurrency, _MIN_REQUEST_SIZE)
+        self._request_size = min(limits.request_size, share)
+        self._scratch_size = min(self._request_size, _SCRATCH_BUDGET // limits.concurrency)
+        self._runs: list[Run] = []
+
+    def add(self, fill: Fill, spec: Spec, piece: Piece, box: Box | None) -> None:
+        """Plan to read what `fill` wants of `piece`, which holds `box`, or else the whole."""
+        out = fill.out
+        # The destination, if stored bytes can go into it as they are.
+        array = out if type(out) is np.ndarray and out.dtype == dtype_named(spec.dtype) else None
+        if spec.dtype in RAGGED:
+            deliver = partial(_deliver_ragged, fill, spec.dtype, box or Box.whole(spec.shape))
+            self._runs.append(Run(piece, None, deliver))
+        elif box or fill.start or array is None or not array.flags.c_contiguous:
+            self._add_part(fill, spec, piece, box or Box.whole(spec.shape), array)
+        elif piece.size > self._request_size:
+            self._add_direct(piece, 0, bytes_of(array))
+        elif piece.size:
+            self._runs.append(Run(piece, bytes_of(array)))
+
+    def add_unused(self, piece: Piece) -> None:
+        """Plan to verify bytes that nobody wants."""
+        spans = _spans(0, piece.size, self._scratch_size, piece.chunk_size)
+        self._runs += [Run(piece.cut(*span)) for span in spans]
+
+    def _add_part(
+        self, fill: Fill, spec: Spec, piece: Piece, box: Box, array: Array | None
+    ) -> None:
+        if (common := box.overlap(fill.box)) is None:
+            return
+        dtype, chunk = dtype_named(spec.dtype), piece.chunk_size
+        width = dtype.itemsize
+        gap = max(2 * chunk, MIN_CHUNK_SIZE) // width + 1
+        ranges = [
+            (a * width, b * width) for a, b in ranges_of_box(box.shape, common.within(box), gap)
+        ]
+        if array is not None and ranges[0][1] - ranges[0][0] == common.volume * width:
+            target = common.within(fill.box).view(array)
+            begin, end = ranges[0]
+            first, last = begin + -begin % chunk, end if end == piece.size else end - end % chunk
+            if target.flags.c_contiguous and first < last:
+                # Only the chunks at the two ends, which stick out, need a copy.
+                self._add_direct(piece, first, bytes_of(target)[first - begin : last - begin])
+                ranges = [(a, b) for a, b in ((begin, first), (last, end)) if a < b]
+        for begin, end in ranges:
+            stop = min(end + -end % chunk, piece.size)
+            for a, b in _spans(begin - begin % chunk, stop, self._scratch_size, chunk):
+                deliver = partial(_deliver, fill, dtype, box, a // width)
+                self._runs.append(Run(piece.cut(a, b), None, deliver))
+
+    def _add_direct(self, piece: Piece, begin: int, out: memoryview) -> None:
+        for a, b in _spans(begin, begin + len(out), self._request_size, piece.chunk_size):
+            self._runs.append(Run(piece.cut(a, b), out[a - begin : b - begin]))
+
+    def requests(self) -> list[Request]:
+        by_shard: dict[Shard, list[Run]] = {}
+        for run in self._runs:
+            by_shard.setdefault(run.piece.shard, []).append(run)
+        return [
+            request
+            for shard, runs in by_shard.items()
+            for request in self._pack(shard, sorted(runs, key=attrgetter("piece.offset")))
+        ]
+
+    def _pack(self, shard: Shard, runs: Iterable[Run]) -> Iterator[Request]:
+        packed: list[Run] = []
+        begin = end = scratch = 0
+        for run in runs:
+            offset, size = run.piece.offset, run.piece.size
+            gap = offset - end
+            extra = gap if run.out is not None else gap + size
+            if packed and not (
+                0 <= gap <= _MAX_GAP
+                and offset + size - begin <= self._request_size
+                and scratch + extra <= self._scratch_size
+            ):
+                yield Request(shard, begin, end - begin, packed)
+                packed = []
+            if not packed:
+                begin, scratch = offset, extra - gap
+            else:
+                scratch += extra
+                if gap:
+                    packed.append(Run(Piece(-1, shard, end, gap, gap, b"")))
+            packed.append(run)
+            end = offset + size
+        yield Request(shard, begin, end - begin, packed)
+
+
+def _spans(begin: int, end: int, limit: int, chunk_size: int) -> list[tuple[int, int]]:
+    step = max(limit - limit % chunk_size, chunk_size)
+    return [(at, min(at + step, end)) for at in range(begin, end, step)]
+
+
+def _deliver(
+    fill: Fill, dtype: np.dtype[np.generic], box: Box, begin: int, data: memoryview
+) -> None:
+    """Hand `fill` the elements of `box` from `begin` on."""
+    values = np.frombuffer(data, np.uint8).view(dtype)
+    for part in boxes_of_range(box.shape, begin, begin + len(values)):
+        start = tuple(a + b for a, b in zip(box.start, part.start, strict=True))
+        fill.put(Box(start, part.shape), values[: part.volume].reshape(part.shape))
+        values = values[part.volume :]
+
+
+def _deliver_ragged(fill: Fill, dtype: str, box: Box, data: memoryview) -> None:
+    fill.put(box, decode_ragged(data, dtype, box.volume).reshape(box.shape))

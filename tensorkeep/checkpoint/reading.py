@@ -1,0 +1,201 @@
+"""Reading pieces in parallel, straight into their destinations, and verifying every byte."""
+
+import errno
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import compress
+from operator import ne
+from typing import TypeAlias
+
+import numpy as np
+
+from ..filesystem import FileChangedError, Stat, run_parallel
+from ..filesystem.handles import Reader
+from ..filesystem.location import Location
+from ..filesystem.store import Caching
+from .boxes import Box
+from .errors import CorruptCheckpointError
+from .pieces import Piece, Shard, UnreadableError, all_digests
+from .read_plan import Planner, Request, Run
+from .source import Fill, ReadOptions, Source
+
+Found: TypeAlias = tuple[Fill, Piece, Box | None]
+"""A piece that a fill needs, and the box that the piece holds, unless that is the whole tensor."""
+
+_MAX_OPEN_FILES = 64
+
+
+class PieceSource(Source):
+    """A format whose tensors lie in files as plain bytes. It says where, and this reads them."""
+
+    def __init__(self) -> None:
+        self.stats: dict[Shard, Stat] = {}
+        """The version of each shard that is read, once it has been found to have its size."""
+        self._readers: dict[tuple[Shard, Caching], Reader] = {}
+
+    @abstractmethod
+    def find(self, fills: Sequence[Fill]) -> list[Found]: ...
+
+    @abstractmethod
+    def shard_location(self, shard: Shard) -> Location: ...
+
+    @abstractmethod
+    def confirm_unchanged(self) -> None:
+        """Raise `FileChangedError` if the store now holds another version than was opened."""
+
+    def unused_pieces(self, shards: Iterable[Shard]) -> Iterator[Piece]:
+        """The checksummed bytes in these shards that no tensor of the tree holds."""
+        for shard in shards:
+            if shard.header_digest:
+                yield Piece(-1, shard, 0, shard.header_size, shard.header_size, shard.header_digest)
+
+    def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:
+        found = self.find(fills)
+        users: dict[Shard, list[int]] = {}
+        for _, piece, _ in found:
+            users.setdefault(piece.shard, []).append(piece.tensor)
+        self.look_at(users, options)
+        if not self.stats.keys() >= users.keys():  # Reported, and the rest goes on.
+            found = [entry for entry in found if entry[1].shard in self.stats]
+        limits, specs = self.location.capabilities, self.specs
+        planner = Planner(limits, sum([piece.size for _, piece, _ in found]))
+        for fill, piece, box in found:
+            planner.add(fill, specs[fill.tensor], piece, box)
+        if options.thorough and options.verify:
+            for piece in self.unused_pieces(filter(self.stats.__contains__, users)):
+                planner.add_unused(piece)
+        requests = planner.requests()
+        if options.meter:
+            options.meter.expect(sum(request.size for request in requests))
+        run_parallel(partial(self._serve, options, users), requests, workers=limits.concurrency)
+
+    def look_at(self, users: Mapping[Shard, Sequence[int]], options: ReadOptions) -> None:
+        """Make sure that each shard is there and has its size. `users` gives its tensors."""
+
+        def look(shard: Shard) -> None:
+            location = self.shard_location(shard)
+            for caching in (options.caching, Caching.REFRESH):
+                stat = location.find(caching)
+                if stat and stat.size == shard.size and not stat.is_directory:
+                    self.stats[shard] = stat
+                    # An open file may outlive an overwrite, and let this load finish.
+                    with self._reader(shard, options.caching):
+                        return
+            size = f"it has {stat.size:,} bytes instead of {shard.size:,}" if stat else ""
+            options.report(self._damage(shard, size or "it is missing", users[shard]))
+
+        unseen = [shard for shard in users if shard not in self.stats]
+        run_parallel(look, unseen, workers=self.location.capabilities.concurrency)
+
+    def close(self) -> None:
+        while self._readers:
+            self._readers.popitem()[1].close()
+
+    @contextmanager
+    def _reader(self, shard: Shard, caching: Caching) -> Iterator[Reader]:
+        if (reader := self._readers.get((shard, caching))) is None:
+            reader = self.shard_location(shard).open(self.stats[shard], caching)
+            if len(self._readers) >= _MAX_OPEN_FILES:
+                with reader:
+                    yield reader
+                return
+            reader = self._readers.setdefault((shard, caching), reader)
+        yield reader
+
+    def _serve(
+        self, options: ReadOptions, users: Mapping[Shard, Sequence[int]], request: Request
+    ) -> None:
+        runs = request.runs
+        buffers = [_scratch(run) if run.out is None else run.out for run in runs]
+        try:
+            with self._reader(request.shard, options.caching) as reader:
+                sound = _fetch(reader, request, buffers, options.verify)
+        except (FileNotFoundError, FileChangedError):
+            sound = False
+        if not sound and (failure := self._fetch_again(request, buffers, options.verify)):
+            problem, tensors = failure
+            options.report(self._damage(request.shard, problem, tensors or users[request.shard]))
+        else:
+            for run, buffer in zip(runs, buffers, strict=True):
+                if run.deliver:
+                    try:
+                        run.deliver(buffer)
+                    except UnreadableError as error:
+                        options.report(self._damage(request.shard, str(error), [run.piece.tensor]))
+        if options.meter:
+            options.meter.advance(request.size)
+
+    def _fetch_again(
+        self, request: Request, buffers: list[memoryview], verify: bool
+    ) -> tuple[str, list[int]] | None:
+        """Read past every cache. If that is no better, say what is wrong, and with which tensors.
+
+        It uses new memory, since the user's may be shared by two targets, or be in use.
+        """
+        self.confirm_unchanged()
+        location, runs = self.shard_location(request.shard), request.runs
+        stat = location.find(Caching.REFRESH)
+        affected = [run.piece.tensor for run in runs if run.piece.tensor >= 0]
+        if stat is None or stat.size != request.shard.size:
+            return "it has changed its size" if stat else "it is missing", affected
+        if not (verify and self.checksummed) and stat.version != self.stats[request.shard].version:
+            raise changed(location)
+        fresh = list(map(_scratch, runs))
+        with location.open(stat, Caching.REFRESH) as reader:
+            if _fetch(reader, request, fresh, verify):
+                self.stats[request.shard] = stat
+                for buffer, data in zip(buffers, fresh, strict=True):
+                    buffer[:] = data
+                return None
+        wrong = _mismatches(runs, fresh) or runs
+        part = "its header does not" if wrong[0].piece.offset == 0 else "its bytes do not"
+        tensors = [run.piece.tensor for run in wrong if run.piece.tensor >= 0]
+        return f"{part} match the checksum", tensors
+
+    def _damage(self, shard: Shard, problem: str, tensors: Sequence[int]) -> CorruptCheckpointError:
+        self.confirm_unchanged()
+        return CorruptCheckpointError(self.shard_location(shard), problem, self.names_of(tensors))
+
+
+def changed(location: Location) -> FileChangedError:
+    return FileChangedError(
+        errno.ESTALE, "It was overwritten or deleted while being read; open it again", str(location)
+    )
+
+
+def confirm_version(location: Location, stat: Stat) -> None:
+    """Raise `FileChangedError` unless `location` is still the file that `stat` describes."""
+    now = location.find(Caching.REFRESH)
+    if now is None or (now.version, now.size) != (stat.version, stat.size):
+        raise changed(location)
+
+
+def read_exactly(reader: Reader, offset: int, size: int) -> memoryview:
+    """`size` bytes that a stat has shown to be there."""
+    out = np.empty(size, np.uint8).data
+    if reader.read_parallel(offset, out) < size:
+        raise changed(reader.location)
+    return out
+
+
+def _scratch(run: Run) -> memoryview:
+    return np.empty(run.piece.size, np.uint8).data
+
+
+def _fetch(reader: Reader, request: Request, buffers: list[memoryview], verify: bool) -> bool:
+    if len(buffers) == 1:
+        filled = reader.read(request.offset, buffers[0])
+    else:
+        filled = reader.read_many(request.offset, buffers)
+    return filled == request.size and not (verify and _mismatches(request.runs, buffers))
+
+
+def _mismatches(runs: list[Run], buffers: list[memoryview]) -> list[Run]:
+    expected = [run.piece.digests for run in runs]
+    if not all(expected):
+        buffers = list(compress(buffers, expected))
+        runs, expected = list(compress(runs, expected)), list(filter(None, expected))
+    actual = all_digests(buffers, [run.piece.chunk_size for run in runs])
+    return [] if actual == expected else list(compress(runs, map(ne, actual, expected)))

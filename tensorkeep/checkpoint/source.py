@@ -1,0 +1,118 @@
+"""What every format offers once it is open, and what every format is given to write."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from msgspec import Struct
+
+from ..filesystem.location import Location
+from ..filesystem.store import Caching
+from ..runtime.dtypes import Array, cast, dtype_named
+from ..runtime.names import Leaves
+from ..runtime.table import HostTensor, Shape, Spec, Writable
+from ..runtime.tree import Node
+from .boxes import Box
+from .errors import CorruptCheckpointError
+from .progress import Meter
+
+
+class Contents(Struct):
+    """All that one save stores."""
+
+    tree: Node
+    metadata: Node
+    tensors: list[HostTensor]
+
+
+class Fill(Struct, gc=False):
+    """One tensor to read, or one box of it, and where its values go. They are cast if need be."""
+
+    tensor: int
+    out: Writable
+    start: Shape | None = None
+    """Where `out` lies in the tensor. None if it is the whole."""
+
+    @property
+    def box(self) -> Box:
+        shape = tuple(self.out.shape)
+        return Box.whole(shape) if self.start is None else Box(self.start, shape)
+
+    def put(self, box: Box, values: Array) -> None:
+        """Given the `values` of `box`, copy out those that this fill wants."""
+        if (common := box.overlap(self.box)) is None:
+            return
+        values, out = common.within(box).view(values), self.out
+        target = common.within(self.box)
+        if isinstance(out, np.ndarray) and np.can_cast(values.dtype, out.dtype, "unsafe"):
+            target.view(out)[...] = values
+        else:
+            out[target.slices] = cast(values, out.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    caching: Caching = Caching.BULK
+    verify: bool = True
+    thorough: bool = False
+    """Also verify the stored bytes that belong to no tensor, such as the headers of shards."""
+    meter: Meter | None = None
+    on_damage: Callable[[CorruptCheckpointError], object] | None = None
+    """Takes each finding in place of raising it, so that reading goes on."""
+
+    def report(self, damage: CorruptCheckpointError) -> None:
+        if self.on_damage is None:
+            raise damage
+        self.on_damage(damage)
+
+
+class Source(ABC):
+    """One version of a checkpoint in any format. Thread-safe, and usable after a fork."""
+
+    format: str
+    checksummed: bool
+    location: Location
+    tree: Node
+    metadata: Node
+    specs: Sequence[Spec]
+    """Indexed as the tree's tensors are."""
+
+    @abstractmethod
+    def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:
+        """Complete every fill, or raise. Nothing touches an `out` once this has returned."""
+
+    def check(self, tensors: Sequence[int]) -> None:  # noqa: B027
+        """Raise unless stored bytes back these tensors' sizes. It precedes allocating for them."""
+
+    def fingerprint(self, tensor: int) -> bytes | None:
+        """Equal, for two tensors of one dtype and shape, only if their values are."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Release any open files."""
+
+    @cached_property
+    def leaves(self) -> Leaves:
+        return Leaves(self.tree)
+
+    def names_of(self, tensors: Sequence[int]) -> list[str]:
+        """Every name that these tensors go by."""
+        wanted, leaves = set(tensors), self.leaves
+        return [n for n, at in zip(leaves.names, leaves.nodes, strict=True) if at in wanted]
+
+    def read_whole(self, tensors: Sequence[int], options: ReadOptions) -> list[Array]:
+        """Each tensor in a new array of its own."""
+        self.check(tensors)
+        specs = [self.specs[tensor] for tensor in tensors]
+        arrays = [np.empty(spec.shape, dtype_named(spec.dtype)) for spec in specs]
+        self.read(list(map(Fill, tensors, arrays)), options)
+        return arrays
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

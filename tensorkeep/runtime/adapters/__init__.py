@@ -1,0 +1,1 @@
+"""One module for each array library, named like it, with its table as `OPS`."""

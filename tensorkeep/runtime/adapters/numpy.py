@@ -1,0 +1,31 @@
+"""NumPy arrays, which are the host's own form."""
+
+from typing import Any
+
+import numpy as np
+
+from ..dtypes import Array, name_of
+from ..table import Block, HostTensor, Landing, RuntimeOps, Spec
+
+
+def is_tensor(kind: type) -> bool:
+    # Other subclasses, such as masked arrays, mean more than their elements.
+    return kind is np.ndarray or kind is np.memmap
+
+
+def to_host(array: Array) -> HostTensor:
+    return HostTensor(Spec(name_of(array), array.shape), np.asarray(array))
+
+
+def from_host(array: Array, kind: str, device: Any) -> Array:
+    return array
+
+
+def land_in(target: Array, stored: Spec) -> Landing:
+    """Fill the target, or replace it if it is read-only."""
+    array = target if target.flags.writeable else np.empty(target.shape, target.dtype)
+    block = Block((0,) * array.ndim, np.asarray(array))
+    return Landing(array.shape, array.dtype, [block], lambda: array)
+
+
+OPS = RuntimeOps(is_tensor=is_tensor, to_host=to_host, from_host=from_host, land_in=land_in)

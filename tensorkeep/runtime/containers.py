@@ -1,0 +1,56 @@
+"""Taking apart the objects that are stored as plain dicts, lists and tuples."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping, MutableMapping, Sequence
+from functools import partial
+from typing import Any
+
+from .registry import runtimes_in_use
+from .table import Container
+
+
+def is_stateful(value: object) -> bool:
+    """Whether `value` is a module, an optimizer, or anything else that keeps its state so."""
+    methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
+    return all(map(callable, methods))
+
+
+def unpack(value: Any) -> Container | None:
+    """The parts of a mapping, a list, a tuple, a dataclass or a runtime's own container."""
+    if type(value) not in (dict, list, tuple):
+        for runtime in runtimes_in_use():
+            if runtime.unpack and (container := runtime.unpack(value)) is not None:
+                return container
+    if isinstance(value, Mapping):
+        return Container(list(value), list(value.values()), partial(_rebuild_mapping, value))
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return Container(value._fields, value, lambda _, values: type(value)(*values))
+    if isinstance(value, tuple):
+        return Container(None, value, lambda _, values: type(value)(values))
+    if isinstance(value, list):
+        return Container(None, value, partial(_rebuild_list, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return Container(names, [getattr(value, n) for n in names], partial(_rebuild_record, value))
+    return None
+
+
+def _rebuild_mapping(original: Any, keys: Any, values: Sequence[Any]) -> object:
+    if not isinstance(original, MutableMapping):
+        return type(original)(dict(zip(keys, values, strict=True)))
+    for key, value in zip(keys, values, strict=True):
+        original[key] = value
+    return original
+
+
+def _rebuild_list(original: list[Any], keys: Any, values: Sequence[Any]) -> object:
+    original[:] = values
+    return original
+
+
+def _rebuild_record(original: Any, names: Any, values: Sequence[Any]) -> object:
+    record = copy.copy(original) if original.__dataclass_params__.frozen else original
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(record, name, value)
+    return record

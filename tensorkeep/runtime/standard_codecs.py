@@ -1,0 +1,131 @@
+"""Codecs for the standard types that training state tends to hold."""
+
+import argparse
+import collections
+import datetime
+import decimal
+import fractions
+import pathlib
+import random
+import types
+import uuid
+import zoneinfo
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from .codecs import Codec
+from .dtypes import dtype_named, name_of_dtype
+
+_FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
+_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+_CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo", "fold")
+
+
+def _by_position(cls: type, name: str, *attributes: str) -> Codec:
+    return Codec(cls, name, attrgetter(*attributes), lambda arguments: cls(*arguments))
+
+
+def _by_keyword(cls: type, name: str, *attributes: str) -> Codec:
+    def encode(value: Any) -> dict[str, Any]:
+        return {a: getattr(value, a) for a in attributes} if attributes else dict(vars(value))
+
+    return Codec(cls, name, encode, lambda arguments: cls(**arguments))
+
+
+def _in_order(items: Any) -> list[Any]:
+    """A set's own order differs between processes, and ranks must agree on a tree."""
+    return sorted(items, key=repr)
+
+
+def _encode_defaultdict(value: collections.defaultdict[Any, Any]) -> dict[str, Any]:
+    factory = value.default_factory
+    if factory is not None and factory not in _FACTORIES.values():
+        raise TypeError("its default_factory is code, which is never stored; save dict(value)")
+    return {"factory": factory and factory.__name__, "items": dict(value)}
+
+
+def _decode_defaultdict(tree: dict[str, Any]) -> object:
+    return collections.defaultdict(tree["factory"] and _FACTORIES[tree["factory"]], tree["items"])
+
+
+def _decode_random(state: Any) -> random.Random:
+    generator = random.Random()
+    generator.setstate(state)
+    return generator
+
+
+def _encode_bit_generator(bits: Any) -> Any:
+    if type(bits).__name__ not in _BIT_GENERATORS:
+        raise TypeError(f"its bit generator is none of {', '.join(_BIT_GENERATORS)}")
+    return _without_arrays(bits.state)
+
+
+def _without_arrays(state: Any) -> Any:
+    """Lists, which `framework=` and `device=` leave alone."""
+    if isinstance(state, dict):
+        return {key: _without_arrays(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state
+
+
+def _decode_bit_generator(state: Any) -> Any:
+    name = _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])]
+    bits = getattr(np.random, name)()
+    bits.state = state
+    return bits
+
+
+def _decode_random_state(state: Any) -> np.random.RandomState:
+    generator = np.random.RandomState(_decode_bit_generator(state))
+    generator.set_state(state)
+    return generator
+
+
+CODECS = (
+    Codec(set, "set", _in_order, set),
+    Codec(frozenset, "frozenset", _in_order, frozenset),
+    Codec(bytearray, "bytearray", bytes, lambda data: bytearray(memoryview(data))),
+    _by_position(complex, "complex", "real", "imag"),
+    _by_position(range, "range", "start", "stop", "step"),
+    _by_position(slice, "slice", "start", "stop", "step"),
+    Codec(collections.Counter, "Counter", dict, lambda counts: collections.Counter(dict(counts))),
+    Codec(collections.defaultdict, "defaultdict", _encode_defaultdict, _decode_defaultdict),
+    Codec(
+        collections.deque,
+        "deque",
+        lambda value: {"items": list(value), "maxlen": value.maxlen},
+        lambda tree: collections.deque(list(tree["items"]), tree["maxlen"]),
+    ),
+    Codec(type(pathlib.Path()), "Path", str, pathlib.Path),
+    Codec(pathlib.PurePosixPath, "PurePosixPath", str, pathlib.PurePosixPath),
+    Codec(pathlib.PureWindowsPath, "PureWindowsPath", str, pathlib.PureWindowsPath),
+    Codec(decimal.Decimal, "Decimal", str, decimal.Decimal),
+    _by_position(fractions.Fraction, "Fraction", "numerator", "denominator"),
+    Codec(uuid.UUID, "UUID", str, uuid.UUID),
+    _by_position(datetime.date, "date", "year", "month", "day"),
+    _by_keyword(datetime.time, "time", *_CLOCK),
+    _by_keyword(datetime.datetime, "datetime", "year", "month", "day", *_CLOCK),
+    _by_position(datetime.timedelta, "timedelta", "days", "seconds", "microseconds"),
+    Codec(datetime.timezone, "timezone", lambda zone: zone.utcoffset(None), datetime.timezone),
+    Codec(zoneinfo.ZoneInfo, "ZoneInfo", str, zoneinfo.ZoneInfo),
+    _by_keyword(types.SimpleNamespace, "SimpleNamespace"),
+    _by_keyword(argparse.Namespace, "Namespace"),
+    Codec(random.Random, "Random", random.Random.getstate, _decode_random),
+    Codec(
+        np.random.Generator,
+        "numpy.Generator",
+        lambda generator: _encode_bit_generator(generator.bit_generator),
+        lambda state: np.random.Generator(_decode_bit_generator(state)),
+    ),
+    Codec(
+        np.random.RandomState,
+        "numpy.RandomState",
+        lambda generator: _without_arrays(generator.get_state(legacy=False)),
+        _decode_random_state,
+    ),
+    *(
+        Codec(kind, "numpy.dtype", name_of_dtype, dtype_named)
+        for kind in {type(np.dtype(code)) for code in "?bhilqBHILQefdFDSUmM"}
+    ),
+)

@@ -1,0 +1,171 @@
+"""The stored form of nested state: plain data that MessagePack can hold.
+
+None, bool, float, str, bytes        themselves
+int                                  the tensor with that index
+["int", int or bytes]                an integer; a large one in two's complement
+["str", bytes]                       text with lone surrogates
+["scalar", dtype, bytes]             a NumPy scalar
+["list" or "tuple", items]
+["dict" or "OrderedDict", keys, values]
+["codec", name, node]
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .codecs import codec_named
+from .dtypes import RAGGED, dtype_named, item_size
+
+Node: TypeAlias = Any
+
+MAX_DEPTH = 128
+LITERALS = frozenset({type(None), bool, float, str, bytes})
+SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
+MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
+SKIPPED: Node = ["skipped"]
+"""Stands in for what `select=` left out. It is never stored."""
+
+
+def flat_tree(names: Sequence[str]) -> Node:
+    """A dict from each name to the tensor with the same index."""
+    return ["dict", list(names), list(range(len(names)))]
+
+
+def all_of_type(kind: type, nodes: Sequence[Node]) -> bool:
+    """Spares a Python call for each of a hundred thousand names or tensors."""
+    return set(map(type, nodes)) <= {kind}
+
+
+def check(node: Node, tensor_count: int, depth: int = 0) -> None:
+    """Raise `ValueError` unless `node` is well formed. All other code may then trust it."""
+    if depth > MAX_DEPTH:
+        raise ValueError(f"its tree is nested deeper than the limit of {MAX_DEPTH}")
+    if type(node) in LITERALS:
+        return
+    match node:
+        case int():
+            _check_all([node], tensor_count, depth)
+        case ["int", int() | bytes()]:
+            pass
+        case ["str", bytes(text)]:
+            text.decode(errors="surrogatepass")
+        case ["scalar", str(name), bytes(data)] if name not in RAGGED:
+            if len(data) != item_size(name):
+                raise ValueError("a scalar in its tree disagrees with its dtype")
+        case ["list" | "tuple", list(items)]:
+            _check_all(items, tensor_count, depth)
+        case ["dict" | "OrderedDict", list(keys), list(values)] if len(keys) == len(values):
+            if not all_of_type(str, keys):
+                _check_all(keys, 0, depth)
+                if not all(map(_is_hashable, keys)):
+                    raise ValueError("a dict in its tree has a key that cannot be one")
+            _check_all(values, tensor_count, depth)
+        case ["codec", str(), payload]:
+            check(payload, tensor_count, depth + 1)
+        case _:
+            raise ValueError("its tree holds a node of no known kind")
+
+
+def check_metadata(node: Node) -> None:
+    check(node, 0)
+    if type(node) is not list or node[0] != "dict":
+        raise ValueError("its metadata is not a dict")
+
+
+def _check_all(nodes: list[Node], tensor_count: int, depth: int) -> None:
+    if not all_of_type(int, nodes):
+        for node in nodes:
+            check(node, tensor_count, depth + 1)
+    elif nodes and not 0 <= min(nodes) <= max(nodes) < tensor_count:
+        raise ValueError("its tree names a tensor that it does not have")
+
+
+def _is_hashable(node: Node) -> bool:
+    if type(node) is not list:
+        return True
+    if node[0] == "tuple":
+        return all(map(_is_hashable, node[1]))
+    return node[0] in ("int", "str", "scalar", "codec")
+
+
+def build(node: Node, tensors: Mapping[int, Any] | Sequence[Any] = (), *, raw: bool = False) -> Any:
+    """The value that `node` stands for. If `raw`, codecs do not run, and leave their trees."""
+    if type(node) is int:
+        return tensors[node]
+    if type(node) is not list:
+        return node
+    tag = node[0]
+    if tag in MAPPINGS:
+        keys = node[1] if all_of_type(str, node[1]) else map(key_of if raw else build, node[1])
+        pairs = zip(keys, _build_all(node[2], tensors, raw), strict=True)
+        if SKIPPED in node[2]:
+            kept = zip(pairs, node[2], strict=True)
+            return MAPPINGS[tag](pair for pair, child in kept if child is not SKIPPED)
+        return MAPPINGS[tag](pairs)
+    if tag in SEQUENCES:
+        return SEQUENCES[tag](_build_all(node[1], tensors, raw))
+    if tag == "codec":
+        payload = build(node[2], tensors, raw=raw)
+        return payload if raw else _decode(node[1], payload)
+    return None if node is SKIPPED else _SCALARS[tag](*node[1:])
+
+
+def _build_all(nodes: list[Node], tensors: Any, raw: bool) -> list[Any]:
+    return [tensors[n] if type(n) is int else build(n, tensors, raw=raw) for n in nodes]
+
+
+def _decode(name: str, payload: Any) -> Any:
+    decode = codec_named(name).decode
+    try:
+        return decode(payload)
+    except Exception as error:
+        raise ValueError(f"the codec {name!r} failed to decode its value: {error!r}") from error
+
+
+_SCALARS: dict[str, Callable[..., Any]] = {
+    "int": lambda n: n if isinstance(n, int) else int.from_bytes(n, "little", signed=True),
+    "str": lambda text: text.decode(errors="surrogatepass"),
+    "scalar": lambda name, data: np.frombuffer(data, dtype_named(name))[0],
+}
+
+
+def key_of(node: Node) -> Any:
+    """A dict's key, or a stand-in if its codec is missing: names must not depend on codecs."""
+    try:
+        key = build(node)
+        hash(key)
+    except (ImportError, TypeError, ValueError):
+        return repr(node)
+    return key
+
+
+def children(node: Node) -> tuple[Sequence[Any], list[Node]] | None:
+    """The keys or positions, and the nodes, inside a container. None for anything else."""
+    if type(node) is list and node[0] in MAPPINGS:
+        return node[1] if all_of_type(str, node[1]) else list(map(key_of, node[1])), node[2]
+    if type(node) is list and node[0] in SEQUENCES:
+        return range(len(node[1])), node[1]
+    return None
+
+
+def without_codecs(node: Node) -> Node:
+    """The tree that the codecs at the top of `node`, if any, wrap."""
+    while type(node) is list and node[0] == "codec":
+        node = node[2]
+    return node
+
+
+def tensors_in(node: Node) -> Iterator[int]:
+    """The index of each tensor below `node`, in order. A tied one comes once for each name."""
+    node = without_codecs(node)
+    if type(node) is int:
+        yield node
+    elif type(node) is list and (node[0] in MAPPINGS or node[0] in SEQUENCES):
+        if all_of_type(int, node[-1]):
+            yield from node[-1]
+        else:
+            for child in node[-1]:
+                yield from tensors_in(child)
