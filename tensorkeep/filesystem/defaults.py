@@ -104,7 +104,7 @@ def _delete_marker(ops: FilesystemOps, store: Any, path: str) -> None:
 
 def _delete_each(ops: FilesystemOps, store: Any, paths: Sequence[str]) -> None:
     def delete(path: str) -> None:
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             ops.delete(store, path)
 
     run_parallel(delete, paths, workers=ops.capabilities.concurrency)

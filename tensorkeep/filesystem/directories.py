@@ -5,12 +5,13 @@ import errno
 from collections.abc import Callable, Iterable, Iterator
 
 from .files import is_directory, look_up
-from .location import Location, locate
+from .location import DIRECTORY, Location, locate
 from .ops import Stat
 from .store import Caching
 from .uri import URI, as_prefix
 
 Entry = tuple[str, Stat]
+_ATTEMPTS = 5
 
 
 def listdir(uri: URI) -> list[str]:
@@ -82,6 +83,19 @@ def contents(location: Location) -> list[Entry]:
     return entries
 
 
+def descendants(top: Location) -> Iterator[Entry]:
+    """All that is below `top`, from one listing, inferred directories included."""
+    directories = {""}
+    for path, stat in top.entries(recursive=True):
+        if not stat.is_directory and as_prefix(path) != path:
+            yield path, stat
+            path = path.rpartition("/")[0]
+        while (path := path.rstrip("/")) not in directories:
+            directories.add(path)
+            yield path, stat if stat.is_directory else DIRECTORY
+            path, stat = path.rpartition("/")[0], DIRECTORY
+
+
 def make_directory(location: Location) -> None:
     if not location.capabilities.real_directories:  # Such a store would take a marker anywhere.
         if look_up(location, Caching.REFRESH):
@@ -93,17 +107,19 @@ def make_directory(location: Location) -> None:
 
 
 def make_directories(location: Location, *, exist_ok: bool = True) -> None:
-    try:
+    for attempts_left in reversed(range(_ATTEMPTS)):  # A rival may be pruning empty directories.
         try:
-            make_directory(location)
-        except FileNotFoundError:
-            if location.parent.path == location.path:
+            return make_directory(location)
+        except FileExistsError:
+            if exist_ok and is_directory(location):
+                return None
+            if not exist_ok or not attempts_left or location.find():
                 raise
-            make_directories(location.parent)
-            make_directory(location)
-    except FileExistsError:
-        if not (exist_ok and is_directory(location)):
-            raise
+        except FileNotFoundError:
+            if not attempts_left or location.parent.path == location.path:
+                raise
+        make_directories(location.parent)
+    return None
 
 
 def delete_tree(location: Location, entries: Iterable[Entry]) -> None:

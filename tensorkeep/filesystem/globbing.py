@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 
+from .directories import descendants
 from .files import look_up
 from .location import Location, locate
 from .parallel import run_parallel
@@ -51,31 +52,16 @@ def _matches_below(
     """`path` joined to each thing below it that matches `parts`, and to `/` if asked for those."""
     directory = top / path.removesuffix("/") if path else top
     literal, rest = _split_literal(parts[0])
-    found: Iterable[tuple[str, bool]]
     if parts[0] == _ANY_DEPTH:
-        found = (entry for entry in _tree(directory) if _matches(parts, entry[0].split("/")))
+        found = [entry for entry in descendants(directory) if _matches(parts, entry[0].split("/"))]
     elif rest:
-        children = directory.children(literal)
-        found = ((n, stat.is_directory) for n, stat in children if fnmatchcase(n, parts[0]))
+        found = [entry for entry in directory.children(literal) if fnmatchcase(entry[0], parts[0])]
     else:
         stat = look_up(directory / literal)
-        found = [(literal, stat.is_directory)] if stat else []
+        found = [(literal, stat)] if stat else []
     if only_directories:
-        return [f"{path}{name}/" for name, is_directory in found if is_directory]
+        return [f"{path}{name}/" for name, stat in found if stat.is_directory]
     return [path + name for name, _ in found]
-
-
-def _tree(top: Location) -> Iterator[tuple[str, bool]]:
-    """Each path below `top` and whether it is a directory, inferred ones included."""
-    directories = {""}
-    for path, stat in top.entries(recursive=True):
-        if path and not stat.is_directory and not path.endswith("/"):
-            yield path, False
-            path = path.rpartition("/")[0]
-        while (path := path.rstrip("/")) not in directories:
-            directories.add(path)
-            yield path, True
-            path = path.rpartition("/")[0]
 
 
 def _matches(parts: Sequence[str], names: Sequence[str]) -> bool:

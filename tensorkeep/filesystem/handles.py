@@ -14,6 +14,9 @@ from .store import Caching
 if TYPE_CHECKING:
     from .location import Location
 
+# In a forked child, kept for good: their finalizers could disturb what the parent has open.
+_inherited_files: list[Any] = []
+
 
 class Reader:
     """Positional reads of one version of a file. Thread-safe, and usable after a fork."""
@@ -59,6 +62,7 @@ class Reader:
         if self.closed:
             raise ValueError(f"{self.location} is closed")
         if self._store.inherited:
+            _inherited_files.append(self._file)
             self._open()
         if not size:
             return 0
@@ -73,7 +77,9 @@ class Reader:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
-            if not self._store.inherited:
+            if self._store.inherited:
+                _inherited_files.append(self._file)
+            else:
                 self.location.call(self._ops.close, self._file)
 
     def __enter__(self) -> Self:

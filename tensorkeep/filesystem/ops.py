@@ -65,7 +65,7 @@ class Capabilities(metaclass=_Extensible):
     conditional_commit: bool = False
     """`if_absent` and `if_version` are decided in the same step as the commit."""
     versioned_reads: bool = False
-    """`stat` gives a version, and a file opened at it never returns another version's bytes."""
+    """A file opened at a version that `stat` gave never returns another version's bytes."""
     real_directories: bool = False
     """Directories exist by themselves. Otherwise the core infers them from file names."""
     local: bool = False

@@ -46,6 +46,7 @@ def run_parallel(
     results: dict[int, _Result] = {}
     failures: list[BaseException] = []
     pending = iter(range(len(jobs)))
+    running: list[threading.Event] = []
     lock = threading.Lock()
 
     def work() -> None:
@@ -61,22 +62,21 @@ def run_parallel(
         except BaseException as error:
             failures.append(error)
 
-    def assist(done: threading.Event) -> None:
+    def assist() -> None:
+        done = threading.Event()
+        running.append(done)  # A thread that gets here after the wait finds no work to do.
         try:
             work()
         finally:
             done.set()
 
-    running: list[threading.Event] = []
     try:
         for _ in range(min(workers, len(jobs)) - 1):
-            done = threading.Event()
             run = contextvars.copy_context().run
             try:
-                threading.Thread(target=run, args=(assist, done), name="tensorkeep").start()
+                threading.Thread(target=run, args=(assist,), name="tensorkeep").start()
             except RuntimeError:  # Out of threads, or the interpreter is exiting: make do.
                 break
-            running.append(done)
         contextvars.copy_context().run(work)
         for done in running:
             done.wait()

@@ -94,6 +94,8 @@ def _check_contents(ops: FilesystemOps) -> Iterator[str]:
             yield from _check_spelling(table)
     if ops.init is not None and not callable(ops.init):
         yield "init is not callable"
+    if not isinstance(ops.environment, Mapping):
+        yield "environment must be a mapping"
     for limit in ("request_size", "concurrency"):
         value = getattr(ops.capabilities, limit)
         if type(value) is not int or value < 1:

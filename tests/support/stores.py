@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 from tensorkeep import filesystem as fs
+from tensorkeep.filesystem.location import locate
 
 _scheme_numbers = itertools.count()
 
@@ -18,6 +19,12 @@ def local_root(tmp_path):
 @pytest.fixture
 def memory_root():
     return f"memory://{uuid.uuid4().hex}/root"
+
+
+@pytest.fixture
+def fsspec_root(tmp_path):
+    """fsspec's own local filesystem, through the bridge."""
+    return f"local://{tmp_path}/root"
 
 
 @pytest.fixture(params=["local", "memory", "gcs"])
@@ -36,3 +43,15 @@ def register():
         return scheme
 
     return register
+
+
+def write_tree(root, files):
+    """Write `files`, which maps relative names to their bytes."""
+    for name, data in files.items():
+        fs.write_bytes(f"{root}/{name}", data)
+
+
+def read_tree(root):
+    """The inverse of `write_tree`, from the plugin's own listing."""
+    top = locate(root)
+    return {name: fs.read_bytes(f"{root}/{name}") for name, _ in top.files()}

@@ -4,7 +4,8 @@ import contextlib
 import errno
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from tensorkeep import filesystem as fs
 
@@ -13,17 +14,28 @@ from .staging import staged_stem, stem
 from .system import rename_exclusively, sync_directory
 from .versions import describe
 
+_Result = TypeVar("_Result")
+_ATTEMPTS = 10
+
 
 def create_dir(store: None, path: str) -> None:
     os.mkdir(path)
     sync_directory(os.path.dirname(path))
 
 
-def make_parents(path: str) -> None:
-    """Create the directories above `path`, durably."""
+def with_parents(path: str, create: Callable[[], _Result]) -> _Result:
+    """Call `create` once the directories above `path` exist, and again if a rival prunes them."""
+    for _ in range(_ATTEMPTS):
+        with contextlib.suppress(FileNotFoundError):
+            _make_parents(path)
+            return create()
+    return create()
+
+
+def _make_parents(path: str) -> None:
     parent = os.path.dirname(path)
     if not os.path.exists(parent):
-        make_parents(parent)
+        _make_parents(parent)
         try:
             create_dir(None, parent)
         except FileExistsError:  # A rival made it, and may not have synced it yet.
@@ -42,17 +54,23 @@ def delete(store: None, path: str) -> None:
 
 def rename(store: None, source: str, target: str, *, overwrite: bool) -> None:
     os.lstat(source)  # A missing source leaves no new directories behind.
-    make_parents(target)
+    if overwrite and os.path.realpath(source) == os.path.realpath(target):
+        raise ValueError(f"Cannot move {source} to {target}, which is the same file")
     directories = {os.path.dirname(source), os.path.dirname(target)}
-    try:
+
+    def move() -> None:
         with locked(*directories):
             (os.replace if overwrite else rename_exclusively)(source, target)
+
+    try:
+        with_parents(target, move)
     except OSError as error:
         if error.errno == errno.EXDEV:
             raise io.UnsupportedOperation("The target is on another device") from None
         raise
     for directory in directories:
-        sync_directory(directory)
+        with contextlib.suppress(FileNotFoundError):  # Pruned, now that it is empty.
+            sync_directory(directory)
 
 
 def list_entries(store: None, prefix: str, *, recursive: bool) -> Iterator[tuple[str, fs.Stat]]:

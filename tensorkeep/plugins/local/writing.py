@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tensorkeep import filesystem as fs
 
 from . import system
-from .directories import make_parents
+from .directories import with_parents
 from .locking import locked
 from .staging import staging_path
 from .versions import stamp, version_of
@@ -138,14 +138,13 @@ def new_writer(
         mode = current.st_mode & 0o777
     if not if_absent and os.path.islink(path):
         path = os.path.realpath(path)
-    if current is None:
-        make_parents(path)
-    return StagedWriter(path, mode, if_absent=if_absent, if_version=if_version)
+    return with_parents(
+        path, lambda: StagedWriter(path, mode, if_absent=if_absent, if_version=if_version)
+    )
 
 
 def new_appender(store: None, path: str) -> DirectWriter:
-    make_parents(path)
-    return DirectWriter(path, os.O_CREAT | os.O_APPEND)
+    return with_parents(path, lambda: DirectWriter(path, os.O_CREAT | os.O_APPEND))
 
 
 def _status(path: str) -> os.stat_result | None:

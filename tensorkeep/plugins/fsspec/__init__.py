@@ -1,0 +1,24 @@
+"""The bridge: any scheme that no plugin claims and fsspec knows, such as https, hf or sftp."""
+
+import fsspec
+
+from tensorkeep import filesystem as fs
+
+from . import generic
+
+_WEB = "fsspec.implementations.http"
+
+
+def table(scheme: str) -> fs.FilesystemOps | None:
+    """The table that serves `scheme` through fsspec, or None if fsspec does not know it."""
+    if scheme not in fsspec.registry and scheme not in fsspec.available_protocols():
+        return None
+    try:
+        implementation = fsspec.get_filesystem_class(scheme)
+    except ImportError as error:
+        raise generic.missing_package(scheme, error) from error
+    if any(base.__module__ == _WEB for base in implementation.__mro__):
+        from . import web  # Imports aiohttp, which is slow.
+
+        return web.table(scheme, implementation)
+    return generic.table(scheme, implementation)

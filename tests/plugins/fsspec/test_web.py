@@ -1,0 +1,156 @@
+import io
+import os
+import random
+import traceback
+
+import pytest
+
+import tensorkeep
+from tensorkeep import filesystem as fs
+from tensorkeep.filesystem.location import locate
+from tensorkeep.filesystem.store import Caching
+from tests.support.web import WebServer
+
+DATA = random.Random(0).randbytes(300_000)
+
+
+@pytest.fixture
+def server():
+    with WebServer() as server:
+        server.files["/data"] = DATA
+        tensorkeep.configure(server.url, retry=fs.RetryPolicy(initial_delay=0.001))
+        yield server
+        tensorkeep.configure(server.url, retry=None, headers=None)
+
+
+@pytest.fixture(params=["ranges", "short ranges", "no ranges", "no lengths", "no etags"])
+def any_server(server, request):
+    server.ranges = request.param not in ("no ranges", "no lengths")
+    server.lengths = request.param != "no lengths"
+    server.etags = request.param != "no etags"
+    if request.param == "short ranges":
+        server.longest_range = 70_000
+    return server
+
+
+def open_uncached(url):
+    location = locate(url)
+    return location.open(location.stat(), Caching.REFRESH)
+
+
+def read(reader, offset, size):
+    out = bytearray(size)
+    return out[: reader.read(offset, memoryview(out))]
+
+
+def test_reading(any_server, tmp_path):
+    url = f"{any_server.url}/data"
+    assert fs.stat(url).size == len(DATA)
+    assert fs.read_bytes(url) == DATA
+    with fs.open(url, "rb") as file:
+        for offset in (250_000, 7, len(DATA) - 3, len(DATA) + 5):
+            file.seek(offset)
+            assert file.read(10) == DATA[offset : offset + 10]
+    fs.copy(url, tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == DATA
+
+
+def test_an_empty_file(any_server):
+    any_server.files["/empty"] = b""
+    assert fs.read_bytes(f"{any_server.url}/empty") == b""
+
+
+def test_a_broken_body_is_fetched_again(any_server):
+    with open_uncached(f"{any_server.url}/data") as reader:
+        any_server.faults = ["cut", 503, "cut", 429]
+        assert read(reader, 5, len(DATA)) == DATA[5:]
+    assert not any_server.faults
+
+
+def test_a_stalled_read_resumes_at_its_offset(server):
+    tensorkeep.configure(server.url, retry=fs.RetryPolicy(initial_delay=0.001, stall_timeout=0.5))
+    with open_uncached(f"{server.url}/data") as reader:
+        server.faults = ["stall"]
+        assert read(reader, 0, 2000) == DATA[:2000]
+    assert server.requests[-1]["Range"] == "bytes=1000-1999"
+
+
+def test_without_ranges_the_file_is_downloaded_once(server):
+    server.ranges = False
+    with open_uncached(f"{server.url}/data") as reader:
+        server.requests.clear()
+        for offset in (10, 200_000, 100_000):
+            assert read(reader, offset, 100) == DATA[offset : offset + 100]
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("etags", "replacement"),
+    [(True, DATA[::-1]), (True, b"x"), (False, DATA * 2), (False, b"x")],
+    ids=["same size", "shrunk", "grown with no etag", "shrunk with no etag"],
+)
+def test_versions_never_mix(server, etags, replacement):
+    server.etags = etags
+    with open_uncached(f"{server.url}/data") as reader:
+        assert read(reader, 0, 10) == DATA[:10]
+        server.files["/data"] = replacement
+        with pytest.raises(fs.FileChangedError):
+            read(reader, 10, 10)
+    assert fs.read_bytes(f"{server.url}/data") == replacement
+
+
+def test_the_wrong_range_is_refused(server):
+    with open_uncached(f"{server.url}/data") as reader:
+        server.faults = ["shift"]
+        with pytest.raises(OSError, match="other bytes than the range"):
+            read(reader, 0, 10)
+
+
+def test_a_query_is_sent_letter_for_letter_and_is_no_part_of_the_name(server):
+    target = "/a%2Fb/model.bin?sig=x%2Fy%3D+z&path=a/b"
+    server.files[target] = "/signed?key=%7Ea%2Cb"
+    server.files["/signed?key=%7Ea%2Cb"] = b"weights"
+    assert fs.read_bytes(server.url + target + "#fragment") == b"weights"
+    assert locate(server.url + target).name == "model.bin"
+
+
+def test_spaces_and_other_scripts_are_escaped(server):
+    server.files["/a%20%C3%A9"] = b"found"
+    assert fs.read_bytes(f"{server.url}/a é") == b"found"
+
+
+def test_options_go_to_fsspec(server):
+    tensorkeep.configure(server.url, headers={"Authorization": "Bearer abc"})
+    assert fs.exists(f"{server.url}/data")
+    assert server.requests[-1]["Authorization"] == "Bearer abc"
+
+
+def test_only_a_404_means_missing(server):
+    url = f"{server.url}/other?token=hunter2"
+    assert not fs.exists(url)
+    tensorkeep.configure(server.url, retry=fs.RetryPolicy(deadline=0))
+    for status, kind in [(403, PermissionError), (502, TimeoutError), (400, OSError)]:
+        server.faults = [status]
+        with pytest.raises(kind, match=f"HTTP {status}.*/other") as caught:
+            fs.exists(url)
+        assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_writing_and_listing_are_refused(server):
+    with pytest.raises(io.UnsupportedOperation, match="can only be read"):
+        fs.write_bytes(f"{server.url}/new", b"")
+    with pytest.raises(io.UnsupportedOperation, match="cannot be listed"):
+        fs.glob(f"{server.url}/*")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_reads_on(any_server):
+    with open_uncached(f"{any_server.url}/data") as reader:
+        read(reader, 0, 10)
+        if (child := os.fork()) == 0:
+            try:
+                os._exit(read(reader, 200_000, 10) != DATA[200_000:200_010])
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+        assert read(reader, 0, len(DATA)) == DATA
