@@ -12,7 +12,7 @@ from . import manifest
 from .errors import CorruptCheckpointError, NewerFormatError
 from .manifest_file import ManifestFile
 from .pieces import digest
-from .writing import delete_quietly
+from .writing import begins_with, delete_quietly
 
 
 def base_tag(seen: Stat | None) -> str:
@@ -81,7 +81,8 @@ class Attempt:
                 if_version=self.seen.version if is_conditional and self.seen else None,
             )
         except (FileExistsError, FileChangedError):
-            if not self._stands(buffers[0]):  # A client that resends can lose to itself.
+            # A client that resends can lose to itself. The preamble is unique to this attempt.
+            if not begins_with(self._location, buffers[0]):
                 on_loss()
                 raise self._lost() from None
         delete_quietly(self.directory, replaced)
@@ -96,16 +97,6 @@ class Attempt:
         except FileChangedError:
             raise self._lost() from None
         return [shard.name for shard in shards if not shard.pooled]
-
-    def _stands(self, preamble: memoryview) -> bool:
-        """Whether the stored manifest is ours. Its preamble has the digest of the attempt's id."""
-        stored = memoryview(bytearray(len(preamble)))
-        try:
-            with self._location.open(self._location.find(Caching.REFRESH), Caching.REFRESH) as file:
-                file.read(0, stored)
-        except (FileNotFoundError, FileChangedError):
-            return False
-        return stored == preamble
 
     def _lost(self) -> OSError:
         if not self._overwrite:

@@ -6,9 +6,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from ..filesystem import Capabilities, run_parallel
+from ..filesystem import Capabilities, FileChangedError, run_parallel
 from ..filesystem.handles import Writer
 from ..filesystem.location import Location
+from ..filesystem.store import Caching
 from . import header
 from .payloads import WINDOW_SIZE, Payload, aligned
 from .pieces import Piece, Shard, all_digests, digest
@@ -113,7 +114,11 @@ def write_payloads(
             meter.advance(sum(map(len, views)))
         return digests
 
+    attempts = 0
+
     def attempt() -> list[bytes]:
+        nonlocal attempts
+        attempts += 1
         with _Tally(meter) as tally, location.create(if_absent=if_absent) as writer:
             writer.append(memoryview(head))
             if expected is None:
@@ -121,7 +126,13 @@ def write_payloads(
             _confirm(payloads, expected, _stream_and_hash(writer, payloads, tally, twice=False))
             return expected
 
-    return location.store.retry.run(attempt)
+    try:
+        return location.store.retry.run(attempt)
+    except FileExistsError:
+        # After a lost reply it may be our own, which its header, with every checksum, would show.
+        if attempts > 1 and expected is not None and begins_with(location, memoryview(head)):
+            return expected
+        raise
 
 
 def _stream_and_hash(
@@ -191,6 +202,17 @@ class _Tally:
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind and self._size:
             self.advance(-self._size)
+
+
+def begins_with(location: Location, start: memoryview) -> bool:
+    """Whether the store, asked past every cache, has a file here with these first bytes."""
+    stored = bytearray(len(start))
+    try:
+        with location.open(location.find(Caching.REFRESH), Caching.REFRESH) as reader:
+            reader.read(0, memoryview(stored))
+    except (FileNotFoundError, FileChangedError):
+        return False
+    return stored == start
 
 
 def delete_quietly(directory: Location, names: Sequence[str]) -> None:
