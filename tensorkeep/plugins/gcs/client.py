@@ -55,6 +55,8 @@ class Client:
         if not endpoint and emulator not in ("", "default"):
             endpoint, token = emulator, "anon" if token is None else token
         self.transport = Transport(endpoint or "https://storage.googleapis.com")
+        if token is None and self.transport.endpoint.startswith("http://"):
+            token = "anon"  # Credentials that we merely found must not travel in the clear.
         self.retry = retry
         self.capabilities = replace(self.CAPABILITIES, concurrency=concurrency)
         self.parallel_uploads = parallel_uploads
@@ -104,8 +106,9 @@ class Client:
                     yield reply
                     return
                 refusal = reply.read(_MAX_ERROR_BYTES)
-            if reply.status != 401 or renewed or not credentials.renew(login):
+            if reply.status != 401 or renewed:
                 break
+            credentials.renew(login)
         raise error_for(reply.status, refusal, anonymous=credentials.anonymous)
 
     def call(self, method: str, url: str, document: object = None, **query: object) -> Resource:

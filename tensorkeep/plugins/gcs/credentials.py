@@ -4,9 +4,11 @@ import errno
 import functools
 import os
 import threading
+import time
 from typing import Any
 
 _METHODS = ("google_default", "cache", "cloud")
+_SEARCH_SECONDS = 10.0
 
 
 class Credentials:
@@ -16,6 +18,7 @@ class Credentials:
         self._lock = threading.Lock()
         self.project = project
         self._google = None if token == "anon" else self._find()
+        self._searched = time.monotonic()
 
     @property
     def anonymous(self) -> bool:
@@ -31,16 +34,17 @@ class Credentials:
                 self._google.apply(headers)
         return headers
 
-    def renew(self, refused: dict[str, str]) -> bool:
-        """Replace the token in `refused`, unless another thread has. False if there is none."""
-        if self._google is None:
-            return False
+    def renew(self, refused: dict[str, str]) -> None:
+        """Replace the token in `refused`, unless another thread has."""
         with self._lock:
-            current: dict[str, str] = {}
-            self._google.apply(current)
-            if current == refused:
-                self._refresh()
-        return True
+            if self._google is not None:
+                current: dict[str, str] = {}
+                self._google.apply(current)
+                if current == refused:
+                    self._refresh()
+            elif self._token is None and time.monotonic() - self._searched > _SEARCH_SECONDS:
+                self._google = self._find()  # The metadata service may only have been late.
+                self._searched = time.monotonic()
 
     def _find(self) -> Any:
         from gcsfs.credentials import GoogleCredentials  # Slow to import.

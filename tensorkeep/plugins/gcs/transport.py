@@ -16,7 +16,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from .wire import Wire
+from .wire import Wire, dial
 
 Body = Sequence[bytes | memoryview]
 
@@ -79,11 +79,14 @@ class Transport:
         except OSError as error:
             raise self._broken(error) from error
         try:
-            return connection.getresponse()
+            response = connection.getresponse()
         except (CancelledError, KeyboardInterrupt):
-            if method == "POST":  # Let it land now, rather than after the clean-up that follows.
+            if method != "GET":  # Let it land now, rather than after the clean-up that follows.
                 wire.has_input(_SETTLE_SECONDS)
             raise
+        if wire.failure:  # http.client takes headers that were cut short for whole ones.
+            raise http.client.IncompleteRead(b"")
+        return response
 
     def _reuse(self) -> Wire | None:
         while True:
@@ -109,7 +112,7 @@ class Transport:
         else:
             connection = http.client.HTTPConnection(host, port, timeout=patience)
         try:
-            connection.connect()
+            return dial(connection)
         except ssl.SSLCertVerificationError as error:
             raise OSError(
                 errno.EPROTO,
@@ -117,9 +120,7 @@ class Transport:
                 "if a proxy signs it, name the proxy's authority in SSL_CERT_FILE",
             ) from error
         except (OSError, http.client.HTTPException) as error:
-            connection.close()
             raise self._broken(error) from error
-        return Wire(connection.sock)
 
     def _broken(self, error: Exception) -> OSError:
         kind = TimeoutError if isinstance(error, TimeoutError) else ConnectionError

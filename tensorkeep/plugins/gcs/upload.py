@@ -13,6 +13,7 @@ from .client import Client, Resource, decode
 from .commit import Commit
 from .errors import UploadDamagedError
 from .rope import Rope, encode_crc
+from .transport import Body
 
 QUANTUM = 256 << 10
 """Every chunk of a session but the last is a multiple of this."""
@@ -44,7 +45,7 @@ def _upload_at_once(client: Client, commit: Commit, data: Rope, resource: Resour
         f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
         f"{json.dumps(resource)}\r\n--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
     )
-    body = [opening.encode(), *data.buffers, f"\r\n--{boundary}--\r\n".encode()]
+    body: Body = [opening.encode(), *data.buffers, f"\r\n--{boundary}--\r\n".encode()]
     headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
     target = _target(client, commit, "multipart")
     with client.lane(), client.request("POST", target, headers, body) as reply:

@@ -6,8 +6,10 @@ import io
 import selectors
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable
+from http.client import HTTPConnection
 from typing import Any
 
 from tensorkeep import filesystem as fs
@@ -17,6 +19,30 @@ if sys.platform == "linux":
     import termios
 
 TICK_SECONDS = 0.1
+
+
+def dial(connection: HTTPConnection) -> "Wire":
+    """Connect on a thread of its own, since nothing can cut short a look-up or a handshake."""
+    failures: list[Exception] = []
+    done = threading.Event()
+
+    def connect() -> None:
+        try:
+            connection.connect()
+        except Exception as error:
+            connection.close()
+            failures.append(error)
+        done.set()
+
+    try:
+        threading.Thread(target=connect, name="tensorkeep", daemon=True).start()
+    except RuntimeError:  # No new threads once the interpreter is exiting.
+        connect()
+    while not done.wait(TICK_SECONDS):
+        fs.check_cancelled()
+    if failures:
+        raise failures[0]
+    return Wire(connection.sock)
 
 
 class Wire(io.RawIOBase):
@@ -40,10 +66,12 @@ class Wire(io.RawIOBase):
         An exception would make the buffered reader above forget the bytes that it had delivered.
         """
         try:
-            return 0 if self.failure else self._persist(self._socket.recv_into, buffer)
+            if not self.failure and (count := self._persist(self._socket.recv_into, buffer)):
+                return count
+            self.failure = self.failure or ConnectionError("The other side closed the connection")
         except OSError as error:
             self.failure = error
-            return 0
+        return 0
 
     def readable(self) -> bool:
         return True

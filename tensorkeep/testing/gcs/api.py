@@ -130,6 +130,17 @@ class Api(Uploads):
         blob = self._buckets.publish(bucket, name, source.chunks, declared, condition)
         return Reply.of({**progress, "done": True, "resource": blob.resource})
 
+    def move(self, request: Request, body: memoryview) -> Reply:
+        query, bucket, name = request.query, request.bucket, request.path["to_name"]
+        if name == request.name:
+            raise ApiError(400, "The source and the destination must differ.")
+        with self._buckets.lock:
+            pin, condition = query.get("ifSourceGenerationMatch"), query.get("ifGenerationMatch")
+            source = self._buckets.get(bucket, request.name, if_match=pin)
+            blob = self._buckets.publish(bucket, name, source.chunks, source.resource, condition)
+            del self._buckets.objects(bucket)[request.name]
+        return Reply.of(blob.resource)
+
     def batch(self, request: Request, body: memoryview) -> Reply:
         envelope = f"Content-Type: {request.headers['content-type']}\r\n\r\n".encode()
         calls = [

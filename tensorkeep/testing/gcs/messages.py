@@ -17,6 +17,7 @@ _ROUTES = {
     "delete": rf"DELETE {_OBJECT}",
     "compose": rf"POST {_OBJECT}/compose",
     "rewrite": rf"POST {_OBJECT}/rewriteTo/b/(?P<to_bucket>[^/]+)/o/(?P<to_name>[^/]+)",
+    "move": rf"POST {_OBJECT}/moveTo/o/(?P<to_name>[^/]+)",
     "upload": rf"(POST|PUT|DELETE) /upload{_BUCKET}/o/?",
     "batch": r"POST /batch/storage/v1/?",
 }
