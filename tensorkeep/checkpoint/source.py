@@ -26,6 +26,8 @@ class Contents(Struct):
     tree: Node
     metadata: Node
     tensors: list[HostTensor]
+    from_rank0: Sequence[str] = ()
+    """Patterns for the values in which other ranks may differ from the first."""
 
 
 class Fill(Struct, gc=False):

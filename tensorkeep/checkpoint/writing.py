@@ -69,7 +69,8 @@ class ShardWriter:
 
     def discard(self) -> None:
         """Delete the shards. The caller knows that no manifest names them, or ever will."""
-        delete_quietly(self._directory, self._begun)
+        names, self._begun = self._begun, []
+        delete_quietly(self._directory, names)
 
     def _write_shard(self, name: str, payloads: list[Payload], meter: Meter | None) -> list[Piece]:
         sizes = [payload.size for payload in payloads]

@@ -17,6 +17,7 @@ import numpy as np
 
 from .codecs import Codec
 from .dtypes import dtype_named, name_of_dtype
+from .ranks import PER_RANK
 
 _FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -111,6 +112,7 @@ CODECS = (
     Codec(zoneinfo.ZoneInfo, "ZoneInfo", str, zoneinfo.ZoneInfo),
     _by_keyword(types.SimpleNamespace, "SimpleNamespace"),
     _by_keyword(argparse.Namespace, "Namespace"),
+    PER_RANK,
     Codec(random.Random, "Random", random.Random.getstate, _decode_random),
     Codec(
         np.random.Generator,

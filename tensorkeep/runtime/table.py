@@ -1,7 +1,8 @@
 """The runtime table: everything that an array library fills in. NumPy is the common language."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -75,7 +76,7 @@ class Landing(Struct, gc=False):
     finish: Callable[[], object]
     """Called once the blocks are filled. Returns the tensor."""
     identity: Hashable = None
-    """Equal for targets that share their memory, which is then filled once."""
+    """Equal for targets that share their memory, which is then filled once. Each is finished."""
 
 
 class Container(Struct):
@@ -86,6 +87,27 @@ class Container(Struct):
     values: Sequence[Any]
     rebuild: Callable[[Sequence[Any] | None, Sequence[Any]], object]
     """(keys, values) -> an object of the original's type, or the original, updated."""
+
+
+class KeyValueStore(Protocol):
+    """Shared by all ranks. Thread-safe, never waits for a key, and raises `ConnectionError`."""
+
+    def get(self, key: str, /) -> bytes | None: ...
+
+    def set(self, key: str, value: bytes, /) -> None: ...
+
+    def delete(self, key: str, /) -> None: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    """This process's place among those that train together."""
+
+    rank: int
+    size: int
+    store: KeyValueStore
+    operations: Iterator[int] = field(default_factory=itertools.count, init=False, repr=False)
+    """Numbers the collective operations, alike on all ranks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,12 +126,19 @@ class RuntimeOps:
     from_host: Callable[[Array, str, Any], object]
     """(array, kind, device) -> a tensor, which may keep `array`. `kind` may be another runtime's,
     and `device` is None unless the user chose one."""
-    land_in: Callable[[Any, Spec], Landing] | None = None
-    """(target, stored) -> where values go for `into=`. By default the target is replaced."""
+    land_in: Callable[[Any, Spec, Any], Landing] | None = None
+    """(target, stored, device) -> where values go for `into=`. `device` is for a target that has
+    no memory yet. By default the target is replaced."""
     land_on: Callable[[Any, Spec], Landing | None] | None = None
     """(device, spec) -> a new tensor on that device to fill piece by piece. Without one, the
     whole tensor passes through the host and `from_host`."""
     unpack: Callable[[Any], Container | None] | None = None
     """(value) -> its parts, if it is one of the library's own containers."""
+    state_of: Callable[[Any, Any], Container | None] | None = None
+    """(target, stored) -> what to fill of an object with a `state_dict`, if that dict will not do.
+    `stored` is the saved state, with a `Spec` for each tensor and `...` for what is not selected.
+    It changes nothing, and raises `ValueError` if the two cannot fit."""
+    job: Callable[[], Job | None] | None = None
+    """() -> the distributed job that this process is in, as the same object while it lasts."""
     codecs: Sequence[Codec] = ()
     """For the library's other types. Each name starts with the runtime's and a dot."""

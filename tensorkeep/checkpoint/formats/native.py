@@ -1,8 +1,10 @@
 """Our own format: a folder with one manifest and some shards."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
@@ -14,27 +16,86 @@ from ..boxes import Box
 from ..commit import Attempt
 from ..manifest import Part, Tiling
 from ..manifest_file import ManifestFile
-from ..payloads import payloads_of
+from ..payloads import Payload
 from ..pieces import Piece, Shard, digest
 from ..progress import Meter
 from ..reading import Found, PieceSource
+from ..sharding.shares import share_of
+from ..sharding.team import ALONE, Team
 from ..source import Contents, Fill, ReadOptions
-from ..writing import ShardWriter
+from ..writing import ShardWriter, delete_quietly
+
+
+class Destination:
+    """Where one save goes: a folder of its own, unless a subclass says otherwise."""
+
+    attempt: Attempt
+
+    def __init__(self, directory: Location, *, overwrite: bool) -> None:
+        self.directory = directory
+        self.is_shared = False
+        """Whether other ranks write here too."""
+        self._overwrite = overwrite
+        self._shards: ShardWriter | None = None
+
+    def begin(self) -> Any:
+        """On the leader: start the attempt. Returns a ticket of plain data for every rank."""
+        self.attempt = Attempt(self.directory, overwrite=self._overwrite)
+        return self.attempt.id
+
+    def store(
+        self, ticket: Any, rank: int, payloads: Sequence[Payload], meter: Meter | None
+    ) -> list[Piece]:
+        """On every rank: a durable piece for each payload, in any order."""
+        self._shards = ShardWriter(self.directory, f"{ticket}-{rank}" if rank else ticket)
+        return self._shards.write(payloads, meter)
+
+    def commit(self, encoded: Sequence[memoryview]) -> None:
+        """On the leader, once all ranks have stored their pieces."""
+        self.attempt.commit(encoded, on_loss=self.abandon)
+
+    def abandon(self) -> None:
+        """On the leader, after `begin`, once it is certain that nothing will be committed."""
+        if self.is_shared:
+            with contextlib.suppress(OSError):  # Left for `tensorkeep gc`.
+                names = [name for name, _ in self.directory.files(self.attempt.id)]
+                delete_quietly(self.directory, names)
+        elif self._shards:
+            self._shards.discard()
 
 
 def write(directory: Location, contents: Contents, *, overwrite: bool, meter: Meter | None) -> None:
-    payloads = payloads_of(contents)
-    attempt = Attempt(directory, overwrite=overwrite)
-    shards = ShardWriter(directory, attempt.id)
-    pieces = shards.write(payloads, meter)
+    write_to(Destination(directory, overwrite=overwrite), contents, meter=meter)
+
+
+def write_to(
+    destination: Destination, contents: Contents, *, meter: Meter | None = None, team: Team = ALONE
+) -> None:
+    """The one way that a checkpoint is written. If it fails, `team` is disbanded."""
+    destination.is_shared = team.size > 1
+    is_ours_to_abandon = False
+
+    def begin() -> Any:
+        nonlocal is_ours_to_abandon
+        ticket = destination.begin()
+        is_ours_to_abandon = True
+        return ticket
+
+    def commit(parts: list[bytes]) -> None:
+        nonlocal is_ours_to_abandon
+        encoded = share.manifest(destination.attempt.id, parts)
+        is_ours_to_abandon = False
+        destination.commit(encoded)
+
     try:
-        layouts = manifest.whole_layouts([tensor.spec for tensor in contents.tensors])
-        part = manifest.encode_part(pieces)
-        encoded = manifest.encode(attempt.id, contents.tree, contents.metadata, layouts, [part])
-    except BaseException:
-        shards.discard()
+        share = share_of(contents, team, begin)
+        store = partial(destination.store, share.ticket, team.rank, share.payloads, meter)
+        team.decide(share.part(team.guard(store)), commit)
+    except BaseException as error:
+        team.disband(error)
+        if is_ours_to_abandon:
+            destination.abandon()
         raise
-    attempt.commit(encoded, on_loss=shards.discard)
 
 
 class NativeSource(PieceSource):

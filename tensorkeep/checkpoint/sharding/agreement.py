@@ -1,0 +1,138 @@
+"""What all ranks must have in common, and saying where they differ."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from ...filesystem import run_parallel
+from ...runtime.names import Leaves
+from ...runtime.ranks import PER_RANK
+from ...runtime.selection import Selection
+from ...runtime.tree import MAPPINGS, SEQUENCES, Node, build, tensors_in
+from ..payloads import payload
+from ..pieces import digest
+from ..source import Contents
+
+Description: TypeAlias = dict[str, list[Any]]
+"""For each name, its form in words and then its value or digest, if that has to be equal."""
+
+_HASHING_THREADS = 4
+_DIFFERENCES_SHOWN = 10
+
+
+class Parted:
+    """A rank's contents, parted into what is common to all ranks and what is its own.
+
+    Common tensors are numbered in the order of their names, so the order of a dict is free.
+    """
+
+    def __init__(self, contents: Contents) -> None:
+        own: dict[str, Node] = {}
+
+        def set_aside(path: str, node: Node) -> Node:
+            own[path] = node[1][0]
+            return path
+
+        tree = rewrite(contents.tree, int, set_aside)
+        leaves = Leaves(tree)
+        names: dict[int, str] = {}
+        for name, index in sorted(zip(leaves.names, leaves.nodes, strict=True)):
+            names.setdefault(index, name)
+        self.tree = rewrite(tree, {old: new for new, old in enumerate(names)}.__getitem__)
+        self.names = list(names.values())
+        self.tensors = [contents.tensors[index] for index in names]
+
+        indices = list(dict.fromkeys(i for node in own.values() for i in tensors_in(node)))
+        numbers = {old: new for new, old in enumerate(indices)}
+        self.own_trees = {path: rewrite(node, numbers.__getitem__) for path, node in own.items()}
+        self.own_tensors = [contents.tensors[index] for index in indices]
+        all_names = Leaves(contents.tree).first_names() if indices else {}
+        self.own_names = [all_names[index] for index in indices]
+        for name, tensor in zip(self.own_names, self.own_tensors, strict=True):
+            if tensor.data is None:
+                raise ValueError(f"{name!r} is spread over the ranks, so it cannot be in a PerRank")
+
+        self._selection = Selection(contents.from_rank0)
+
+    def is_from_rank0(self, name: str) -> bool:
+        return bool(self._selection.patterns) and self._selection.matches(name)
+
+    def describe(self, *, hashed: bool) -> Description:
+        """What has to be equal on all ranks. Replicas that a framework declares are trusted."""
+        plain = [
+            index
+            for index, tensor in enumerate(self.tensors)
+            if hashed and tensor.data is not None and not self.is_from_rank0(self.names[index])
+        ]
+        digests = run_parallel(self._digest, plain, workers=_HASHING_THREADS)
+        digest_of = dict(zip(plain, digests, strict=True))
+        description: Description = {}
+        leaves = Leaves(self.tree)
+        for name, index in zip(leaves.names, leaves.nodes, strict=True):
+            tensor, first_name = self.tensors[index], self.names[index]
+            form = f"a {'sharded' if tensor.data is None else 'plain'} {tensor.spec.dtype} tensor"
+            tie = "" if name == first_name else f" tied to {first_name!r}"
+            description[name] = [f"{form} of shape {tensor.spec.shape}{tie}", digest_of.get(index)]
+        leaves = Leaves(self.tree, tensors=False)
+        for name, node in zip(leaves.names, leaves.nodes, strict=True):
+            if type(node) is str and node in self.own_trees:
+                description.setdefault(name, []).extend(["a PerRank", None])
+            elif not self.is_from_rank0(name):
+                description.setdefault(name, []).extend([_shown(node), digest(repr(node).encode())])
+        return dict(sorted(description.items()))
+
+    def _digest(self, index: int) -> bytes:
+        tensor = self.tensors[index]
+        assert tensor.data is not None
+        return digest(payload(index, self.names[index], tensor.spec, tensor.data).digests())
+
+
+def disagreement(first: Description, other: Description, rank: int) -> ValueError:
+    """The refusal for when `rank` describes its state otherwise than rank 0."""
+    lines = []
+    for name in sorted({*first, *other}):
+        here, there = (" and ".join(side.get(name, ["absent"])[::2]) for side in (first, other))
+        if here != there:
+            lines.append(f"{name[:200]!r} is {here} on rank 0, but {there} on rank {rank}")
+        elif first[name] != other[name]:
+            lines.append(f"{name[:200]!r} has other values on rank {rank} than on rank 0")
+    if len(lines) > _DIFFERENCES_SHOWN:
+        lines[_DIFFERENCES_SHOWN:] = [f"and {len(lines) - _DIFFERENCES_SHOWN} more"]
+    return ValueError(
+        "The ranks hold different state, so nothing was saved. Wrap what each rank keeps for "
+        "itself in tensorkeep.PerRank, or name in from_rank0= the values that rank 0 speaks for:"
+        + "".join(f"\n  {line}" for line in lines)
+    )
+
+
+def rewrite(
+    node: Node,
+    renumber: Callable[[int], int],
+    per_rank: Callable[[str, Node], Node] | None = None,
+    path: str = "\0",
+) -> Node:
+    """A copy of a tree with other numbers for its tensors, and other contents in each `PerRank`."""
+    if type(node) is int:
+        return renumber(node)
+    if type(node) is not list:
+        return node
+    if node[0] == "codec":
+        if per_rank and node[1] == PER_RANK.name:
+            return [*node[:2], per_rank(path, node[2])]
+        return [*node[:2], rewrite(node[2], renumber, per_rank, path)]
+    if node[0] not in MAPPINGS and node[0] not in SEQUENCES:
+        return node
+    keys = node[1] if node[0] in MAPPINGS else range(len(node[1]))
+    rewritten = [
+        renumber(child)
+        if type(child) is int
+        else rewrite(child, renumber, per_rank, f"{path}/{k!r}")
+        for k, child in zip(keys, node[-1], strict=True)
+    ]
+    return [*node[:-1], rewritten]
+
+
+def _shown(node: Node) -> str:
+    try:
+        return f"{build(node)!r:.60}"
+    except ValueError:  # An integer of thousands of digits.
+        return "a number"

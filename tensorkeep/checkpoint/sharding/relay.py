@@ -1,0 +1,195 @@
+"""A team of several ranks, which talk through their engine's key-value store.
+
+Each operation has a number, and these keys, which the leader removes at the end:
+
+beat-R      a counter that rank R keeps raising
+say-R       from rank R to the leader
+answer-R    from the leader to rank R
+alarm       a follower's failure
+verdict     the failure that ends the operation
+
+Followers heed only the verdict, so the leader alone decides between committing and giving up. The
+verdict stays if a rank never came, to keep that rank in step when it does.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from ...filesystem import check_cancelled, run_parallel
+from ...runtime.ranks import current_job
+from ...runtime.table import Job
+from .failures import Failure
+from .liveness import GONE, Liveness
+from .mailbox import Mailbox
+from .team import ALONE, Team
+
+_Result = TypeVar("_Result")
+_WATCH_SECONDS = 0.1
+_BEATS_PER_SILENCE = 20
+_MIN_POLL_SECONDS = 0.0002
+_MAX_POLL_SECONDS = 0.05
+
+
+def join(subject: str) -> Team:
+    """This process's place in its job's next operation, which all ranks describe as `subject`.
+
+    It waits for nobody. Operations pair up in the order of these calls, whichever thread then
+    carries them out.
+    """
+    job = current_job()
+    return ALONE if job is None or job.size == 1 else Relay(job, subject)
+
+
+class Relay(Team):
+    def __init__(self, job: Job, subject: str) -> None:
+        self.rank, self.size = job.rank, job.size
+        self._subject = subject
+        self._liveness = Liveness([0] if job.rank else range(1, job.size))
+        self._trouble: Failure | None = None
+        self._raised: Exception | None = None
+        for number in job.operations:
+            self._mail = Mailbox(job.store, f"tensorkeep/{number}/")
+            verdict = self._mail.peek("verdict", Failure)
+            if verdict is None or verdict.missed in ("", subject):  # Else this rank skipped it.
+                self._trouble = verdict
+                break
+        self._leaving = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="tensorkeep-beat", daemon=True)
+        self._watcher.start()
+
+    def deal(self, value: Any, judge: Callable[[list[Any]], Sequence[Any]]) -> Any:
+        self._check()
+        if self.rank:
+            self._mail.put(f"say-{self.rank}", (self._subject, value))
+            return self._await(f"answer-{self.rank}")[0]
+        values = [value]
+        for rank in range(1, self.size):
+            subject, said = self._await(f"say-{rank}")
+            if subject != self._subject:
+                raise ValueError(
+                    f"The ranks disagree: rank 0 began a {self._subject}, and rank {rank} a "
+                    f"{subject}. All must make the same calls in the same order"
+                )
+            values.append(said)
+        self._trouble = self._trouble or self._news()
+        self._check()
+        answers = judge(values)
+        for rank in range(1, self.size):
+            self._mail.put(f"answer-{rank}", [answers[rank]])
+        return answers[0]
+
+    def guard(self, work: Callable[[], _Result]) -> _Result:
+        results: list[_Result] = []
+        done = threading.Event()
+
+        def run() -> None:
+            try:
+                results.append(work())
+            finally:
+                done.set()
+
+        def stop_on_trouble() -> None:
+            while not done.wait(_WATCH_SECONDS / 2):
+                check_cancelled()
+                self._check()
+
+        self._check()
+        run_parallel(lambda task: task(), [run, stop_on_trouble], workers=2)
+        return results[0]
+
+    def disband(self, error: BaseException | None = None) -> None:
+        if self._leaving.is_set():
+            return
+        failure = None
+        if error:
+            is_own = error is not self._raised
+            failure = Failure.of(error, self.rank, self._subject) if is_own else self._trouble
+        try:
+            with contextlib.suppress(ConnectionError):  # The others cannot reach the store either.
+                (self._leave if self.rank else self._close)(failure)
+        finally:
+            self._stop_watching()
+
+    def _leave(self, failure: Failure | None) -> None:
+        self._stop_watching()
+        if failure and failure is not self._trouble:
+            self._mail.put("alarm", failure)
+        elif failure and self._mail.peek("verdict") is None:  # There is no leader to give one.
+            self._mail.put("verdict", failure)
+        self._mail.put(f"beat-{self.rank}", GONE)
+
+    def _close(self, failure: Failure | None) -> None:
+        """Outstay the followers, not least because this process may host the store."""
+        if failure:
+            self._mail.put("verdict", failure)
+        since, all_left = time.monotonic(), True
+        for rank in range(1, self.size):
+            for _ in _polls():
+                self._liveness.hear(rank, beat := self._mail.peek(f"beat-{rank}"))
+                if beat == GONE or self._liveness.is_lost(rank, since=since):
+                    all_left &= beat == GONE
+                    break
+        self._stop_watching()
+        kinds = ("beat", "say", "answer") if failure else ("beat",)
+        keys = [f"{kind}-{rank}" for kind in kinds for rank in range(self.size)]
+        for key in (*keys, "alarm", *(["verdict"] if all_left else [])):
+            self._mail.take(key)
+
+    def _await(self, key: str) -> Any:
+        for _ in _polls():
+            trouble = self._trouble  # Read first: an answer that preceded it still counts.
+            try:
+                if (message := self._mail.take(key)) is not None:
+                    return message
+            except ConnectionError as error:
+                trouble = self._trouble = trouble or self._cut_off(error)
+            if trouble:
+                self._check()
+        raise AssertionError
+
+    def _check(self) -> None:
+        if self._trouble:
+            self._raised = self._trouble.error()
+            raise self._raised
+
+    def _watch(self) -> None:
+        interval = min(self._liveness.silence / _BEATS_PER_SILENCE, 1)
+        beat, next_beat = 0, 0.0
+        try:
+            while True:
+                trouble = self._news()
+                if (now := time.monotonic()) >= next_beat:
+                    beat, next_beat = beat + 1, now + interval
+                    self._mail.put(f"beat-{self.rank}", beat)
+                    for rank in self._liveness.ranks:
+                        self._liveness.hear(rank, self._mail.peek(f"beat-{rank}"))
+                    if complaint := self._liveness.complaint(now):
+                        trouble = trouble or Failure.timeout(self._subject, complaint)
+                self._trouble = self._trouble or trouble
+                if self._leaving.wait(min(interval, _WATCH_SECONDS)):
+                    return
+        except ConnectionError as error:
+            self._trouble = self._trouble or self._cut_off(error)
+
+    def _news(self) -> Failure | None:
+        keys = ["verdict"] if self.rank else ["alarm", "verdict"]
+        return next(filter(None, (self._mail.peek(key, Failure) for key in keys)), None)
+
+    def _cut_off(self, error: ConnectionError) -> Failure:
+        return Failure("ConnectionError", f"The {self._subject} broke off: {error}")
+
+    def _stop_watching(self) -> None:
+        self._leaving.set()
+        self._watcher.join()
+
+
+def _polls() -> Iterator[None]:
+    """Endless turns, with pauses that add at most a twentieth to the time spent waiting."""
+    start = time.monotonic()
+    while True:
+        yield
+        pause = (time.monotonic() - start) / 20
+        time.sleep(min(max(pause, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS))
