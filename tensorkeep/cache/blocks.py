@@ -55,7 +55,7 @@ class BlockCache:
             clock=clock,
         )
         self._tiers = Tiers(ram, disk.disk_dir, disk.disk_max_bytes, identity="")
-        self._blocks = ram.blocks
+        self._files, self._ticks = ram.resident.files, ram.resident.ticks
         self._block_size = ram.block_size or 1
         self._quick_size = 0 if ram.max_age else ram.block_size
 
@@ -67,15 +67,15 @@ class BlockCache:
         start = offset % self._block_size
         stop = start + size
         if start < stop <= self._quick_size:
-            key = (name, version, offset - start)
             try:
-                self._blocks.move_to_end(key)
-                data = self._blocks[key][start:stop]
+                resident = self._files[name]
+                if resident.version == version:
+                    block = resident.blocks[offset // self._block_size]
+                    block.used = next(self._ticks)
+                    self._tally.hits += 1
+                    return block.data[start:stop]
             except KeyError:
                 pass
-            else:
-                self._tally.hits += 1
-                return data
         if offset < 0 or size < 0:
             raise ValueError(f"Cannot read {size} bytes at {offset} of {name!r}: both must be >= 0")
         file = self.open(name, version=version)
@@ -118,8 +118,6 @@ class _Fetching:
         self._fetcher, self._name, self._version = fetcher, name, version
 
     def read(self, offset: int, out: memoryview) -> int:
-        if offset < 0:
-            raise ValueError(f"Cannot read {self._name!r} at a negative offset")
         filled = self._fetcher(self._name, offset, out, version=self._version)
         if not hasattr(filled, "__index__") or not 0 <= filled <= len(out):
             raise ValueError(

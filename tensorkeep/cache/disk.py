@@ -22,7 +22,7 @@ from .source import POLL_SECONDS, Source, Tally, check_filled
 
 _LARGEST_BLOCK = 1 << 20  # Bounds what an unaligned read must fetch and hold beyond its range.
 _CHECKSUM_BYTES = 16
-_PATIENCE_SECONDS = 30.0  # A process that takes longer over a block may have been stopped.
+_PATIENCE_SECONDS = 120.0  # A process that takes longer over a block may have been stopped.
 _REST_SECONDS = 60.0
 _log = logging.getLogger("tensorkeep.cache")
 
@@ -206,10 +206,9 @@ class _Transfer:
                 if checksum != self._checksum(at, section(views, 0, size)):
                     _log.debug("%s is unfinished or damaged", path)
                     return None
-                with contextlib.suppress(OSError):
-                    os.utime(file.fileno())  # Eviction goes by this time.
         except OSError:
             return None
+        _mark_used(path)
         short = self._file.size is not None and size < sum(map(len, views))
         return None if short else size
 
@@ -219,6 +218,7 @@ class _Transfer:
         try:
             with self._folder.create(path, size, self._tier.max_bytes) as file:
                 file.writelines([checksum, *views])
+            _mark_used(path)
         except FileNotFoundError:  # The cache is being cleared.
             pass
         except OSError as error:
@@ -240,6 +240,13 @@ class _Transfer:
 
     def _lock_of(self, at: int) -> int:
         return 1 + (xxhash.xxh3_64_intdigest(self._label_of(at)) >> 2)
+
+
+def _mark_used(path: str) -> None:
+    """Eviction goes by this time. The filesystem's own clock is too coarse to order blocks."""
+    now = time.time_ns()
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(now, now))
 
 
 def _digest(*values: object) -> str:

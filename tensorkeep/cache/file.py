@@ -21,11 +21,12 @@ class CachedFile:
         self._tier, self._source = tier, source
         self._name, self._version, self._size = name, version, size
         self._end = sys.maxsize if size is None else size
-        self._blocks, self._tally = tier.blocks, tier.tally
+        self._files, self._ticks = tier.resident.files, tier.resident.ticks
+        self._tally = tier.tally
         self._block_size = tier.block_size or 1
         self._quick_size = 0 if tier.max_age else tier.block_size
         # Threads may race on these three, which only steer the read-ahead.
-        self._expected = -1
+        self._expected: int | None = None
         self._streak = 0
         self._horizon = 0
 
@@ -37,15 +38,18 @@ class CachedFile:
         self._expected = offset + size
         start = offset % self._block_size
         if start + size <= self._quick_size:
-            key = (self._name, self._version, offset - start)
             try:
-                self._blocks.move_to_end(key)
-                out[:] = memoryview(self._blocks[key])[start : start + size]
+                file = self._files[self._name]
+                if file.version == self._version:
+                    block = file.blocks[offset // self._block_size]
+                    out[:] = block.view[start : start + size]
+                    block.used = next(self._ticks)
+                    self._tally.hits += 1
+                    return size
             except (KeyError, ValueError):  # Not resident, or the file ends first.
                 pass
-            else:
-                self._tally.hits += 1
-                return size
+        if offset < 0:
+            raise ValueError(f"Cannot read {self._name!r} at a negative offset")
         return self._source.read(offset, out) if self.bypasses(size) else self._copy(offset, [out])
 
     def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
@@ -73,10 +77,11 @@ class CachedFile:
         started: dict[int, Flight] = {}
         following = 0
         for at in range(offset - offset % step, end, step):
-            if tier.blocks.get((self._name, self._version, at)) is None:
+            flight = self._flight(at)
+            if not tier.touch(flight.key):
                 following = max(following, at + step)
                 following = self._start(following, min(end, at + reach), started)
-            block = tier.result(started.pop(at)) if at in started else tier.get(self._flight(at))
+            block = tier.result(started.pop(at)) if at in started else tier.get(flight)
             yield memoryview(block)[max(offset - at, 0) : end - at]
             if len(block) < step:
                 return
@@ -96,8 +101,9 @@ class CachedFile:
             self._streak = self._horizon = 0
             return
         self._streak += size
-        room = min(tier.concurrency * step, tier.max_bytes // _SHARE // (len(tier.streams) or 1))
-        target = min(offset + size + min(self._streak * _GROWTH, room), self._end)
+        share = tier.max_bytes // _SHARE // (len(tier.streams) or 1)
+        lead = min(self._streak * _GROWTH, tier.concurrency * step, share) if size <= share else 0
+        target = min(offset + size + lead, self._end)
         first = max(self._horizon, offset - offset % step + step)
         if first < target:
             tier.streams.add(self)
@@ -117,7 +123,8 @@ class CachedFile:
 
     def _flight(self, at: int) -> Flight:
         size = min(self._block_size, self._end - at)
-        return Flight((self._name, self._version, at), size, partial(self._fetch, at, size))
+        key = (self._name, self._version, at // self._block_size)
+        return Flight(key, size, partial(self._fetch, at, size))
 
     def _fetch(self, at: int, size: int) -> bytes:
         block = filled_bytes(size, partial(self._source.read, at))

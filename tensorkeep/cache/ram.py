@@ -4,18 +4,16 @@ import errno
 import threading
 import time
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from .resident import File, Resident
 from .source import POLL_SECONDS, Tally, call_after_fork
 
 Key: TypeAlias = tuple[Hashable, Hashable, int]
-"""A block: the name of its file, the version, and its offset."""
+"""A block: the name of its file, the version, and its index."""
 
-_BOOKKEEPING_BYTES = 512  # The least that a block is charged, so that tiny ones are bounded too.
 _PRUNE_SECONDS = 1.0
 
 
@@ -26,18 +24,6 @@ class Flight:
         self.key, self.size, self.fetch = key, size, fetch
         self.done = threading.Event()
         self.outcome: bytes | BaseException = CancelledError()
-
-
-@dataclass(slots=True)
-class _File:
-    """The resident blocks of one name, which are all of one version."""
-
-    version: Hashable
-    born: float
-    offsets: set[int] = field(default_factory=set)
-    at_least: int = 0
-    at_most: float = float("inf")
-    """What the blocks so far say about the file's size."""
 
 
 class RamTier:
@@ -57,8 +43,8 @@ class RamTier:
         self.block_size, self.max_bytes, self.concurrency = block_size, max_bytes, concurrency
         self.enabled = 0 < block_size <= max_bytes
         self.tally = tally
-        self.blocks: OrderedDict[Key, bytes] = OrderedDict()
-        """Oldest first. Unless blocks expire, a hit may take one and call `move_to_end` itself."""
+        self.resident = Resident(block_size)
+        """Unless blocks expire, a hit may help itself."""
         self.max_age, self._clock = max_age, clock
         self.check_cancelled = check_cancelled
         self._reset()
@@ -66,18 +52,21 @@ class RamTier:
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self.blocks.clear()
+        self.resident.clear()
         self.streams: weakref.WeakSet[object] = weakref.WeakSet()
         """The files that are reading ahead, and share the room for it."""
-        self._files: dict[Hashable, _File] = {}
-        self._resident_bytes = 0
         self._flying: set[Flight] = set()
         self._joinable: dict[Key, Flight] = {}  # Those in flight that were not invalidated.
         self._pruning = False
 
     def used_bytes(self) -> int:
         with self._changed:
-            return self._resident_bytes + self._flying_bytes()
+            return self.resident.bytes + self._flying_bytes()
+
+    def touch(self, key: Key) -> bool:
+        """Whether a block is resident. If so, it will be the last to go."""
+        with self._changed:
+            return isinstance(self._find(key), bytes)
 
     def get(self, flight: Flight) -> bytes:
         """The block of `flight`, which is run in this thread unless it proves needless."""
@@ -124,21 +113,20 @@ class RamTier:
     def invalidate(self, name: Hashable) -> None:
         """Forget the blocks of `name`, and keep out those that are on their way."""
         with self._changed:
-            self._drop(name)
+            self.resident.drop(name)
             self._joinable = {key: f for key, f in self._joinable.items() if key[0] != name}
 
     def clear(self) -> None:
         with self._changed:
             self._joinable = {}
-            for name in list(self._files):
-                self._drop(name)
+            self.resident.clear()
 
     def prune(self) -> bool:
         """Drop the files that have expired, and say whether any others remain."""
         with self._changed:
-            for name in list(self._files):
+            for name in list(self.resident.files):
                 self._unexpired(name)
-            self._pruning = bool(self._files)
+            self._pruning = bool(self.resident.files)
             return self._pruning
 
     def _get_or_fly(self, flight: Flight) -> Flight | bytes:
@@ -180,70 +168,56 @@ class RamTier:
     # The rest runs under the lock.
 
     def _find(self, key: Key) -> Flight | bytes | None:
-        name, version, offset = key
+        name, version, index = key
         file = self._unexpired(name)
-        if (block := self.blocks.get(key)) is not None:
-            self.blocks.move_to_end(key)
-            return block
-        if file and file.version == version and offset >= file.at_most:
-            return b""
+        if file and file.version == version:
+            if block := file.blocks.get(index):
+                block.used = next(self.resident.ticks)
+                return block.data
+            if index * self.block_size >= file.at_most:
+                return b""
         return self._joinable.get(key)
 
     def _admit(self, flight: Flight) -> bool:
         """Make room for `flight`, unless other fetches have taken it all."""
-        room = self.max_bytes - self._flying_bytes() - self._charge(flight.size)
+        room = self.max_bytes - self._flying_bytes() - self.resident.charge(flight.size)
         if room < 0:
             return False
-        while self._resident_bytes > room:
-            (name, _, offset), block = self.blocks.popitem(last=False)
-            self._resident_bytes -= self._charge(len(block))
-            self._files[name].offsets.remove(offset)
-            if not self._files[name].offsets:
-                del self._files[name]
+        self.resident.shrink_to(room)
         self._flying.add(flight)
         self._joinable[flight.key] = flight
         return True
 
-    def _insert(self, key: Key, block: bytes) -> bytes | OSError:
-        name, version, offset = key
+    def _insert(self, key: Key, data: bytes) -> bytes | OSError:
+        name, version, index = key
         file = self._unexpired(name)
         if file is None or file.version != version:
-            self._drop(name)
-            file = self._files[name] = _File(version, self._clock())
-        if block:
-            file.at_least = max(file.at_least, offset + len(block))
-        if len(block) < self.block_size:
-            file.at_most = min(file.at_most, offset + len(block))
+            self.resident.drop(name)
+            file = self.resident.files[name] = File(version, self._clock())
+        end = index * self.block_size + len(data)
+        if data:
+            file.at_least = max(file.at_least, end)
+        if len(data) < self.block_size:
+            file.at_most = min(file.at_most, end)
         if file.at_least > file.at_most:
             self.invalidate(name)
             reason = "The file changed its size while it was being read; read it again"
             return OSError(errno.ESTALE, reason, name)
-        file.offsets.add(offset)
-        self.blocks[key] = block
-        self._resident_bytes += self._charge(len(block))
+        self.resident.add(name, index, data)
         if self.max_age and not self._pruning:
             self._pruning = _start_pruner(weakref.WeakMethod(self.prune))
-        return block
+        return data
 
-    def _unexpired(self, name: Hashable) -> _File | None:
+    def _unexpired(self, name: Hashable) -> File | None:
         """A file expires as a whole, with its first block, so that old and new never mix."""
-        file = self._files.get(name)
+        file = self.resident.files.get(name)
         if file and self.max_age and self._clock() - file.born > self.max_age:
-            self._drop(name)
+            self.resident.drop(name)
             return None
         return file
 
-    def _drop(self, name: Hashable) -> None:
-        if file := self._files.pop(name, None):
-            for offset in file.offsets:
-                block = self.blocks.pop((name, file.version, offset))
-                self._resident_bytes -= self._charge(len(block))
-
     def _flying_bytes(self) -> int:
-        return sum(self._charge(flight.size) for flight in self._flying)
-
-    def _charge(self, size: int) -> int:
-        return max(size, min(self.block_size, _BOOKKEEPING_BYTES))
+        return sum(self.resident.charge(flight.size) for flight in self._flying)
 
 
 def _start_pruner(prune: "weakref.WeakMethod[Callable[[], bool]]") -> bool:

@@ -51,7 +51,7 @@ class Store:
             uncached, settings.cache, identity=self._identity(), tally=counters.cache
         )
         """The complete table for each way of caching. Writes through any of them invalidate."""
-        self.ops = self.tables[Caching.BLOCKS]
+        self.ops: Any = self.tables[Caching.BLOCKS]
         _alive.add(self)
         _log.debug("Started a store for %s with %s", redact(settings.scope), settings)
 

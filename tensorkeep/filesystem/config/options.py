@@ -102,7 +102,7 @@ def suggest_option(name: str, choices: Mapping[str, Any]) -> str:
     if close := difflib.get_close_matches(field.lower(), by_field, n=1):
         return f"did you mean {by_field[close[0]]}?"
     if siblings := [choice for choice in choices if choice.startswith(f"{group}.")]:
-        return f"the choices are {', '.join(siblings)}."
+        return suggestion(name, siblings)
     return suggestion(name, dict.fromkeys(choice.partition(".")[0] for choice in choices))
 
 

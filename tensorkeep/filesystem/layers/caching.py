@@ -2,10 +2,8 @@
 
 import enum
 import math
-import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import CancelledError
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,10 +14,10 @@ from ...cache.file import CachedFile
 from ...cache.ram import RamTier
 from ...cache.source import Source, Tally
 from ...cache.tiers import Tiers
-from ..errors import FileChangedError, PluginError, redact
 from ..ops import WRITER_SLOTS, FilesystemOps, RandomAccessFileOps, Stat, Version
 from ..parallel import check_cancelled
 from .intercept import Op, intercept
+from .plugin_file import PluginFile
 
 _MOST_STATS = 4096
 _OPENS_WRITER = {"new_writable_file", "new_appendable_file"}
@@ -140,7 +138,11 @@ class _Layer:
         return self._ops.new_random_access_file(store, path, version=version)
 
     def _open(self, store: Any, path: str, version: Version | None) -> Source:
-        return _PluginFile(self._ops, store, path, version, partial(self._stats.discard, [path]))
+        file = PluginFile(self._ops, store, path, version, partial(self._stats.discard, [path]))
+        # A trusted version may be served from the cache without a word to the store.
+        if not self._max_staleness or version is None:
+            file.open()
+        return file
 
     def _pin(
         self, store: Any, path: str, version: Version | None
@@ -190,60 +192,3 @@ class _Layer:
                 stats.discard(paths)
         for path in paths:
             self.tiers.invalidate(path)
-
-
-class _PluginFile:
-    """The plugin's open file as a source. It stays open until the last read ahead has ended."""
-
-    def __init__(
-        self,
-        ops: FilesystemOps,
-        store: Any,
-        path: str,
-        version: Version | None,
-        on_stale: Callable[[], None],
-    ) -> None:
-        self._ops: Any = ops.random_access_file
-        self._path, self._on_stale = path, on_stale
-        self._lock = threading.Lock()
-        self._reads, self._closed = 0, False
-        self._file = self._call(ops.new_random_access_file, store, path, version=version)
-
-    def read(self, offset: int, out: memoryview) -> int:
-        return self._read(self._ops.read, offset, out, len(out))
-
-    def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        return self._read(self._ops.read_many, offset, buffers, sum(map(len, buffers)))
-
-    def close(self) -> None:
-        with self._lock:
-            last, self._closed = not (self._reads or self._closed), True
-        if last:
-            self._ops.close(self._file)
-
-    def _read(self, op: Op, offset: int, out: object, size: int) -> int:
-        with self._lock:
-            if self._closed:
-                raise CancelledError
-            self._reads += 1
-        try:
-            filled = self._call(op, self._file, offset, out)
-        finally:
-            with self._lock:
-                self._reads -= 1
-                last = self._closed and not self._reads
-            if last:
-                self._ops.close(self._file)
-        if isinstance(filled, int) and 0 <= filled <= size:
-            return filled
-        raise PluginError(
-            f"A plugin's read must return the number of bytes filled, 0 to {size}, but returned "
-            f"{filled!r:.40} for {redact(self._path)}."
-        )
-
-    def _call(self, op: Op, *args: Any, **options: Any) -> Any:
-        try:
-            return op(*args, **options)
-        except (FileChangedError, FileNotFoundError):
-            self._on_stale()  # So that opening the file again works at once.
-            raise
