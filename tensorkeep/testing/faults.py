@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from ..filesystem import FilesystemOps, Upload, register
 from ..filesystem.config import configure
 from ..filesystem.layers.intercept import Op, intercept
-from ..filesystem.location import locate
+from ..filesystem.location import Location, locate
 from ..filesystem.ops import READER_SLOTS, STORE_SLOTS, WRITER_SLOTS
 from ..filesystem.uri import URI
 
@@ -86,17 +86,7 @@ class Faults:
     def mount(self, uri: URI, **options: Any) -> str:
         """Another URI for the same place, reached through this layer. `options` configure it."""
         location = locate(uri)
-        scheme = f"faulty{next(_scheme_numbers)}"
-        table = replace(
-            self.layer(location.store.plugin),
-            init=lambda: location.store.handle,
-            cleanup=None,
-            translate_name=None,
-            environment={},
-        )
-        register(scheme, table)
-        configure(scheme, **{"retry": location.store.settings.retry} | options)
-        return f"{scheme}://{location.path}"
+        return serve(self.layer(location.store.plugin), location, **options)
 
     def before(
         self,
@@ -122,7 +112,10 @@ class Faults:
         nth: int | None = None,
         rate: float = 1.0,
     ) -> None:
-        """Like `before`, once the call has succeeded. An error here is a lost reply."""
+        """Like `before`, once the call has succeeded. An error here is a lost reply.
+
+        Only `crash` also follows a call that failed.
+        """
         self._rules.append(_Rule(True, action, _slots(slot), path, nth, rate))
 
     def flaky(self, rate: float) -> None:
@@ -182,9 +175,13 @@ class Faults:
         call = Call(slot, path, args)
         rules = self._admit(call, crashed)
         _act([rule for rule in rules if not rule.after], call, crashed)
-        call.result = op(handle, *args, **options)
-        if slot in ("list", "list_uploads"):  # So that the listing happens between the two hooks.
-            call.result = list(call.result)
+        try:
+            call.result = op(handle, *args, **options)
+            if slot in ("list", "list_uploads"):  # So that it happens between the two hooks.
+                call.result = list(call.result)
+        except OSError:  # There is no reply to lose, but a process can die after any call.
+            _act([r for r in rules if r.after and r.action == self.crash], call, crashed)
+            raise
         _act([rule for rule in rules if rule.after], call, crashed)
         return _OpenFile(call.result, path, crashed) if slot in _OPENERS else call.result
 
@@ -224,6 +221,17 @@ class Pause:
 
     def __exit__(self, *exception: object) -> None:
         self._released.set()
+
+
+def serve(ops: FilesystemOps, location: Location, **options: Any) -> str:
+    """Another URI for `location`, under a new scheme that reaches its store through `ops`."""
+    scheme, store = f"faulty{next(_scheme_numbers)}", location.store
+    table = replace(
+        ops, init=lambda: store.handle, cleanup=None, translate_name=None, environment={}
+    )
+    register(scheme, table)
+    configure(scheme, **{"retry": store.settings.retry} | options)
+    return f"{scheme}://{location.path}"
 
 
 def _act(rules: list[_Rule], call: Call, crashed: threading.Event) -> None:

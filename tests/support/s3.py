@@ -30,7 +30,7 @@ def minio_endpoint():
 
 @pytest.fixture(scope="session")
 def moto_bucket(moto_endpoint):
-    return configured_bucket(moto_endpoint)
+    return configured_bucket(moto_endpoint, part_size=5 << 20)
 
 
 @pytest.fixture(scope="session")

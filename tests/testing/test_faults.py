@@ -91,7 +91,7 @@ def test_crash_everywhere_visits_both_sides_of_each_call(faults, faulty, real):
 
 def test_crash_everywhere_goes_on_past_a_call_that_raises(faults, faulty):
     points = list(faults.crash_everywhere(lambda: (faulty.find(), write(faulty / "a", b""))))
-    assert len(points) == 7
+    assert len(points) == 8
 
 
 def test_flakiness_repeats_with_its_seed_and_is_ridden_out(real):

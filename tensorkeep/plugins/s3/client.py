@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import boto3
+import botocore.session
 from botocore import UNSIGNED
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError
@@ -21,6 +22,9 @@ from .staging import Budget
 MIN_PART, MAX_PART, MAX_PARTS = 5 << 20, 5 << 30, 10_000
 _MAX_KEY_BYTES = 1024
 _BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
+_ENDPOINT = re.compile(r"https?://[^/@\s]+(/|$)")
+# Shared, because parsing S3's API model is most of the cost of a new client.
+_models = botocore.session.get_session().get_component("data_loader")
 
 
 class Client:
@@ -39,7 +43,7 @@ class Client:
         anonymous: bool = False,
         requester_pays: bool = False,
         object_parameters: Mapping[str, Any] | None = None,
-        connections: int = 32,
+        connections: int = 48,
         part_size: int = 8 << 20,
         max_buffered: int = 96 << 20,
         addressing: Literal["auto", "path", "virtual"] | None = None,
@@ -49,18 +53,16 @@ class Client:
         bulk_delete: bool = True,
         equal_parts: bool = False,
     ) -> None:
-        if not MIN_PART <= part_size <= MAX_PART:
-            raise ValueError(f"part_size for s3:// must be from 5 MiB to 5 GiB, not {part_size}")
-        if connections < 1:
-            raise ValueError(f"connections for s3:// must be at least 1, not {connections}")
-        if endpoint and not re.match(r"https?://[^/@\s]+(/|$)", endpoint):
-            raise ValueError(
-                "The endpoint for s3:// must look like https://host or http://host:port"
-            )
+        _require("part_size", MIN_PART <= part_size <= MAX_PART, "from 5 MiB to 5 GiB")
+        _require("max_buffered", max_buffered >= 0, "at least 0")
+        _require("connections", connections >= 1, "at least 1")
+        _require("endpoint", not endpoint or _ENDPOINT.match(endpoint), "like http://host:port")
         self.retry = retry
         self.object_parameters = dict(object_parameters or {})
         self.connections = connections
         self.part_size = part_size
+        self.request_size = min(2 * part_size, MAX_PART)
+        """Splitting less than this would cost more round trips than it saves time."""
         self.budget = Budget(max_buffered)
         self.checksum = checksum
         self.conditional_writes = conditional_writes
@@ -98,7 +100,7 @@ class Client:
             atomic_commit=True,
             conditional_commit=self.conditional_writes,
             versioned_reads=True,
-            request_size=self.part_size,
+            request_size=self.request_size,
             concurrency=self.connections,
         )
 
@@ -136,7 +138,9 @@ class Client:
 
     def _connect(self) -> Any:
         try:
-            session = boto3.Session(**self._session_options)
+            core = botocore.session.get_session()
+            core.register_component("data_loader", _models)
+            session = boto3.Session(botocore_session=core, **self._session_options)
             boto = session.client("s3", endpoint_url=self._endpoint, config=self._config)
         except BotoCoreError as error:
             raise translate(error, "connect") from None
@@ -172,6 +176,11 @@ def split(path: str) -> tuple[str, str]:
     if len(key.encode()) > _MAX_KEY_BYTES:
         raise OSError(errno.ENAMETOOLONG, f"An S3 key takes at most {_MAX_KEY_BYTES} bytes")
     return bucket, key
+
+
+def _require(option: str, valid: object, expected: str) -> None:
+    if not valid:
+        raise ValueError(f"The option {option} of s3:// must be {expected}")
 
 
 def _send(

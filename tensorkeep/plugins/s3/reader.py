@@ -11,8 +11,6 @@ from .client import Client, address
 from .errors import RangeError
 from .objects import head, version_of
 
-# A step that fails is fetched again, so steps start small and grow while all goes well.
-_FIRST_STEP, _LAST_STEP = 64 << 10, 1 << 20
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+)")
 
 
@@ -75,14 +73,13 @@ class _Download:
             response.release_conn()
 
     def _fill(self, stream: Any, end: int) -> None:
-        step = _FIRST_STEP
         for piece in self._out.pieces(self.filled, end):
             while piece:
-                count = stream.readinto(piece[:step])
+                count = stream.readinto(piece)
                 if not count:
                     raise ConnectionError("The reply from S3 broke off")
                 self.filled += count
-                piece, step = piece[count:], min(step * 2, _LAST_STEP)
+                piece = piece[count:]
 
     def _check_version(self, reply: dict[str, Any] | None) -> None:
         """Checked here too, for the stores that ignore If-Match."""

@@ -50,7 +50,7 @@ class _WatchedSocket:
             rest = rest[self.move(self.plain.send, rest) :]
 
     def makefile(self, mode: str, buffering: int = -1) -> io.IOBase:
-        return io.BufferedReader(_Incoming(self)) if buffering else _Incoming(self)
+        return _Replies(_Incoming(self)) if buffering else _Incoming(self)
 
     def move(self, transfer: Callable[[memoryview], int], buffer: memoryview) -> int:
         """Send or receive some of `buffer`, and return how much."""
@@ -62,6 +62,12 @@ class _WatchedSocket:
             except TimeoutError:
                 if self._patience is not None and time.monotonic() - start >= self._patience:
                     raise
+
+
+class _Replies(io.BufferedReader):
+    """Reports each arrival, since a read that fails cannot say how much it had received."""
+
+    readinto = io.BufferedReader.readinto1
 
 
 class _Incoming(io.RawIOBase):

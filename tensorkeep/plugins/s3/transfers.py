@@ -15,6 +15,7 @@ from .reader import Reader
 from .upload import Upload
 
 _COPY_PART = 64 << 20
+_HEADROOM = 512 << 10  # For the header that comes with a request's worth of data.
 
 
 def part_size_for(size: int, preferred: int) -> int:
@@ -35,10 +36,10 @@ def write_file(
 ) -> None:
     data = Span(buffers)
     upload = Upload(client, path, if_absent=if_absent, if_version=if_version)
-    step = part_size_for(data.size, client.part_size)
-    if data.size <= step:
+    if data.size <= client.request_size + _HEADROOM:
         upload.put(data)
     else:
+        step = part_size_for(data.size, client.part_size)
         _assemble(client, upload, _sent_parts(upload, data, step))
 
 
@@ -46,9 +47,9 @@ def copy(client: Client, source: str, target: str, *, overwrite: bool) -> None:
     original = client.call("head_object", **address(source))
     size = original["ContentLength"]
     step = part_size_for(size, max(_COPY_PART, client.part_size))
-    if overwrite and size <= step:
+    if overwrite and size <= step and not client.object_parameters:
         origin = {"CopySource": address(source), "CopySourceIfMatch": version_of(original)}
-        client.call("copy_object", **address(target), **origin, **client.object_parameters)
+        client.call("copy_object", **address(target), **origin)
         return
     # Many stores ignore a condition on a plain copy, yet honour it on an upload.
     upload = Upload(client, target, if_absent=not overwrite, source=original)

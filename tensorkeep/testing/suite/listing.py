@@ -62,7 +62,7 @@ class ListingContract:
         assert subject.files() == sorted(AWKWARD_NAMES)
         for name in AWKWARD_NAMES:
             assert subject.get(name) == name.encode()
-        for prefix in ("a_", "%", "[", "star*", "a+", "a ", "what?", "tag#", "мод"):
+        for prefix in ("a_", "%", "[ab]", "*", "?", "a+", "a ", "what?", "tag#", "мод"):
             assert subject.files(prefix) == sorted(n for n in AWKWARD_NAMES if n.startswith(prefix))
         for name in AWKWARD_NAMES[::2]:
             subject.call("delete", name)

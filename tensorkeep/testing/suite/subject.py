@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import pytest
 
-from ...filesystem import FilesystemOps, Stat, Version
+from ...filesystem import FilesystemOps, Stat, Version, rmtree
 from ...filesystem.defaults import abort_quietly, with_defaults
-from ...filesystem.location import Location, locate
+from ...filesystem.location import locate
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -152,7 +152,8 @@ class Subject:
     def clear(self) -> None:
         for upload in list(self.location.uploads()):
             self.location.abort_upload(upload)
-        _remove_tree(self.location)
+        with contextlib.suppress(FileNotFoundError):
+            rmtree(self.location.uri)
 
     @contextlib.contextmanager
     def _aborted_on_failure(self, file: Any) -> Iterator[None]:
@@ -161,18 +162,6 @@ class Subject:
         except BaseException:
             abort_quietly(self.ops, file)
             raise
-
-
-def _remove_tree(directory: Location) -> None:
-    real = directory.capabilities.real_directories
-    entries = list(directory.entries(recursive=not real))
-    directory.delete_files(name for name, stat in entries if not stat.is_directory)
-    for name in (name for name, stat in entries if stat.is_directory and name):
-        if real:
-            _remove_tree(directory / name.rstrip("/"))
-    if real:
-        with contextlib.suppress(FileNotFoundError):
-            directory.run("delete_dir")
 
 
 def content(size: int, seed: int = 0) -> bytes:

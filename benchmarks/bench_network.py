@@ -1,0 +1,214 @@
+"""GPT-2 to and from a bucket that is 30 ms away, at 50 MB/s a connection.
+
+python -m benchmarks.bench_network --store s3 --parts tuned --rounds 2
+"""
+
+import argparse
+import contextlib
+import itertools
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file
+
+import tensorkeep
+from tensorkeep import filesystem as fs
+
+from . import network_peers as peers
+from .meddler import meddling
+from .minio import minio_server, new_bucket
+from .network_peers import Contender, Tensors
+from .proxy import shaped
+from .race import gpt2_file, race, verdict
+
+PARTS = ("tuned", "torch", "memory", "faults")
+
+
+@contextlib.contextmanager
+def fake_gcs_server() -> Iterator[str]:
+    command = [sys.executable, "-m", "tensorkeep.testing.gcs"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            yield server.stdout.readline().strip()
+        finally:
+            server.kill()
+
+
+@dataclass(frozen=True)
+class Store:
+    title: str
+    server: Callable[[], contextlib.AbstractContextManager[str]]
+    new_bucket: Callable[[str], str]
+    options: dict[str, Any]
+    tuned_peers: Callable[[str, str], list[Contender]]
+    torch_peer: Callable[[str, str], Contender]
+
+
+STORES = {
+    "s3": Store("MinIO", minio_server, new_bucket, {}, peers.tuned_on_s3, peers.torch_on_s3),
+    "gs": Store(
+        "the fake GCS",
+        fake_gcs_server,
+        lambda endpoint: "bench",  # Every bucket exists there.
+        {"token": "anon"},
+        peers.tuned_on_gcs,
+        peers.torch_on_gcs,
+    ),
+}
+
+
+def ours(root: str) -> Contender:
+    return Contender(
+        "tensorkeep",
+        lambda key, tensors: tensorkeep.save(f"{root}/{key}", tensors),
+        lambda key: tensorkeep.load(f"{root}/{key}"),
+    )
+
+
+def time_round_trips(
+    title: str, contenders: list[Contender], root: str, tensors: Tensors, rounds: int
+) -> dict[str, dict[str, float]]:
+    """The best seconds of each contender's save and load. Each save goes to a new key."""
+    numbers, latest, retired = itertools.count(), {}, []
+
+    def save(contender: Contender) -> None:
+        retired.extend(filter(None, [latest.get(contender.name)]))
+        latest[contender.name] = f"race/{next(numbers)}"
+        contender.save(f"{latest[contender.name]}/model", tensors)
+
+    def load(contender: Contender) -> Any:
+        return contender.load(f"{latest[contender.name]}/model")
+
+    def sweep() -> None:
+        while retired:
+            fs.rmtree(f"{root}/{retired.pop()}")
+
+    best = {}
+    for what, turn in {"save": save, "load": load}.items():
+        turns = {contender.name: partial(turn, contender) for contender in contenders}
+        best[what] = race(f"{title}: {what}", turns, rounds=rounds, prepare=sweep)
+    fs.rmtree(f"{root}/race")
+    return best
+
+
+def compare(
+    title: str, rivals: list[Contender], root: str, tensors: Tensors, rounds: int, target: float
+) -> None:
+    small = {"bias": np.arange(1000.0)}
+    contenders = [ours(root), *rivals]
+    for number, contender in enumerate(contenders):  # Also takes start-up out of the timings.
+        contender.save(f"race/warm{number}", small)
+        require_equal(contender.load(f"race/warm{number}"), small)
+    for what, seconds in time_round_trips(title, contenders, root, tensors, rounds).items():
+        mine = seconds.pop("tensorkeep")
+        if seconds:
+            rival = min(seconds, key=seconds.get)
+            verdict(f"{what}, against {rival}", seconds[rival] / mine, at_least=target)
+
+
+def require_equal(loaded: Any, tensors: Tensors) -> None:
+    if set(loaded) != set(tensors) or not all(
+        np.array_equal(loaded[n], tensors[n]) for n in tensors
+    ):
+        raise AssertionError("What was loaded differs from what was saved")
+
+
+def footprint(root: str, options: dict[str, Any]) -> tuple[float, float, int]:
+    """In a new process: MiB beyond the tensors to load and to save them, and files written."""
+
+    def resident(field: str) -> float:
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    def watch(event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and isinstance(args[0], str) and args[2] & (os.O_WRONLY | os.O_RDWR):
+            written.append(args[0])
+
+    written: list[str] = []
+    tensorkeep.configure(root, **options)
+    fs.exists(f"{root}/memory")
+    sys.dont_write_bytecode = True
+    start = resident("VmRSS")
+    sys.addaudithook(watch)
+    tensors = tensorkeep.load(f"{root}/memory/first")
+    start += sum(array.nbytes for array in tensors.values()) / 2**20
+    loading = resident("VmHWM") - start
+    tensorkeep.save(f"{root}/memory/second", tensors)
+    return loading, resident("VmHWM") - start, len(written)
+
+
+def measure_memory(title: str, root: str, options: dict[str, Any], tensors: Tensors) -> None:
+    print(f"\n{title}: memory beyond the tensors")
+    tensorkeep.save(f"{root}/memory/first", tensors)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        loading, both, written = child.submit(footprint, root, options).result()
+    fs.rmtree(f"{root}/memory")
+    verdict("load", loading, " MiB", at_most=256)
+    verdict("load, then save", both, " MiB", at_most=256)
+    verdict("temporary files", written, "", at_most=0)
+
+
+def survive(
+    what: str, root: str, endpoint: str, faults: Callable[[], int], tensors: Tensors
+) -> None:
+    uri = f"{root}/faults"
+    tensorkeep.configure(uri, endpoint=endpoint)
+    start = time.perf_counter()
+    tensorkeep.save(uri, tensors)
+    loaded = tensorkeep.load(uri)
+    seconds = time.perf_counter() - start
+    require_equal(loaded, tensors)
+    verdict(f"{what}: whole after {seconds:.1f} s; faults met", faults(), "", at_least=1)
+    fs.rmtree(uri)
+
+
+def run(scheme: str, tensors: Tensors, parts: list[str], rounds: int) -> None:
+    store = STORES[scheme]
+    title = f"GPT-2 on {store.title}"
+    with store.server() as server, shaped(server) as far:
+        bucket = store.new_bucket(server)
+        root, options = f"{scheme}://{bucket}", {"endpoint": far.endpoint, **store.options}
+        tensorkeep.configure(root, **options)
+        if "tuned" in parts or not parts:
+            rivals = store.tuned_peers(far.endpoint, bucket) if parts else []
+            compare(title, rivals, root, tensors, rounds, target=1.3)
+        if "torch" in parts:
+            compare(title, [store.torch_peer(far.endpoint, bucket)], root, tensors, 1, target=5)
+        if "memory" in parts:
+            measure_memory(title, root, options, tensors)
+        if "faults" in parts:
+            print(f"\n{title}: a round trip on a bad network")
+            with shaped(server, cut_every=60_000_000) as cut:
+                what = "a connection cut every 60 MB"
+                survive(what, root, cut.endpoint, lambda: cut.traffic().cuts, tensors)
+            with meddling(far.endpoint) as flaky:
+                flaky.fail_at_random(0.1)
+                what = "10% of requests failing"
+                survive(what, root, flaky.endpoint, lambda: flaky.meddled, tensors)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--store", choices=STORES, help="default: both")
+    parser.add_argument(
+        "--parts", nargs="*", choices=PARTS, default=PARTS, help="with none, tensorkeep runs alone"
+    )
+    parser.add_argument("--rounds", type=int, default=5, help="against the tuned peers")
+    arguments = parser.parse_args()
+    tensors = load_file(gpt2_file())
+    for scheme in [arguments.store] if arguments.store else STORES:
+        run(scheme, tensors, list(arguments.parts), arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""The real service speaks TLS, where sockets send, receive and time out in their own way."""
+
+import ssl
+
+import pytest
+from werkzeug.serving import make_ssl_devcert
+
+from benchmarks.meddler import Exchange, meddling
+from tensorkeep.testing.suite.subject import content, same
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    return make_ssl_devcert(str(tmp_path_factory.mktemp("tls") / "server"), host="localhost")
+
+
+@pytest.fixture
+def proxy(endpoint, certificate):
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(*certificate)
+    with meddling(endpoint, tls) as proxy:
+        yield proxy
+
+
+def test_a_round_trip_survives_broken_connections(bucket, proxy, certificate, monkeypatch):
+    def cut_short(exchange):
+        exchange.answer(exchange.forward(), up_to=100_000)
+        exchange.hang_up()
+
+    monkeypatch.setenv("AWS_CA_BUNDLE", certificate[0])
+    proxy.on("PUT", "", Exchange.hang_up, times=1)
+    proxy.on("GET", "", cut_short, times=1)
+    data = content(11 << 20)
+    bucket.write("file", data)
+    assert same(bucket.read("file"), data)
+    assert proxy.meddled == 2
+
+
+def test_an_untrusted_certificate_is_named_and_not_retried(bucket):
+    with pytest.raises(OSError, match="not trusted; name its CA in AWS_CA_BUNDLE") as caught:
+        bucket.read("file")
+    assert not isinstance(caught.value, TimeoutError)
