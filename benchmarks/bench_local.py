@@ -1,5 +1,6 @@
 """Saving and loading on local disk, with our checksums and everybody's fsync on."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +62,12 @@ def evict(folder: Path) -> None:
         fd = os.open(path, os.O_RDONLY)
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
         os.close(fd)
+
+
+def release_heap() -> None:
+    """Make everyone start on fresh memory, as a real load does, whoever ran before."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def race_saves(title: str, state: State, folder: Path, *, with_torch: bool) -> dict[str, float]:
@@ -135,7 +143,7 @@ def small_tensors(folder: Path) -> None:
         "tensorkeep, one file": lambda: tensorkeep.load(folder / "ours.safetensors"),
         "safetensors": lambda: safetensors.numpy.load_file(folder / "theirs.safetensors"),
     }
-    best = race(f"Load, {title}", contenders, rounds=ROUNDS)
+    best = race(f"Load, {title}", contenders, rounds=ROUNDS, prepare=release_heap)
     verdict("time over safetensors", best["tensorkeep"] / best["safetensors"], at_most=1)
 
 
@@ -145,8 +153,10 @@ def start_up(folder: Path) -> None:
         "import numpy, tensorkeep": "import numpy, tensorkeep",
         "and all that save and load import": "from tensorkeep import load, save",
     }
+    # With bytecode cached, as after any install.
+    environment = os.environ | {"PYTHONPYCACHEPREFIX": str(folder), "PYTHONDONTWRITEBYTECODE": ""}
     contenders = {
-        name: lambda program=program: subprocess.run([sys.executable, "-c", program], check=True)
+        name: partial(subprocess.run, [sys.executable, "-c", program], check=True, env=environment)
         for name, program in programs.items()
     }
     best = race("A new process", contenders, rounds=ROUNDS)

@@ -1,6 +1,7 @@
 """Timing contenders fairly, and saying how they did."""
 
 import gc
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -17,14 +18,14 @@ def race(
 ) -> dict[str, float]:
     """Time each contender in every round, print a table, and return each one's best seconds.
 
-    The order rotates, so that none always runs after the same rival. `prepare` runs, untimed,
+    The order is shuffled, so that none always runs after the same rival. `prepare` runs, untimed,
     before each turn, and what a contender returns is freed after its clock stops.
     """
     names = list(contenders)
     timings: Timings = {name: [] for name in names}
-    for round_number in range(rounds):
-        first = round_number % len(names)
-        for name in names[first:] + names[:first]:
+    shuffle = random.Random(0).sample
+    for _ in range(rounds):
+        for name in shuffle(names, len(names)):
             if prepare:
                 prepare()
             gc.collect()
@@ -49,7 +50,9 @@ def verdict(
     """Print one measured figure beside its target."""
     met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
     target = f">= {at_least:g}" if at_least is not None else f"<= {at_most:g}"
-    print(f"  {'met   ' if met else 'MISSED'} {what}: {value:.2f}{unit} (target {target})", flush=True)
+    print(
+        f"  {'met   ' if met else 'MISSED'} {what}: {value:.2f}{unit} (target {target})", flush=True
+    )
 
 
 def gpt2_file() -> str:

@@ -1,4 +1,4 @@
-"""Saves a published model to a folder and to gs:// on the bundled fake server, and loads it back."""
+"""Saves a published model to a folder and to gs:// on the bundled fake server, and back."""
 
 import sys
 import tempfile

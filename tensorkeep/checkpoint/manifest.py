@@ -4,7 +4,6 @@ The head says what the tensors are, and which writer has which box. A part says 
 pieces are, in columns. Each section has a checksum, so a reader may fetch only what it needs.
 """
 
-import math
 import re
 import struct
 from collections.abc import Sequence
@@ -17,10 +16,10 @@ import numpy as np
 from msgspec import Struct
 
 from ..runtime import tree
-from ..runtime.dtypes import RAGGED, Array, item_size
+from ..runtime.dtypes import Array
 from ..runtime.table import Shape, Spec
 from . import limits
-from .boxes import Box, tiles
+from .boxes import Box
 from .errors import NewerFormatError
 from .pieces import DIGEST_SIZE, Piece, Shard, digest
 
@@ -149,50 +148,6 @@ def _decode(data: memoryview, expected: bytes, kind: type[_Section]) -> _Section
         return msgspec.msgpack.decode(data, type=kind)
     except (msgspec.DecodeError, RecursionError, OverflowError, TypeError) as error:
         raise ValueError(f"it is malformed ({error})") from None
-
-
-class Tiling:
-    """The boxes of one layout, known to hold each element exactly once."""
-
-    def __init__(self, layout: Layout, part_count: int) -> None:
-        rank = len(layout.shape)
-        rows = np.frombuffer(layout.boxes, "<i8").reshape(-1, 1 + 2 * rank)
-        self.parts, self._starts, self._shapes = (
-            rows[:, 0],
-            rows[:, 1 : 1 + rank],
-            rows[:, 1 + rank :],
-        )
-        if not tiles(layout.shape, self._starts, self._shapes):
-            raise ValueError("the pieces of a tensor overlap or leave a gap")
-        if ((self.parts < 0) | (self.parts >= part_count)).any():
-            raise ValueError("a piece belongs to no part")
-        self.is_whole = len(rows) == 1 and tuple(self._shapes[0]) == layout.shape
-        self._layout = layout
-
-    def box(self, number: int) -> Box:
-        return Box(tuple(self._starts[number].tolist()), tuple(self._shapes[number].tolist()))
-
-    def touching(self, box: Box | None) -> list[int]:
-        """The numbers of the pieces that overlap `box`; of all, for None."""
-        if box is None:
-            return list(range(len(self.parts)))
-        start = np.array(box.start, np.int64)
-        ends = np.minimum(self._starts + self._shapes, start + np.array(box.shape, np.int64))
-        return np.flatnonzero((np.maximum(self._starts, start) < ends).all(axis=1)).tolist()
-
-    def ordinal(self, number: int) -> int:
-        """How many pieces of the same part come before this one."""
-        return int(np.count_nonzero(self.parts[:number] == self.parts[number]))
-
-    def check(self, number: int, sizes: Array, chunk_sizes: Array) -> None:
-        """Raise unless pieces of these sizes can hold box `number`."""
-        width = item_size(self._layout.dtype)
-        size = math.prod(self._shapes[number].tolist()) * width
-        if self._layout.dtype in RAGGED:
-            if (sizes < size).any():
-                raise ValueError("a piece is too small for its shape")
-        elif (sizes != size).any() or (chunk_sizes % width).any():
-            raise ValueError("the size of a piece disagrees with its shape")
 
 
 class Part:

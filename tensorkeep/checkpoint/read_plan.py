@@ -1,8 +1,10 @@
 """Deciding which bytes to read, into what, and in which requests. No I/O happens here."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 from operator import attrgetter
+from typing import TypeAlias
 
 import numpy as np
 from msgspec import Struct
@@ -13,6 +15,9 @@ from ..runtime.table import Spec
 from .boxes import Box, boxes_of_range, ranges_of_box
 from .pieces import MIN_CHUNK_SIZE, Piece, Shard, decode_ragged
 from .source import Fill
+
+Found: TypeAlias = tuple[Fill, Piece, Box | None]
+"""A piece that a fill needs, and the box that the piece holds, unless that is the whole tensor."""
 
 _MIN_REQUEST_SIZE = 1 << 20
 _SCRATCH_BUDGET = 64 << 20  # For all requests in flight together.
@@ -43,22 +48,26 @@ class Planner:
         share = max(total // limits.concurrency, _MIN_REQUEST_SIZE)
         self._request_size = min(limits.request_size, share)
         self._scratch_size = min(self._request_size, _SCRATCH_BUDGET // limits.concurrency)
+        self._is_local = limits.local
         self._runs: list[Run] = []
 
-    def add(self, fill: Fill, spec: Spec, piece: Piece, box: Box | None) -> None:
-        """Plan to read what `fill` wants of `piece`, which holds `box`, or else the whole."""
-        out = fill.out
-        # The destination, if stored bytes can go into it as they are.
-        array = out if type(out) is np.ndarray and out.dtype == dtype_named(spec.dtype) else None
-        if spec.dtype in RAGGED:
-            deliver = partial(_deliver_ragged, fill, spec.dtype, box or Box.whole(spec.shape))
-            self._runs.append(Run(piece, None, deliver))
-        elif box or fill.start or array is None or not array.flags.c_contiguous:
-            self._add_part(fill, spec, piece, box or Box.whole(spec.shape), array)
-        elif piece.size > self._request_size:
-            self._add_direct(piece, 0, bytes_of(array))
-        elif piece.size:
-            self._runs.append(Run(piece, bytes_of(array)))
+    def add(self, found: Iterable[Found], specs: Sequence[Spec]) -> None:
+        """Plan to read what each fill wants of its piece."""
+        for fill, piece, box in found:
+            out, spec = fill.out, specs[fill.tensor]
+            # The destination, if stored bytes can go into it as they are.
+            array = (
+                out if type(out) is np.ndarray and out.dtype == dtype_named(spec.dtype) else None
+            )
+            if spec.dtype in RAGGED:
+                deliver = partial(_deliver_ragged, fill, spec.dtype, box or Box.whole(spec.shape))
+                self._runs.append(Run(piece, None, deliver))
+            elif box or fill.start or array is None or not array.flags.c_contiguous:
+                self._add_part(fill, spec, piece, box or Box.whole(spec.shape), array)
+            elif piece.size > self._request_size:
+                self._add_direct(piece, 0, bytes_of(array))
+            elif piece.size:
+                self._runs.append(Run(piece, bytes_of(array)))
 
     def add_unused(self, piece: Piece) -> None:
         """Plan to verify bytes that nobody wants."""
@@ -96,13 +105,15 @@ class Planner:
 
     def requests(self) -> list[Request]:
         by_shard: dict[Shard, list[Run]] = {}
-        for run in self._runs:
-            by_shard.setdefault(run.piece.shard, []).append(run)
-        return [
+        for shard, runs in groupby(self._runs, attrgetter("piece.shard")):
+            by_shard.setdefault(shard, []).extend(runs)
+        requests = [
             request
             for shard, runs in by_shard.items()
             for request in self._pack(shard, sorted(runs, key=attrgetter("piece.offset")))
         ]
+        # A disk likes its order kept. Over a network, a large request must not be the last.
+        return requests if self._is_local else sorted(requests, key=lambda request: -request.size)
 
     def _pack(self, shard: Shard, runs: Iterable[Run]) -> Iterator[Request]:
         packed: list[Run] = []

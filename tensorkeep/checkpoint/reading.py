@@ -1,13 +1,13 @@
 """Reading pieces in parallel, straight into their destinations, and verifying every byte."""
 
 import errno
+import threading
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress
 from operator import ne
-from typing import TypeAlias
 
 import numpy as np
 
@@ -15,16 +15,29 @@ from ..filesystem import FileChangedError, Stat, run_parallel
 from ..filesystem.handles import Reader
 from ..filesystem.location import Location
 from ..filesystem.store import Caching
-from .boxes import Box
 from .errors import CorruptCheckpointError
 from .pieces import Piece, Shard, UnreadableError, all_digests
+from .read_plan import Found as Found
 from .read_plan import Planner, Request, Run
 from .source import Fill, ReadOptions, Source
 
-Found: TypeAlias = tuple[Fill, Piece, Box | None]
-"""A piece that a fill needs, and the box that the piece holds, unless that is the whole tensor."""
-
 _MAX_OPEN_FILES = 64
+
+
+class Users:
+    """Which tensors a read wants from each shard. Worked out only if there is damage to report."""
+
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        self._pieces = pieces
+        self._tensors: dict[Shard, list[int]] = {}
+        self._lock = threading.Lock()
+
+    def of(self, shard: Shard) -> list[int]:
+        with self._lock:
+            for piece in self._pieces:
+                self._tensors.setdefault(piece.shard, []).append(piece.tensor)
+            self._pieces = ()
+        return self._tensors.get(shard, [])
 
 
 class PieceSource(Source):
@@ -53,26 +66,24 @@ class PieceSource(Source):
 
     def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:
         found = self.find(fills)
-        users: dict[Shard, list[int]] = {}
-        for _, piece, _ in found:
-            users.setdefault(piece.shard, []).append(piece.tensor)
-        self.look_at(users, options)
-        if not self.stats.keys() >= users.keys():  # Reported, and the rest goes on.
+        shards = dict.fromkeys([piece.shard for _, piece, _ in found]).keys()
+        users = Users(piece for _, piece, _ in found)
+        self.look_at(shards, users, options)
+        if not self.stats.keys() >= shards:  # That has been reported, and the rest goes on.
             found = [entry for entry in found if entry[1].shard in self.stats]
-        limits, specs = self.location.capabilities, self.specs
+        limits = self.location.capabilities
         planner = Planner(limits, sum([piece.size for _, piece, _ in found]))
-        for fill, piece, box in found:
-            planner.add(fill, specs[fill.tensor], piece, box)
+        planner.add(found, self.specs)
         if options.thorough and options.verify:
-            for piece in self.unused_pieces(filter(self.stats.__contains__, users)):
+            for piece in self.unused_pieces(filter(self.stats.__contains__, shards)):
                 planner.add_unused(piece)
         requests = planner.requests()
         if options.meter:
             options.meter.expect(sum(request.size for request in requests))
         run_parallel(partial(self._serve, options, users), requests, workers=limits.concurrency)
 
-    def look_at(self, users: Mapping[Shard, Sequence[int]], options: ReadOptions) -> None:
-        """Make sure that each shard is there and has its size. `users` gives its tensors."""
+    def look_at(self, shards: Iterable[Shard], users: Users, options: ReadOptions) -> None:
+        """Make sure that each shard is there and has its size."""
 
         def look(shard: Shard) -> None:
             location = self.shard_location(shard)
@@ -84,9 +95,9 @@ class PieceSource(Source):
                     with self._reader(shard, options.caching):
                         return
             size = f"it has {stat.size:,} bytes instead of {shard.size:,}" if stat else ""
-            options.report(self._damage(shard, size or "it is missing", users[shard]))
+            options.report(self._damage(shard, size or "it is missing", users.of(shard)))
 
-        unseen = [shard for shard in users if shard not in self.stats]
+        unseen = [shard for shard in shards if shard not in self.stats]
         run_parallel(look, unseen, workers=self.location.capabilities.concurrency)
 
     def close(self) -> None:
@@ -104,9 +115,7 @@ class PieceSource(Source):
             reader = self._readers.setdefault((shard, caching), reader)
         yield reader
 
-    def _serve(
-        self, options: ReadOptions, users: Mapping[Shard, Sequence[int]], request: Request
-    ) -> None:
+    def _serve(self, options: ReadOptions, users: Users, request: Request) -> None:
         runs = request.runs
         buffers = [_scratch(run) if run.out is None else run.out for run in runs]
         try:
@@ -116,7 +125,7 @@ class PieceSource(Source):
             sound = False
         if not sound and (failure := self._fetch_again(request, buffers, options.verify)):
             problem, tensors = failure
-            options.report(self._damage(request.shard, problem, tensors or users[request.shard]))
+            options.report(self._damage(request.shard, problem, tensors or users.of(request.shard)))
         else:
             for run, buffer in zip(runs, buffers, strict=True):
                 if run.deliver:

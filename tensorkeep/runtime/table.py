@@ -37,7 +37,7 @@ class Writable(Protocol):
         """Copy in `values`, which have this dtype. Called from many threads, never overlapping."""
 
 
-class Spec(Struct, frozen=True, gc=False):
+class Spec(Struct, frozen=True, gc=False, cache_hash=True):
     """All that is known of a tensor but its values."""
 
     dtype: str

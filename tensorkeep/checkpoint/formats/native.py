@@ -1,25 +1,22 @@
 """Our own format: a folder with one manifest and some shards."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from itertools import repeat
 from typing import Any
 
-import numpy as np
-
 from ...filesystem.location import Location
-from ...runtime.dtypes import Array
 from ...runtime.table import Spec
 from .. import manifest
 from ..boxes import Box
 from ..commit import Attempt
-from ..manifest import Part, Tiling
+from ..lookup import Lookup
 from ..manifest_file import ManifestFile
 from ..payloads import Payload
 from ..pieces import Piece, Shard, digest
 from ..progress import Meter
-from ..reading import Found, PieceSource
+from ..reading import Found, PieceSource, Users
 from ..sharding.shares import share_of
 from ..sharding.team import ALONE, Team
 from ..source import Contents, Fill, ReadOptions
@@ -106,10 +103,9 @@ class NativeSource(PieceSource):
         super().__init__()
         self.location, self.file = directory, file
         self.tree, self.metadata = file.head.tree, file.head.metadata
-        self._layout_numbers = np.frombuffer(file.head.tensors, "<u4")
+        self._lookup = Lookup(file)
         specs = [Spec(layout.dtype, layout.shape, layout.kind) for layout in file.head.layouts]
-        self.specs = list(map(specs.__getitem__, self._layout_numbers.tolist()))
-        self._tilings: dict[int, Tiling] = {}
+        self.specs = list(map(specs.__getitem__, self._lookup.layout_numbers.tolist()))
 
     def shard_location(self, shard: Shard) -> Location:
         return (self._pool if shard.pooled else self.location) / shard.name
@@ -119,30 +115,29 @@ class NativeSource(PieceSource):
 
     def find(self, fills: Sequence[Fill]) -> list[Found]:
         found: list[Found] = []
-        boxes = [None if fill.start is None else fill.box for fill in fills]
-        for positions, box, part, rows in self._rows([fill.tensor for fill in fills], boxes):
-            found += zip(map(fills.__getitem__, positions), part.pieces(rows), repeat(box))
+        boxes = {at: fill.box for at, fill in enumerate(fills) if fill.start is not None}
+        for positions, box, part, rows in self._lookup.find([f.tensor for f in fills], boxes):
+            found += zip(map(fills.__getitem__, positions.tolist()), part.pieces(rows), repeat(box))
         return found
 
     def pieces_of(self, tensors: Sequence[int]) -> list[list[tuple[Box | None, Piece]]]:
         """For each tensor, its pieces, each with its box unless it is the whole."""
         pieces: list[list[tuple[Box | None, Piece]]] = [[] for _ in tensors]
-        for positions, box, part, rows in self._rows(tensors, [None] * len(tensors)):
-            for position, piece in zip(positions, part.pieces(rows), strict=True):
+        for positions, box, part, rows in self._lookup.find(tensors):
+            for position, piece in zip(positions.tolist(), part.pieces(rows), strict=True):
                 pieces[position].append((box, piece))
         return pieces
 
     def check(self, tensors: Sequence[int]) -> None:
-        users: dict[Shard, list[int]] = {}
-        size = 0
-        for _, _, part, rows in self._rows(tensors, [None] * len(tensors)):
-            size += sum(part.size[rows].tolist())
-            numbers, owners = part.shard[rows], part.tensor[rows]
-            for number in set(numbers.tolist()):
-                users.setdefault(part.shards[number], []).extend(owners[numbers == number].tolist())
-        if size > sum({(shard.name, shard.pooled): shard.size for shard in users}.values()):
+        found = self._lookup.find(tensors)
+        shards = {
+            part.shards[n] for *_, part, rows in found for n in set(part.shard[rows].tolist())
+        }
+        size = sum(sum(part.size[rows].tolist()) for *_, part, rows in found)
+        if size > sum({(shard.name, shard.pooled): shard.size for shard in shards}.values()):
             raise self.file.damage(ValueError("its tensors are larger than their shards"))
-        self.look_at(users, ReadOptions())
+        pieces = (piece for *_, part, rows in found for piece in part.pieces(rows))
+        self.look_at(shards, Users(pieces), ReadOptions())
 
     def fingerprint(self, tensor: int) -> bytes:
         [pieces] = self.pieces_of([tensor])
@@ -153,38 +148,3 @@ class NativeSource(PieceSource):
     @cached_property
     def _pool(self) -> Location:
         return self.location.parent / manifest.POOL
-
-    def _rows(
-        self, tensors: Sequence[int], boxes: Sequence[Box | None]
-    ) -> Iterator[tuple[list[int], Box | None, Part, Array]]:
-        """Find the pieces that hold these boxes, for all tensors of one layout at once.
-
-        Yields positions in `tensors`, the box that their pieces hold, and the pieces' rows.
-        """
-        indices = np.array(tensors, np.int64)
-        groups: dict[tuple[int, Box | None], list[int]] = {}
-        for position, key in enumerate(
-            zip(self._layout_numbers[indices].tolist(), boxes, strict=True)
-        ):
-            groups.setdefault(key, []).append(position)
-        try:
-            wanted = [
-                (positions, tiling, piece)
-                for (layout, box), positions in groups.items()
-                for tiling in [self._tiling(layout)]
-                for piece in tiling.touching(box)
-            ]
-            parts = self.file.parts(int(tiling.parts[piece]) for _, tiling, piece in wanted)
-            for positions, tiling, piece in wanted:
-                part = parts[tiling.parts[piece]]
-                rows = part.rows(indices[positions], tiling.ordinal(piece))
-                tiling.check(piece, part.size[rows], part.chunk_size[rows])
-                yield positions, None if tiling.is_whole else tiling.box(piece), part, rows
-        except ValueError as error:
-            raise self.file.damage(error) from None
-
-    def _tiling(self, layout: int) -> Tiling:
-        if layout not in self._tilings:
-            head = self.file.head
-            self._tilings[layout] = Tiling(head.layouts[layout], len(head.parts))
-        return self._tilings[layout]

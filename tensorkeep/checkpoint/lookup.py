@@ -1,0 +1,116 @@
+"""Finding tensors' pieces in a manifest, many tensors at a time."""
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..runtime.dtypes import RAGGED, Array, byte_size, item_size
+from .boxes import Box, tiles
+from .manifest import Layout, Part
+from .manifest_file import ManifestFile
+
+
+class Rows(NamedTuple):
+    """One piece for each of several tensors, all from one part and all holding the same box."""
+
+    positions: Array
+    """Which of the tensors that were asked for."""
+    box: Box | None
+    """None for the whole tensor."""
+    part: Part
+    rows: Array
+
+
+class _Query(NamedTuple):
+    positions: Array
+    box: Box | None
+    part: int
+    ordinal: int
+    """How many pieces of the same tensor come earlier in the part."""
+    needs: Array
+    """What the pieces must satisfy: rows of (size, element size), with 0 for a ragged dtype."""
+
+
+class Lookup:
+    """Fetches only the parts that it needs, and checks only the pieces that it finds."""
+
+    def __init__(self, file: ManifestFile) -> None:
+        self._file = file
+        self.layout_numbers = np.frombuffer(file.head.tensors, "<u4")
+        self._tilings: dict[int, _Tiling] = {}
+
+    def find(self, tensors: Sequence[int], boxes: Mapping[int, Box] = {}) -> list[Rows]:
+        """The pieces of `tensors`; at the positions in `boxes`, only those that may touch it."""
+        indices = np.array(tensors, np.int64)
+        try:
+            queries = list(self._queries(self.layout_numbers[indices], boxes))
+            parts = self._file.parts(query.part for query in queries)
+            return [_answer(query, parts[query.part], indices) for query in queries]
+        except ValueError as error:
+            raise self._file.damage(error) from None
+
+    def _queries(self, numbers: Array, boxes: Mapping[int, Box]) -> Iterator[_Query]:
+        head = self._file.head
+        used, which = np.unique(numbers, return_inverse=True)
+        layouts = [head.layouts[number] for number in used.tolist()]
+        homes = np.array([_home(layout, len(head.parts)) for layout in layouts], np.int64)[which]
+        needs = np.array([_needs(layout.dtype, layout.shape) for layout in layouts], np.int64)
+        for part in set(homes.tolist()) - {-1}:
+            positions = np.flatnonzero(homes == part)
+            yield _Query(positions, None, part, 0, needs[which[positions]])
+        alike: dict[tuple[int, Box | None], list[int]] = {}
+        for position in np.flatnonzero(homes < 0).tolist():
+            alike.setdefault((int(numbers[position]), boxes.get(position)), []).append(position)
+        for (number, box), group in alike.items():
+            if number not in self._tilings:
+                self._tilings[number] = _Tiling(head.layouts[number], len(head.parts))
+            yield from self._tilings[number].queries(np.array(group), box)
+
+
+class _Tiling:
+    """The boxes of a split layout, known to hold each element exactly once."""
+
+    def __init__(self, layout: Layout, part_count: int) -> None:
+        rank = len(layout.shape)
+        rows = np.frombuffer(layout.boxes, "<i8").reshape(-1, 1 + 2 * rank)
+        self._dtype = layout.dtype
+        self._parts, self._starts, self._shapes = rows[:, 0], *np.hsplit(rows[:, 1:], [rank])
+        if not tiles(layout.shape, self._starts, self._shapes):
+            raise ValueError("the pieces of a tensor overlap or leave a gap")
+        if ((self._parts < 0) | (self._parts >= part_count)).any():
+            raise ValueError("a piece belongs to no part")
+
+    def queries(self, positions: Array, wanted: Box | None) -> Iterator[_Query]:
+        for piece in range(len(self._parts)) if wanted is None else self._touching(wanted):
+            box = Box(tuple(self._starts[piece].tolist()), tuple(self._shapes[piece].tolist()))
+            part = int(self._parts[piece])
+            ordinal = int(np.count_nonzero(self._parts[:piece] == part))
+            yield _Query(positions, box, part, ordinal, np.array([_needs(self._dtype, box.shape)]))
+
+    def _touching(self, box: Box) -> list[int]:
+        start = np.array(box.start, np.int64)
+        ends = np.minimum(self._starts + self._shapes, start + np.array(box.shape, np.int64))
+        return np.flatnonzero((np.maximum(self._starts, start) < ends).all(axis=1)).tolist()
+
+
+def _home(layout: Layout, part_count: int) -> int:
+    """The part that holds a tensor whole, or -1."""
+    rank = len(layout.shape)
+    part = int.from_bytes(layout.boxes[:8], "little")
+    is_whole = layout.boxes[8:] == struct.pack(f"<{8 * rank}x{rank}q", *layout.shape)
+    return part if is_whole and len(layout.boxes) >= 8 and part < part_count else -1
+
+
+def _needs(dtype: str, shape: tuple[int, ...]) -> tuple[int, int]:
+    return byte_size(dtype, shape), 0 if dtype in RAGGED else item_size(dtype)
+
+
+def _answer(query: _Query, part: Part, indices: Array) -> Rows:
+    rows = part.rows(indices[query.positions], query.ordinal)
+    sizes, widths = query.needs.T
+    is_exact = (part.size[rows] == sizes) & (part.chunk_size[rows] % np.maximum(widths, 1) == 0)
+    if not np.where(widths, is_exact, part.size[rows] >= sizes).all():
+        raise ValueError("the size of a piece disagrees with its shape")
+    return Rows(query.positions, query.box, part, rows)
