@@ -1,20 +1,26 @@
 """`load`."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
+from ..runtime.dtypes import RAGGED, dtype_named
 from ..runtime.matching import Matching
 from ..runtime.selection import Selection
 from ..runtime.tree import Node, build, tensors_in
+from .boxes import boxes_of_range
 from .errors import CorruptCheckpointError
 from .formats import open_source
 from .placement import Placement
 from .progress import Progress, metering
 from .source import Fill, ReadOptions, Source
 
+_COMPARED_AT_ONCE = 1 << 21
 _PARTLY_OVERWRITTEN = "The targets given as into= are partly overwritten."
 
 
@@ -88,8 +94,16 @@ def _restore_into(
     target: Any,
     strict: bool,
 ) -> Any:
-    matching = Matching(source.specs, selection)
-    finish_targets = matching.match(tree, target)
+    matching = Matching(source.specs, selection, placement.device)
+    try:
+        finish_targets = matching.run(tree, target)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Cannot load {source.location}: {error}") from error
+    matching.mismatched += [
+        f"{first.name!r} and {second.name!r} differ, but their targets are tied"
+        for first, second in matching.rivals
+        if not _are_equal(source, first.tensor, second.tensor, options)
+    ]
     if problems := matching.problems(strict=strict):
         remedy = "" if matching.mismatched else " (strict=False would load the rest)"
         raise ValueError(
@@ -111,6 +125,23 @@ def _restore_into(
     except BaseException as error:
         _say_overwritten(error)
         raise
+
+
+def _are_equal(source: Source, first: int, second: int, options: ReadOptions) -> bool:
+    """Whether two stored tensors have the same bits, reading a few MiB at a time if need be."""
+    one, other = source.specs[first], source.specs[second]
+    if (one.dtype, one.shape) != (other.dtype, other.shape):
+        return False
+    if (fingerprint := source.fingerprint(first)) and fingerprint == source.fingerprint(second):
+        return True
+    options, total = ReadOptions(verify=options.verify), math.prod(one.shape)
+    for begin in range(0, total, _COMPARED_AT_ONCE):
+        for box in boxes_of_range(one.shape, begin, min(begin + _COMPARED_AT_ONCE, total)):
+            a, b = (np.empty(box.shape, dtype_named(one.dtype)) for _ in range(2))
+            source.read([Fill(first, a, box.start), Fill(second, b, box.start)], options)
+            if a.tolist() != b.tolist() if one.dtype in RAGGED else a.tobytes() != b.tobytes():
+                return False
+    return True
 
 
 def _say_overwritten(error: BaseException) -> None:

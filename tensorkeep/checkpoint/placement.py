@@ -1,14 +1,13 @@
 """What newly loaded tensors become: whose they are, of which dtype, and on which device."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..runtime.dtypes import Array, dtype_named, floating_name, is_floating
 from ..runtime.registry import runtime_named
-from ..runtime.table import RuntimeOps, Spec
+from ..runtime.table import Landing, RuntimeOps, Spec
 from .source import Fill, Source
 
 
@@ -18,13 +17,13 @@ class Placement:
     def __init__(self, framework: str | None = None, dtype: Any = None, device: Any = None) -> None:
         self._runtime = None if framework is None else runtime_named(framework)
         self._dtype = None if dtype is None else floating_name(dtype)
-        self._device = device
+        self.device = device
 
     def dtype_of(self, spec: Spec) -> str:
         return self._dtype if self._dtype and is_floating(spec.dtype) else spec.dtype
 
     def wrap(self, source: Source, spec: Spec, array: Array) -> Any:
-        return self._runtime_for(source, spec).from_host(array, spec.kind, self._device)
+        return self._runtime_for(source, spec).from_host(array, spec.kind, self.device)
 
     def allocate(
         self, source: Source, tensors: Sequence[int]
@@ -34,26 +33,29 @@ class Placement:
         Each has an allocation of its own, so that keeping one does not keep the others.
         """
         specs = list(map(source.specs.__getitem__, tensors))
-        plans = {
+        by_spec = {
             spec: (self._runtime_for(source, spec), dtype_named(self.dtype_of(spec)))
             for spec in set(specs)
         }
+        plans = list(map(by_spec.__getitem__, specs))
         source.check(tensors)
         fills: list[Fill] = []
-        makers: list[Callable[[], object]] = []
-        device = self._device
-        for tensor, spec in zip(tensors, specs, strict=True):
-            runtime, dtype = plans[spec]
+        made: list[Array | Landing] = []
+        device = self.device
+        for tensor, spec, (runtime, dtype) in zip(tensors, specs, plans, strict=True):
             if runtime.land_on and (
                 landing := runtime.land_on(device, Spec(self.dtype_of(spec), spec.shape, spec.kind))
             ):
                 fills += [Fill(tensor, block.data, block.start) for block in landing.blocks]
-                makers.append(landing.finish)
+                made.append(landing)
             else:
                 array = np.empty(spec.shape, dtype)
                 fills.append(Fill(tensor, array))
-                makers.append(partial(runtime.from_host, array, spec.kind, device))
-        return fills, lambda: [make() for make in makers]
+                made.append(array)
+        return fills, lambda: [
+            it.finish() if isinstance(it, Landing) else runtime.from_host(it, spec.kind, device)
+            for it, spec, (runtime, _) in zip(made, specs, plans, strict=True)
+        ]
 
     def _runtime_for(self, source: Source, spec: Spec) -> RuntimeOps:
         if self._runtime:

@@ -18,6 +18,8 @@ class Codec:
     name: str
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
+    update: Callable[[Any, Any], object] | None = None
+    """(target, decoded) sets a target of `into=` in place. By default it is replaced."""
 
 
 class UnknownCodecError(ValueError):

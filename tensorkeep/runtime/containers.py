@@ -2,12 +2,14 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any
 
-from .registry import runtimes_in_use
+from .codecs import codec_of
+from .registry import runtime_of, runtimes_in_use
 from .table import Container
+from .tree import LITERALS
 
 
 def is_stateful(value: object) -> bool:
@@ -34,6 +36,30 @@ def unpack(value: Any) -> Container | None:
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         return Container(names, [getattr(value, n) for n in names], partial(_rebuild_record, value))
     return None
+
+
+def entries(container: Container) -> Iterable[tuple[Any, Any]]:
+    """Each key, or position, with its value."""
+    keys = range(len(container.values)) if container.keys is None else container.keys
+    return zip(keys, container.values, strict=True)
+
+
+def holds_tensors(value: object) -> bool:
+    """Whether a tensor, or an object with a `state_dict`, is anywhere in `value`."""
+    seen: dict[int, object] = {}
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if type(value) in LITERALS or type(value) is int or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if runtime_of(value) or is_stateful(value):
+            return True
+        if container := unpack(value):
+            waiting += container.values
+        elif codec_of(value):  # A namespace, say.
+            waiting += getattr(value, "__dict__", {}).values()
+    return False
 
 
 def _rebuild_mapping(original: Any, keys: Any, values: Sequence[Any]) -> object:

@@ -1,124 +1,210 @@
 """`into=`: pairing a stored tree with the user's objects, before anything is changed."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .codecs import codec_of
-from .containers import is_stateful, unpack
+from .codecs import Codec, codec_of
+from .containers import entries, holds_tensors, is_stateful, unpack
 from .dtypes import RAGGED, dtype_named, is_floating, name_of_dtype
 from .names import printable
-from .registry import runtime_of
+from .registry import runtime_of, runtimes_in_use
 from .selection import Selection
 from .table import Block, Container, Landing, RuntimeOps, Spec
-from .tree import MAPPINGS, MAX_DEPTH, SKIPPED, Node, build, children, tensors_in, without_codecs
+from .tree import LITERALS, MAPPINGS, MAX_DEPTH, SKIPPED, Node, build, children, tensors_in
 
 Finisher: TypeAlias = Callable[[], Any]
 """Runs once all data has been read, and returns the restored value."""
 
 _SHOWN_PROBLEMS = 200
+_PLACEHOLDERS = (*LITERALS, int, np.generic, type(...))
+
+
+class Stored(NamedTuple):
+    name: str
+    tensor: int
 
 
 class Matching:
     """What to read, where it goes, and what does not fit."""
 
-    def __init__(self, specs: Sequence[Spec], selection: Selection | None) -> None:
+    def __init__(self, specs: Sequence[Spec], selection: Selection | None, device: Any) -> None:
         self.landings: list[tuple[int, Landing]] = []
         """Each stored tensor that has a target, by index."""
         self.fresh: dict[int, Any] = {}
         """The stored tensors that have none. The caller loads them, and puts them here."""
-        self.missing: list[str] = []
-        self.unused: list[str] = []
+        self.rivals: list[tuple[Stored, Stored]] = []
+        """Tensors that are stored apart, but whose targets are tied. Only the first is read."""
         self.mismatched: list[str] = []
-        self._specs = specs
-        self._selection = selection
-        self._by_target: dict[Hashable, Finisher] = {}
+        self._missing: list[tuple[str, object]] = []
+        self._unused: list[str] = []
+        self._specs, self._selection, self._device = specs, selection, device
+        self._filled_by: dict[Hashable, Stored] = {}
+        self._in_place: set[int] = set()
+        self._finishers: dict[Hashable, Finisher] = {}
         self._targets: list[object] = []  # An identity is an address, which must not be reused.
+
+    def run(self, tree: Node, target: Any) -> Finisher:
+        restore = self._match(tree, target, "", False)
+
+        def finish() -> Any:
+            # Tensors first: an optimizer looks at its parameters, wherever they are in the tree.
+            for finish_tensor in self._finishers.values():
+                finish_tensor()
+            return restore()
+
+        return finish
 
     def problems(self, *, strict: bool) -> str:
         """Everything that forbids the load, a line each."""
         lines = list(self.mismatched)
         if strict:
-            lines += [f"{name!r} is missing from the checkpoint" for name in self.missing]
-            lines += [f"{name!r} is stored but has no target" for name in self.unused]
+            missing = [name for name, target in self._missing if not self._is_filled(target)]
+            lines += [f"{name!r} is missing from the checkpoint" for name in missing]
+            lines += [f"{name!r} is stored but has no target" for name in self._unused]
         if len(lines) > _SHOWN_PROBLEMS:
             lines[_SHOWN_PROBLEMS:] = [f"and {len(lines) - _SHOWN_PROBLEMS} more"]
         return "".join(f"\n  {line}" for line in lines)
 
-    def match(self, node: Node, target: Any, name: str = "", *, owned: bool = False) -> Finisher:
-        """Pair `node` with `target`. `owned` marks the inside of a `state_dict`."""
+    def _match(self, node: Node, target: Any, name: str, owned: bool) -> Finisher:
+        """`owned` marks the inside of a `state_dict`, whose owner decides what it may hold."""
         if node is SKIPPED:
             return lambda: target
-        if type(node) is list and node[0] == "codec" and not is_stateful(target):
-            return self._replace(node)
+        if _is_codec(node) and (codec := codec_of(target)) and codec.name == node[1]:
+            return self._coded(node, codec, target, name, owned)
         if runtime := runtime_of(target):
             return self._tensor(node, runtime, target, name)
         if is_stateful(target):
-            state = self.match(without_codecs(node), target.state_dict(), name, owned=True)
-            return partial(_load_state, target, state)
-        container = None if codec_of(target) else unpack(target)
-        if container is None or (owned and not container.values):
-            return self._replace(node)  # A scalar, a placeholder, or state yet to be made.
-        inside = children(node)
-        if inside and (node[0] in MAPPINGS) == (container.keys is not None):
-            is_plain_sequence = container.keys is None and next(tensors_in(node), None) is None
-            if not is_plain_sequence or _holds_targets(target):
-                return self._container(*inside, container, name, owned)
-        if _holds_targets(target):
-            self._mismatch(name, f"is stored as {_describe(node)}, unlike its target")
+            return self._stateful(node, target, name)
+        if isinstance(target, _PLACEHOLDERS):
+            return self._replace(node)
+        container, inside = unpack(target), children(node)
+        if container and inside and (node[0] in MAPPINGS) == (container.keys is not None):
+            if name and _is_one_value(node, target, owned):
+                return self._replace(node)
+            return self._container(node, container, name, owned)
+        if holds_tensors(target):
+            return self._mismatch(name, f"is stored as {_describe(node)}, unlike its target")
+        if container is None and _has_tensors(node) and not codec_of(target):
+            kind = type(target).__qualname__
+            return self._mismatch(name, f"has a {kind} as its target, which cannot be filled")
         return self._replace(node)
 
     def _replace(self, node: Node) -> Finisher:
         self.fresh.update(dict.fromkeys(tensors_in(node)))
+        if not _has_tensors(node):  # Now, so that a missing codec is found before any change.
+            value = build(node)
+            return lambda: value
         return partial(build, node, self.fresh)
 
-    def _container(
-        self, keys: Sequence[Any], nodes: list[Node], target: Container, name: str, owned: bool
-    ) -> Finisher:
-        stored = dict(zip(keys, nodes, strict=True))
-        target_keys = range(len(target.values)) if target.keys is None else target.keys
+    def _coded(self, node: Node, codec: Codec, target: Any, name: str, owned: bool) -> Finisher:
+        if holds_tensors(target):
+            payload = self._match(node[2], codec.encode(target), name, owned)
+        else:
+            payload = self._replace(node[2])
+
+        def finish() -> Any:
+            decoded = build(["codec", codec.name, 0], [payload()])
+            if codec.update is None:
+                return decoded
+            codec.update(target, decoded)
+            return target
+
+        return finish
+
+    def _stateful(self, node: Node, target: Any, name: str) -> Finisher:
+        outline = self._outline(node)
+        for runtime in runtimes_in_use():
+            try:
+                container = runtime.state_of and runtime.state_of(target, outline)
+            except ValueError as error:
+                return self._mismatch(name, f"does not fit its {type(target).__name__}: {error}")
+            if container:
+                return self._container(node, container, name, True)
+        own = target.state_dict()
+        if not isinstance(own, dict) or _is_codec(node):
+            state = self._match(node, own, name, True)
+        elif not isinstance(outline, dict):
+            return self._mismatch(name, f"is stored as {_describe(node)}, unlike its target")
+        elif own and (container := unpack(own)):
+            state = self._container(node, container, name, True)
+        else:  # State that is yet to be made.
+            state = self._replace(node)
+        return partial(_load_state, target, state)
+
+    def _outline(self, node: Node) -> Any:
+        if type(node) is int:
+            return self._specs[node]
+        if (inside := children(node)) is None:
+            return ... if node is SKIPPED else None if _is_codec(node) else build(node)
+        parts = map(self._outline, inside[1])
+        if node[0] in MAPPINGS:
+            return dict(zip(inside[0], parts, strict=True))
+        return tuple(parts) if node[0] == "tuple" else list(parts)
+
+    def _container(self, node: Node, target: Container, name: str, owned: bool) -> Finisher:
+        stored = dict(zip(*children(node) or (), strict=True))
         finishers = []
-        for key, value in zip(target_keys, target.values, strict=True):
+        for key, value in entries(target):
             child = _join(name, key)
             if key not in stored:
-                names = _names_in(value, child)
-                self.missing += filter(self._selection.matches, names) if self._selection else names
-            finishers.append(self.match(stored.pop(key, SKIPPED), value, child, owned=owned))
-        for key, node in stored.items():
-            self.unused += _stored_names(node, _join(name, key))
+                self._missing += [
+                    (leaf, tensor)
+                    for leaf, tensor in _leaves_of(value, child)
+                    if self._selection is None or self._selection.matches(leaf)
+                ]
+            finishers.append(self._match(stored.pop(key, SKIPPED), value, child, owned))
+        for key, unused in stored.items():
+            self._unused += _stored_names(unused, _join(name, key))
         return lambda: target.rebuild(target.keys, [finish() for finish in finishers])
 
     def _tensor(self, node: Node, runtime: RuntimeOps, target: Any, name: str) -> Finisher:
         if type(node) is not int:
-            self._mismatch(name, f"is stored as {_describe(node)}, but its target is a tensor")
-            return lambda: target
-        spec = self._specs[node]
+            return self._mismatch(
+                name, f"is stored as {_describe(node)}, but its target is a tensor"
+            )
+        spec, land_in = self._specs[node], runtime.land_in or partial(_land_beside, runtime)
         try:
-            landing = (runtime.land_in or partial(_land_beside, runtime))(target, spec)
+            landing = land_in(target, spec, self._device)
         except (TypeError, ValueError) as error:
-            self._mismatch(name, f"cannot be loaded into its target: {error}")
-            return lambda: target
+            return self._mismatch(name, f"cannot be loaded into its target: {error}")
         if landing.shape != spec.shape:
             self._mismatch(name, f"has shape {spec.shape}, but its target has {landing.shape}")
         elif not _converts(spec.dtype, landing.dtype):
             self._mismatch(name, f"is {spec.dtype}, which its {landing.dtype} target cannot hold")
-        identity = id(target) if landing.identity is None else landing.identity
-        if identity not in self._by_target:
-            self._by_target[identity] = cache(landing.finish)
-            self._targets.append(target)
+        # A target that is replaced is only a pattern, and one pattern may serve many tensors.
+        memory = (id(target), node) if landing.identity is None else landing.identity
+        stored = Stored(name, node)
+        if (first := self._filled_by.setdefault(memory, stored)) is stored:
             self.landings.append((node, landing))
-        return self._by_target[identity]
+        elif first.tensor != node:
+            self.rivals.append((first, stored))
+        self._targets.append(target)
+        if landing.identity is not None:
+            self._in_place.add(id(target))
+        return self._finishers.setdefault((id(target), memory), cache(landing.finish))
 
-    def _mismatch(self, name: str, problem: str) -> None:
+    def _is_filled(self, target: object) -> bool:
+        """Whether it is tied to one that is. Other tools store only one name of a tied weight."""
+        if id(target) in self._in_place:
+            return True
+        runtime = runtime_of(target)
+        try:
+            return runtime is not None and runtime.to_host(target).identity in self._filled_by
+        except (TypeError, ValueError):
+            return False
+
+    def _mismatch(self, name: str, problem: str) -> Finisher:
         self.mismatched.append(f"{name!r} {problem}" if name else f"the state {problem}")
+        return lambda: None
 
 
-def _land_beside(runtime: RuntimeOps, target: Any, stored: Spec) -> Landing:
+def _land_beside(runtime: RuntimeOps, target: Any, stored: Spec, device: Any) -> Landing:
     spec = runtime.to_host(target).spec
     array = np.empty(spec.shape, dtype_named(spec.dtype))
-    finish = partial(runtime.from_host, array, spec.kind, None)
+    finish = partial(runtime.from_host, array, spec.kind, device)
     return Landing(spec.shape, array.dtype, [Block((0,) * array.ndim, array)], finish)
 
 
@@ -129,7 +215,20 @@ def _converts(stored: str, target: np.dtype[Any]) -> bool:
     if is_floating(stored) and is_floating(name_of_dtype(target)):
         return True
     source = dtype_named(stored)
+    if source.kind in "iu" and source.itemsize == 8 and target.kind in "fc":
+        return False  # NumPy calls it safe, but it rounds.
     return (source.kind in "SU") == (target.kind in "SU") and np.can_cast(source, target, "safe")
+
+
+def _is_one_value(node: Node, target: object, owned: bool) -> bool:
+    """Whether a container is replaced whole, since it may have grown: a history, or a cursor."""
+    if not isinstance(target, dict | list) and type(target) is not tuple:
+        return False
+    if holds_tensors(target) or any(child is SKIPPED for child in node[-1]):
+        return False
+    if not target:
+        return owned or not _has_tensors(node)
+    return (owned or node[0] not in MAPPINGS) and not _has_tensors(node)
 
 
 def _load_state(target: Any, state: Finisher) -> Any:
@@ -137,30 +236,30 @@ def _load_state(target: Any, state: Finisher) -> Any:
     return target
 
 
-def _holds_targets(value: object, depth: int = 0) -> bool:
-    if runtime_of(value) or is_stateful(value):
-        return True
-    container = unpack(value) if depth < MAX_DEPTH else None
-    return container is not None and any(_holds_targets(v, depth + 1) for v in container.values)
-
-
-def _names_in(value: Any, name: str, depth: int = 0) -> list[str]:
-    """The names of the tensors in a target, or its own if it has none."""
+def _leaves_of(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, object]]:
+    """The tensors in a target, with their names; or the target itself, if it has none."""
     container = unpack(value.state_dict() if is_stateful(value) else value)
-    if container is None or depth >= MAX_DEPTH or not _holds_targets(value):
-        return [name]
-    keys = range(len(container.values)) if container.keys is None else container.keys
-    pairs = zip(keys, container.values, strict=True)
-    return [n for k, v in pairs for n in _names_in(v, _join(name, k), depth + 1)] or [name]
+    if container and container.values and depth < MAX_DEPTH and holds_tensors(value):
+        for key, child in entries(container):
+            yield from _leaves_of(child, _join(name, key), depth + 1)
+    else:
+        yield name, value
 
 
-def _stored_names(node: Node, name: str) -> list[str]:
-    inside = children(node)
-    if inside is None or next(tensors_in(node), None) is None:
-        return [] if node is SKIPPED else [name]
-    return [
-        n for k, child in zip(*inside, strict=True) for n in _stored_names(child, _join(name, k))
-    ]
+def _stored_names(node: Node, name: str) -> Iterator[str]:
+    if (inside := children(node)) and _has_tensors(node):
+        for key, child in zip(*inside, strict=True):
+            yield from _stored_names(child, _join(name, key))
+    elif node is not SKIPPED:
+        yield name
+
+
+def _has_tensors(node: Node) -> bool:
+    return next(tensors_in(node), None) is not None
+
+
+def _is_codec(node: Node) -> bool:
+    return type(node) is list and node[0] == "codec"
 
 
 def _join(name: str, key: object) -> str:
@@ -170,4 +269,6 @@ def _join(name: str, key: object) -> str:
 def _describe(node: Node) -> str:
     if type(node) is int:
         return "a tensor"
-    return f"a value of type {node[0] if type(node) is list else type(node).__name__}"
+    if type(node) is list:
+        return f"a value of type {node[1] if _is_codec(node) else node[0]}"
+    return f"a value of type {type(node).__name__}"

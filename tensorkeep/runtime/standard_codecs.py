@@ -77,6 +77,10 @@ def _decode_bit_generator(state: Any) -> Any:
     return bits
 
 
+def _update_generator(target: np.random.Generator, loaded: np.random.Generator) -> None:
+    target.bit_generator.state = loaded.bit_generator.state
+
+
 def _decode_random_state(state: Any) -> np.random.RandomState:
     generator = np.random.RandomState(_decode_bit_generator(state))
     generator.set_state(state)
@@ -113,18 +117,26 @@ CODECS = (
     _by_keyword(types.SimpleNamespace, "SimpleNamespace"),
     _by_keyword(argparse.Namespace, "Namespace"),
     PER_RANK,
-    Codec(random.Random, "Random", random.Random.getstate, _decode_random),
+    Codec(
+        random.Random,
+        "Random",
+        random.Random.getstate,
+        _decode_random,
+        update=lambda target, loaded: target.setstate(loaded.getstate()),
+    ),
     Codec(
         np.random.Generator,
         "numpy.Generator",
         lambda generator: _encode_bit_generator(generator.bit_generator),
         lambda state: np.random.Generator(_decode_bit_generator(state)),
+        update=_update_generator,
     ),
     Codec(
         np.random.RandomState,
         "numpy.RandomState",
         lambda generator: _without_arrays(generator.get_state(legacy=False)),
         _decode_random_state,
+        update=lambda target, loaded: target.set_state(loaded.get_state(legacy=False)),
     ),
     *(
         Codec(kind, "numpy.dtype", name_of_dtype, dtype_named)

@@ -21,11 +21,12 @@ def from_host(array: Array, kind: str, device: Any) -> Array:
     return array
 
 
-def land_in(target: Array, stored: Spec) -> Landing:
+def land_in(target: Array, stored: Spec, device: Any) -> Landing:
     """Fill the target, or replace it if it is read-only."""
     array = target if target.flags.writeable else np.empty(target.shape, target.dtype)
     block = Block((0,) * array.ndim, np.asarray(array))
-    return Landing(array.shape, array.dtype, [block], lambda: array)
+    identity = id(target) if array is target else None
+    return Landing(array.shape, array.dtype, [block], lambda: array, identity)
 
 
 OPS = RuntimeOps(is_tensor=is_tensor, to_host=to_host, from_host=from_host, land_in=land_in)

@@ -1,0 +1,156 @@
+"""JAX arrays, typed keys and pytrees."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..dtypes import Array, dtype_named, name_of_dtype
+from ..table import Container, HostTensor, Landing, RuntimeOps, Spec
+from .jax_memory import Shards, landing_on, memory_of, put
+
+_WEAK = "jax:weak"
+_KEY = "jax:key:"
+
+
+def is_tensor(kind: type) -> bool:
+    return issubclass(kind, (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct))
+
+
+def to_host(array: Any) -> HostTensor:
+    if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+        raise TypeError(f"a {type(array).__name__} has no values; save real arrays, outside jit")
+    if array.is_deleted():
+        raise ValueError("the array has been deleted, or donated to a jitted function")
+    kind = kind_of(array)
+    if _is_key(array):
+        array = jax.random.key_data(array)
+    spec = Spec(name_of_dtype(array.dtype), array.shape, kind)
+    if not array.is_fully_addressable:
+        raise ValueError("the array is spread over several processes")
+    return HostTensor(spec, memory_of(array) if array.is_fully_replicated else Shards(array))
+
+
+def from_host(array: Array, kind: str, device: Any) -> Any:
+    return as_kind(put(array, _sharding(device)), kind) if _holds(array.dtype) else array
+
+
+def land_in(target: Any, stored: Spec, device: Any) -> Landing:
+    """A new array, laid out over the devices as the target is. That may be abstract or deleted."""
+    if isinstance(target, jax.core.Tracer):
+        raise TypeError("it is being traced; load outside jit")
+    shape, dtype, kind = target.shape, target.dtype, stored.kind
+    if _is_key(target):
+        kind = kind_of(target)
+        if stored.kind.startswith(_KEY) and stored.kind != kind:
+            theirs, ours = stored.kind.removeprefix(_KEY), kind.removeprefix(_KEY)
+            raise ValueError(f"it is a key for {theirs!r:.60}, and its target one for {ours!r}")
+        data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
+        shape, dtype = data.shape, data.dtype
+    elif kind != _WEAK:
+        kind = "jax"
+    if not _holds(dtype):
+        raise TypeError(f"JAX cannot make {dtype} arrays; 64-bit types need jax_enable_x64")
+    is_placed = getattr(target, "committed", True) and target.sharding is not None
+    sharding = target.sharding if is_placed else _sharding(device)
+    return _finished(landing_on(sharding, shape, dtype), partial(as_kind, kind=kind))
+
+
+def land_on(device: Any, spec: Spec) -> Landing | None:
+    dtype = dtype_named(spec.dtype)
+    if not _holds(dtype):
+        return None
+    landing = landing_on(_sharding(device), spec.shape, dtype)
+    return _finished(landing, partial(as_kind, kind=spec.kind))
+
+
+def unpack(value: Any) -> Container | None:
+    """A registered pytree's children. Its static fields come from the target of `into=`."""
+    is_standard = isinstance(value, dict) or (
+        isinstance(value, tuple) and hasattr(value, "_fields")
+    )
+    if is_standard:
+        return None
+    pairs, structure = jax.tree_util.tree_flatten_with_path(value, lambda part: part is not value)
+    if value is None or structure.node_data() is None:
+        return None
+    keys = [_key_name(path[0]) for path, _ in pairs]
+    if None in keys and isinstance(value, Mapping):
+        return None
+    values = [child for _, child in pairs]
+    return Container(
+        None if None in keys else keys, values, lambda _, new: structure.unflatten(new)
+    )
+
+
+def kind_of(array: Any) -> str:
+    if _is_key(array):
+        names = []  # `key_impl` takes a traced key, but no abstract one.
+        abstract = jax.ShapeDtypeStruct((), array.dtype)
+        jax.eval_shape(lambda key: names.append(jax.random.key_impl(key)), abstract)
+        return f"{_KEY}{names[0]}"
+    return _WEAK if array.weak_type else "jax"
+
+
+def as_kind(array: Any, kind: str) -> Any:
+    if kind.startswith(_KEY):
+        try:
+            return jax.random.wrap_key_data(array, impl=kind.removeprefix(_KEY))
+        except TypeError:  # A slice through the keys.
+            return array
+    if kind == _WEAK:
+        # Only Python's numbers make weak arrays, and an update keeps what it updates weak.
+        zero = jax.numpy.asarray(np.zeros((), array.dtype).item())
+        if zero.dtype == array.dtype:
+            weak = jax.numpy.full_like(zero, 0, shape=array.shape).at[...].set(array)
+            return jax.device_put(weak, array.sharding) if array.committed else weak
+    return array
+
+
+def _is_key(array: Any) -> bool:
+    return not isinstance(array.dtype, np.dtype)
+
+
+def _holds(dtype: np.dtype[Any]) -> bool:
+    """Whether JAX has this dtype, and will not narrow it."""
+    if dtype.kind in "OSUTmM" or dtype.char in "gG" or dtype.name.startswith("float6_"):
+        return False
+    return bool(jax.dtypes.canonicalize_dtype(dtype) == dtype)
+
+
+def _sharding(device: Any) -> Any:
+    """`device=` is a sharding, a device, or a name such as "gpu" or "gpu:1"."""
+    if device is None or isinstance(device, jax.sharding.Sharding):
+        return device
+    if isinstance(device, jax.Device):
+        return jax.sharding.SingleDeviceSharding(device)
+    platform, _, number = str(device).partition(":")
+    try:
+        return _sharding(jax.local_devices(backend=platform)[int(number or 0)])
+    except (IndexError, RuntimeError, ValueError) as error:
+        raise ValueError(f"JAX cannot use device={device!r}: {error}") from error
+
+
+def _finished(landing: Landing, last_step: Callable[[Any], object]) -> Landing:
+    return Landing(
+        landing.shape, landing.dtype, landing.blocks, lambda: last_step(landing.finish())
+    )
+
+
+def _key_name(key: Any) -> Any:
+    """None for a position."""
+    if isinstance(key, jax.tree_util.SequenceKey | jax.tree_util.FlattenedIndexKey):
+        return None
+    return key.key if isinstance(key, jax.tree_util.DictKey) else getattr(key, "name", str(key))
+
+
+OPS = RuntimeOps(
+    is_tensor=is_tensor,
+    to_host=to_host,
+    from_host=from_host,
+    land_in=land_in,
+    land_on=land_on,
+    unpack=unpack,
+)

@@ -1,0 +1,171 @@
+"""PyTorch tensors."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from ..codecs import Codec
+from ..dtypes import Array, name_of
+from ..table import Block, HostTensor, Landing, RuntimeOps, Spec
+from .torch_memory import DTYPES, NAMES, identity_of, memory_of, tensor_of
+from .torch_state import state_of
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
+
+# What each meta storage is becoming in a load that is under way, so that its views stay views.
+_materialised: WeakValueDictionary[tuple[Any, Any], Any] = WeakValueDictionary()
+
+
+def is_tensor(kind: type) -> bool:
+    return issubclass(kind, torch.Tensor)
+
+
+def to_host(tensor: Any) -> HostTensor:
+    _require_dense(tensor)
+    if tensor.is_meta:
+        raise ValueError("a tensor on the meta device has no values; materialise it first")
+    spec = Spec(NAMES[tensor.dtype], tuple(tensor.shape), kind_of(tensor))
+    return HostTensor(spec, memory_of(tensor), identity_of(tensor))
+
+
+def from_host(array: Array, kind: str, device: Any) -> Any:
+    if array.dtype.kind == "O" or name_of(array) not in DTYPES:
+        return array
+    tensor = tensor_of(array)
+    return as_kind(tensor if device is None else tensor.to(_device(device)), kind)
+
+
+def land_in(target: Any, stored: Spec, device: Any) -> Landing:
+    _require_dense(target)
+    if any(step == 0 and n > 1 for n, step in zip(target.shape, target.stride(), strict=True)):
+        raise ValueError("it is expanded, so that its elements share memory; clone it first")
+    if target.is_meta:
+        real = _real_twin(target, _CPU if device is None else _device(device))
+        return _landing(real, partial(_become, target, real))
+    return _landing(target, partial(_mark_changed, target))
+
+
+def land_on(device: Any, spec: Spec) -> Landing | None:
+    if device is None or spec.dtype not in DTYPES:
+        return None
+    tensor = torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=_device(device))
+    return _landing(tensor, partial(as_kind, tensor, spec.kind))
+
+
+def kind_of(tensor: Any) -> str:
+    if type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter):
+        return "torch:parameter" if tensor.requires_grad else "torch:frozen_parameter"
+    return "torch:requires_grad" if tensor.requires_grad else "torch"
+
+
+def as_kind(tensor: Any, kind: str) -> Any:
+    if kind in ("torch:parameter", "torch:frozen_parameter"):
+        return torch.nn.Parameter(tensor, requires_grad=kind == "torch:parameter")
+    return tensor.requires_grad_() if kind == "torch:requires_grad" else tensor
+
+
+def _require_dense(tensor: Any) -> None:
+    kind = type(tensor)
+    if kind not in _PLAIN:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError("it belongs to a lazy module that has not run yet")
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(
+                f"a {kind.__name__} keeps its values in a form of its own; convert it to a plain "
+                "tensor, or describe it with tensorkeep.register_codec"
+            )
+    if tensor.is_nested:
+        raise TypeError("nested tensors are not supported; use the list that .unbind() gives")
+    if tensor.layout is not torch.strided:
+        raise TypeError(
+            f"the layout {tensor.layout} is not supported; use .to_dense(), or its indices and "
+            "values"
+        )
+    if tensor.is_quantized:
+        raise TypeError(
+            "quantized tensors are not supported; use .dequantize(), or .int_repr() and its scales"
+        )
+    if tensor.dtype not in NAMES:
+        raise TypeError(f"{tensor.dtype} is not supported; use .view(torch.uint8)")
+
+
+def _device(device: Any) -> Any:
+    try:
+        place = torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"PyTorch cannot use device={device!r}: {reason}") from error
+    if place.type == "meta":
+        raise ValueError("the meta device holds no values; open_checkpoint gives shapes alone")
+    return place
+
+
+def _landing(tensor: Any, finish: Callable[[], object]) -> Landing:
+    memory = memory_of(tensor)
+    blocks = [Block((0,) * tensor.ndim, memory)]
+    return Landing(memory.shape, memory.dtype, blocks, finish, identity_of(tensor))
+
+
+def _mark_changed(target: Any) -> Any:
+    """Autograd must refuse a backward pass that saved the old values."""
+    torch.autograd.graph.increment_version(target)
+    return target
+
+
+def _real_twin(meta: Any, device: Any) -> Any:
+    key = (meta.untyped_storage(), device)
+    if (storage := _materialised.get(key)) is None:
+        storage = _materialised[key] = torch.UntypedStorage(key[0].nbytes(), device=device)
+    twin = torch.empty(0, dtype=meta.dtype, device=device)
+    return twin.set_(storage, meta.storage_offset(), meta.shape, meta.stride())
+
+
+def _become(meta: Any, real: Any) -> Any:
+    """The object stays, so whatever refers to it, a tied layer or an optimizer, gets the values."""
+    _materialised.pop((meta.untyped_storage(), real.device), None)
+    twin = torch.Tensor._make_subclass(type(meta), real, meta.requires_grad)
+    vars(twin).update(vars(meta))
+    torch.utils.swap_tensors(meta, twin)
+    return meta
+
+
+def _dtype_named(name: str) -> Any:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"this PyTorch has no dtype {name!r:.60}")
+    return dtype
+
+
+def _encode_generator(generator: Any) -> dict[str, Any]:
+    # As bytes, which `framework=` and `device=` leave alone.
+    return {"device": str(generator.device), "state": generator.get_state().numpy().tobytes()}
+
+
+def _decode_generator(tree: dict[str, Any]) -> Any:
+    state = torch.frombuffer(bytearray(tree["state"]), dtype=torch.uint8)
+    return torch.Generator(tree["device"]).set_state(state)
+
+
+OPS = RuntimeOps(
+    is_tensor=is_tensor,
+    to_host=to_host,
+    from_host=from_host,
+    land_in=land_in,
+    land_on=land_on,
+    state_of=state_of,
+    codecs=(
+        Codec(torch.Size, "torch.Size", list, torch.Size),
+        Codec(torch.dtype, "torch.dtype", lambda d: str(d).removeprefix("torch."), _dtype_named),
+        Codec(torch.device, "torch.device", str, torch.device),
+        Codec(
+            torch.Generator,
+            "torch.Generator",
+            _encode_generator,
+            _decode_generator,
+            update=lambda target, loaded: target.set_state(loaded.get_state()),
+        ),
+    ),
+)

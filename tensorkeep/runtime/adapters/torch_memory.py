@@ -1,0 +1,91 @@
+"""The memory of PyTorch tensors: seen as NumPy where it is the host's, and staged where not."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..dtypes import Array, dtype_named, name_of_dtype
+
+_NARROW = (
+    *("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz"),
+    *("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+)
+_WIDE = (
+    *("bool", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+DTYPES = {name: getattr(torch, name) for name in (*_WIDE, *_NARROW) if hasattr(torch, name)}
+NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class _Storage:
+    """Lends a storage to NumPy. `Tensor.numpy()` would forbid resizing it ever after."""
+
+    __slots__ = ("__array_interface__", "_storage")
+
+    def __init__(self, storage: Any) -> None:
+        self._storage = storage
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (storage.nbytes(),),
+            "data": (storage.data_ptr(), False),
+        }
+
+
+class Staged:
+    """A `Readable` and a `Writable` over a tensor that NumPy cannot see."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.shape, self.dtype = tuple(tensor.shape), dtype_named(NAMES[tensor.dtype])
+        self._tensor = tensor.detach()
+        if not tensor.is_cpu:  # Other threads do the copying, and know nothing of this stream.
+            torch.get_device_module(tensor.device).synchronize()
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Array:
+        return _view(self._tensor[index].cpu().resolve_conj().resolve_neg())
+
+    def __setitem__(self, index: tuple[slice, ...], values: Array) -> None:
+        piece = tensor_of(np.require(values, requirements="CAW"))
+        with torch.inference_mode(self._tensor.is_inference()):
+            self._tensor[index].copy_(piece)
+
+
+def memory_of(tensor: Any) -> Array | Staged:
+    """Access to a dense tensor's values, with no copy."""
+    return _view(tensor) if is_on_host(tensor) else Staged(tensor)
+
+
+def is_on_host(tensor: Any) -> bool:
+    """Whether the values lie in host memory just as they are."""
+    return bool(tensor.is_cpu) and not (tensor.is_conj() or tensor.is_neg())
+
+
+def identity_of(tensor: Any) -> Hashable:
+    """Equal for tensors that read the same memory in the same way. None for empty ones."""
+    if not (address := tensor.data_ptr()):
+        return None
+    reading = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
+    return tensor.get_device(), address, reading
+
+
+def tensor_of(array: Array) -> Any:
+    """A tensor on an array's memory. Its dtype must be one of `DTYPES`."""
+    name = name_of_dtype(array.dtype)
+    if name in _NARROW:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(DTYPES[name])
+    return torch.from_numpy(array)
+
+
+def _view(tensor: Any) -> Array:
+    dtype, storage = dtype_named(NAMES[tensor.dtype]), tensor.untyped_storage()
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
+    if not storage.data_ptr():
+        raise ValueError("its storage has been freed")
+    width = dtype.itemsize
+    strides = None if tensor.is_contiguous() else [step * width for step in tensor.stride()]
+    memory = np.asarray(_Storage(storage))
+    return np.ndarray(tensor.shape, dtype, memory, tensor.storage_offset() * width, strides)

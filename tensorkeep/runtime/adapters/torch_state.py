@@ -1,0 +1,154 @@
+"""PyTorch's modules and optimizers as the targets of `into=`."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+
+from ..table import Container, Spec
+from .torch_memory import DTYPES
+
+
+def state_of(target: Any, stored: Any) -> Container | None:
+    if not isinstance(stored, dict):
+        return None
+    if isinstance(target, torch.nn.Module):
+        return _module_state(target, stored)
+    if isinstance(target, torch.optim.Optimizer):
+        return _optimizer_state(target, stored)
+    return None
+
+
+def _module_state(module: Any, stored: dict[Any, Any]) -> Container:
+    is_meta = bool(_still_on_meta(module))
+    # A meta tensor is given its memory in place, which takes the object and not a detached alias.
+    state = module.state_dict(keep_vars=True) if is_meta else module.state_dict()
+    for key, value in state.items():
+        entry = stored.get(key, ...)
+        if entry is not ... and (
+            str(key).endswith("_extra_state") or torch.nn.parameter.is_lazy(value)
+        ):
+            state[key] = _room_for(entry, None, None)
+
+    def load(keys: Any, values: Sequence[Any]) -> Any:
+        state.update(zip(keys, values, strict=True))  # It carries the modules' versions.
+        is_inference = any(
+            not torch.nn.parameter.is_lazy(tensor) and tensor.is_inference()
+            for tensor in chain(module.parameters(), module.buffers())
+        )
+        with torch.inference_mode(is_inference or torch.is_inference_mode_enabled()):
+            # It copies nothing that was filled in place, and it runs the hooks.
+            module.load_state_dict(state, **({"assign": True} if is_meta else {}))
+        if is_meta and (names := _still_on_meta(module)):
+            warnings.warn(
+                f"The checkpoint gave no values for {', '.join(names)}, which stay on the meta "
+                "device; initialise them before use",
+                stacklevel=2,
+            )
+        return module
+
+    return Container(list(state), list(state.values()), load)
+
+
+def _still_on_meta(module: Any) -> list[str]:
+    tensors = chain(module.named_parameters(), module.named_buffers())
+    return [name for name, tensor in tensors if tensor.is_meta]
+
+
+def _optimizer_state(optimizer: Any, stored: dict[Any, Any]) -> Container | None:
+    """An optimizer makes its moments at its first step, so here they are made as stored."""
+    own = optimizer.state_dict()
+    if not own.keys() & stored.keys() >= {"state", "param_groups"}:
+        return None
+    groups = own["param_groups"] if stored["param_groups"] is ... else stored["param_groups"]
+    parameters = _parameters_by_key(optimizer, groups, own["param_groups"])
+    state = dict(own)
+    if isinstance(stored["state"], dict):
+        _check_moments(optimizer, stored["state"], parameters)
+        state["state"] = {
+            key: _room_for(entry, optimizer.state.get(parameters[key]), parameters[key])
+            for key, entry in stored["state"].items()
+            if key in parameters and (entry is not ... or parameters[key] in optimizer.state)
+        }
+    if stored["param_groups"] is not ...:
+        # A group that lacks one of the defaults was saved by another kind of optimizer.
+        state["param_groups"] = [
+            {key: group[key] for key in optimizer.defaults if key in group}
+            | (_room_for(entry, group, None) if isinstance(entry, dict) else {})
+            for entry, group in zip(groups, own["param_groups"], strict=True)
+        ]
+    return Container(list(state), list(state.values()), partial(_load_optimizer, optimizer, own))
+
+
+def _load_optimizer(optimizer: Any, own: dict[str, Any], keys: Any, values: Sequence[Any]) -> Any:
+    state = dict(zip(keys, values, strict=True))
+    pairs = zip(own["param_groups"], state["param_groups"], strict=True)
+    optimizer.load_state_dict(state | {"param_groups": [old | new for old, new in pairs]})
+    return optimizer
+
+
+def _parameters_by_key(optimizer: Any, stored: Any, own: list[dict[str, Any]]) -> dict[Any, Any]:
+    if len(stored) != len(own):
+        raise ValueError(f"it has {len(stored)} parameter groups, and the optimizer {len(own)}")
+    parameters = {}
+    for number, (entry, group) in enumerate(zip(stored, optimizer.param_groups, strict=True)):
+        keys = entry.get("params") if isinstance(entry, dict) else None
+        if not isinstance(keys, list | tuple):
+            keys = own[number]["params"]
+        if len(keys) != len(group["params"]):
+            raise ValueError(
+                f"its group {number} has {len(keys)} parameters, and the optimizer's "
+                f"{len(group['params'])}"
+            )
+        parameters.update(zip(keys, group["params"], strict=True))
+    return parameters
+
+
+def _check_moments(optimizer: Any, stored: dict[Any, Any], parameters: dict[Any, Any]) -> None:
+    """PyTorch's own optimizers keep a value for each element. Others may keep anything."""
+    is_built_in = type(optimizer).step.__module__.startswith("torch.optim.")
+    if not is_built_in or isinstance(optimizer, torch.optim.LBFGS):
+        return
+    problems = [
+        f"state/{key}/{name} has shape {spec.shape}, but its parameter has {tuple(parameter.shape)}"
+        for key, parameter in parameters.items()
+        if isinstance(stored.get(key), dict) and not torch.nn.parameter.is_lazy(parameter)
+        for name, spec in stored[key].items()
+        if isinstance(spec, Spec) and spec.shape not in ((), _moment_shape(name, parameter))
+    ]
+    if problems:
+        raise ValueError("; ".join(problems))
+
+
+def _moment_shape(name: str, parameter: Any) -> tuple[int, ...]:
+    shape = tuple(parameter.shape)
+    factored = {"row_var": (*shape[:-1], 1), "col_var": (*shape[:-2], 1, *shape[-1:])}
+    return factored.get(name, shape)
+
+
+def _room_for(stored: Any, own: Any, parameter: Any) -> Any:
+    """A target that is laid out as `stored` is, and that reuses the tensors of `own` that fit."""
+    if stored is ...:
+        return own
+    if isinstance(stored, dict):
+        own = own if isinstance(own, dict) else {}
+        return {
+            key: _room_for(entry, own.get(key), parameter)
+            for key, entry in stored.items()
+            if entry is not ... or key in own
+        }
+    if isinstance(stored, list | tuple):
+        return type(stored)(_room_for(entry, None, parameter) for entry in stored)
+    if not isinstance(stored, Spec) or stored.dtype not in DTYPES:
+        return None
+    dtype = DTYPES[stored.dtype]
+    if isinstance(own, torch.Tensor) and (own.shape, own.dtype) == (stored.shape, dtype):
+        return own
+    if parameter is None or not stored.shape or torch.nn.parameter.is_lazy(parameter):
+        return torch.empty(stored.shape, dtype=dtype, device="cpu")
+    if stored.shape == parameter.shape:  # With its device, its strides and its sharding.
+        return torch.empty_like(parameter, dtype=dtype)
+    return torch.empty(stored.shape, dtype=dtype, device=parameter.device)
