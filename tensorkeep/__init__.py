@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .cache import CacheConfig
+    from .checkpoint.background import save_async
     from .checkpoint.errors import CorruptCheckpointError
     from .checkpoint.lazy import Checkpoint, LazyTensor, open_checkpoint
     from .checkpoint.loading import load
+    from .checkpoint.manager.manager import CheckpointManager, Restored
     from .checkpoint.saving import save
     from .filesystem import FileChangedError, PluginError, RetryPolicy
     from .filesystem.config import configure
@@ -18,10 +20,12 @@ if TYPE_CHECKING:
 __all__ = [
     "CacheConfig",
     "Checkpoint",
+    "CheckpointManager",
     "CorruptCheckpointError",
     "FileChangedError",
     "LazyTensor",
     "PluginError",
+    "Restored",
     "RetryPolicy",
     "configure",
     "load",
@@ -29,12 +33,16 @@ __all__ = [
     "open_checkpoint",
     "register_codec",
     "save",
+    "save_async",
 ]
 
 # Where each name lives. Importing on first use keeps `import tensorkeep` and the command quick.
 _HOMES = {
     "CacheConfig": "cache",
     "Checkpoint": "checkpoint.lazy",
+    "CheckpointManager": "checkpoint.manager.manager",
+    "Restored": "checkpoint.manager.manager",
+    "save_async": "checkpoint.background",
     "CorruptCheckpointError": "checkpoint.errors",
     "LazyTensor": "checkpoint.lazy",
     "load": "checkpoint.loading",

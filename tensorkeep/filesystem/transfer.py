@@ -75,6 +75,18 @@ def rename(source: URI, target: URI, *, overwrite: bool = False) -> None:
         delete_tree(origin, entries)
 
 
+def copy_file(source: Location, stat: Stat, target: Location, *, overwrite: bool) -> None:
+    """`copy`, for a caller that already knows what is at both ends."""
+    _copy_files([(source, stat, target)], overwrite, None)
+
+
+def move_file(source: Location, stat: Stat, target: Location) -> None:
+    """`rename`, for a file that never changes, onto a name that only it can have."""
+    if not _inside_store("rename", source, target, True):
+        copy_file(source, stat, target, overwrite=True)
+        source.delete()
+
+
 def _check_ends(source: Location, target: Location, overwrite: bool) -> tuple[Stat, Stat | None]:
     """What is at each end, once it is clear that one may go in the other's place."""
     stat = source.stat(Caching.REFRESH)
@@ -168,6 +180,8 @@ def _copy_tree(
     names = {*files, *directories} - {""}
     parents = {parent for name in names for parent in _parents(name)}
     _check_stays_inside(source, target, names | parents - {""})
+    if source.store is target.store and source.path in {(target / name).path for name in parents}:
+        raise ValueError(f"Merging {source} into {target} would write inside {source} itself")
     if target.capabilities.real_directories and (both := files.keys() & (parents | directories)):
         reason = f"The name is both a file and a directory, which {target} cannot hold"
         raise (source / min(both)).error(errno.ENOTDIR, reason)
@@ -182,10 +196,23 @@ def _following_links(top: Location, entries: Iterable[Entry], base: str = "") ->
     """Like `shutil.copytree`, copy what links lead to. A broken or circular one raises."""
     for name, listed in entries:
         stat = (top / name).stat() if listed.is_symlink else listed
+        if _is_pipe_or_device(top / name, stat):
+            raise (top / name).error(
+                errno.EINVAL, "A tree with a pipe or a device cannot be copied"
+            )
         yield base + name, stat
         if listed.is_symlink and stat.is_directory:
             below = list((top / name).entries(recursive=True))
             yield from _following_links(top / name, below, f"{base}{name}/")
+
+
+def _is_pipe_or_device(location: Location, listed: Stat) -> bool:
+    """Reading one might never end. On a local disk, nothing else lacks a version."""
+    limits = location.capabilities
+    suspect = limits.local and limits.versioned_reads and limits.real_directories
+    if not suspect or listed.is_directory or listed.version is not None:
+        return False
+    return location.stat().version is None
 
 
 def _check_stays_inside(source: Location, target: Location, names: set[str]) -> None:

@@ -27,6 +27,8 @@ class Destination:
     """Where one save goes: a folder of its own, unless a subclass says otherwise."""
 
     attempt: Attempt
+    id: str
+    """The attempt's, which goes in the manifest. `begin` sets it."""
 
     def __init__(self, directory: Location, *, overwrite: bool) -> None:
         self.directory = directory
@@ -38,7 +40,8 @@ class Destination:
     def begin(self) -> Any:
         """On the leader: start the attempt. Returns a ticket of plain data for every rank."""
         self.attempt = Attempt(self.directory, overwrite=self._overwrite)
-        return self.attempt.id
+        self.id = self.attempt.id
+        return self.id
 
     def store(
         self, ticket: Any, rank: int, payloads: Sequence[Payload], meter: Meter | None
@@ -80,7 +83,7 @@ def write_to(
 
     def commit(parts: list[bytes]) -> None:
         nonlocal is_ours_to_abandon
-        encoded = share.manifest(destination.attempt.id, parts)
+        encoded = share.manifest(destination.id, parts)
         is_ours_to_abandon = False
         destination.commit(encoded)
 

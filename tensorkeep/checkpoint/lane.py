@@ -1,0 +1,153 @@
+"""Saves that follow one another, on a thread of their own, and whose failures are never lost."""
+
+import concurrent.futures
+import contextlib
+import importlib
+import os
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .snapshot import SnapshotBuffer
+from .source import Contents
+
+_lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
+_unreported: "set[_Save]" = set()
+"""The saves that are under way, and those that failed and that nobody has asked about."""
+
+
+class _Save(concurrent.futures.Future[None]):
+    """A future that knows whether anyone has seen how it ended."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__()
+        self.what = what
+        self._process = os.getpid()
+        self.set_running_or_notify_cancel()
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if os.getpid() != self._process and not self.done():
+            raise RuntimeError(f"Only the process that began saving {self.what} can wait for it")
+        error = super().exception(timeout)
+        _unreported.discard(self)
+        return error
+
+    def run(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            error.add_note(f"This ended the background save of {self.what}.")
+            self.set_exception(error)
+        else:
+            self.set_result(None)
+            _unreported.discard(self)
+
+
+class Lane:
+    """One save at a time, so that they commit in order and one snapshot's memory serves all."""
+
+    def __init__(self) -> None:
+        self._start_afresh()
+        _lanes.add(self)
+
+    def _start_afresh(self) -> None:
+        self._turn = threading.RLock()
+        self._buffer = SnapshotBuffer()
+        self._last: _Save | None = None
+
+    def submit(
+        self, what: str, contents: Contents, write: Callable[[Contents], object]
+    ) -> concurrent.futures.Future[None]:
+        """Wait for a turn, take a snapshot of `contents`, and have `write` store it."""
+        with self.turn():
+            snapshots = [self._buffer.take(contents)]
+            save = self._last = _Save(what)
+
+            def work() -> None:
+                write(snapshots.pop())  # Let go of it before anyone learns that the save is over.
+
+            thread = threading.Thread(
+                target=save.run, args=(work,), name="tensorkeep", daemon=False
+            )
+            _unreported.add(save)
+            try:
+                if not threading.main_thread().is_alive():
+                    raise RuntimeError("The interpreter is exiting, and would not wait")
+                thread.start()
+            except RuntimeError:  # That, or there are no threads to be had.
+                save.run(work)
+                save.result()
+            return save
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Follow the saves so far, and keep later ones waiting until the block ends."""
+        with self._turn:
+            self.wait()
+            yield
+
+    def wait(self, what: str | None = None) -> None:
+        """Wait for the last save, if it is of `what`, and raise its failure unless it was seen."""
+        save = self._last
+        if save and what in (None, save.what) and save in _unreported:
+            save.result()
+
+    def release(self) -> None:
+        """Wait, and free the snapshot's memory."""
+        with self._turn:
+            try:
+                self.wait()
+            finally:
+                self._buffer.release()
+
+
+PLAIN = Lane()
+"""For the saves that belong to no manager."""
+
+
+class _FailingAtExit:
+    """Stands in for standard error, to make the exit status 120, as any unfinished output does.
+
+    Python offers no other way to change the status without skipping the rest of its clean-up.
+    """
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._is_finalizing = stream, sys.is_finalizing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if self._is_finalizing():
+            raise OSError("A background save failed")
+
+
+def _finish_at_exit() -> None:
+    while _unreported:
+        save = _unreported.pop()
+        if (error := save.exception()) and sys.stderr:
+            print(f"tensorkeep: {save.what} was not saved:", file=sys.stderr)
+            traceback.print_exception(error)
+            sys.stderr = _FailingAtExit(sys.stderr)
+
+
+def _disown_saves() -> None:
+    _unreported.clear()
+    for lane in _lanes:
+        lane._start_afresh()
+
+
+os.register_at_fork(after_in_child=_disown_saves)
+# These hooks run last in, first out, and before those of `atexit`. So the saves finish while the
+# executors and clients that a plugin may use still work.
+with contextlib.suppress(RuntimeError):  # First imported during exit, when saves block instead.
+    importlib.import_module("concurrent.futures.thread")
+    threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]

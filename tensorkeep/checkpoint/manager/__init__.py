@@ -1,0 +1,1 @@
+"""Runs: numbered checkpoints under one root. docs/run-format.md gives the protocol."""

@@ -1,0 +1,203 @@
+"""Saving one step: claim it, store its shards, publish its manifest, and commit in the index."""
+
+import contextlib
+import errno
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from ...filesystem import FileChangedError, Stat
+from ...filesystem.store import Caching
+from .. import manifest
+from ..commit import refuse_unsafe
+from ..errors import CorruptCheckpointError
+from ..formats.native import Destination
+from ..manifest_file import ManifestFile
+from ..payloads import Payload
+from ..pieces import Piece, Shard, digest
+from ..progress import Meter
+from ..writing import ShardWriter
+from . import names, reuse
+from .evidence import set_aside
+from .index import Entry, Index, RevokedError
+from .rebuilding import pooled_names
+from .retention import Retention
+from .run import ATTEMPTS, Run
+from .sweeping import sweep
+
+_Result = TypeVar("_Result")
+_log = logging.getLogger("tensorkeep.checkpoint")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What the user asked of one save."""
+
+    step: int
+    metrics: dict[str, float]
+    rewind: bool
+    incremental: bool
+    retention: Retention
+
+
+class _Behind(Exception):
+    """The index lists a step that is not before the one to save."""
+
+
+class StepDestination(Destination):
+    """`store` moves bytes, on every rank. All the rest decides, on the leader alone."""
+
+    def __init__(self, run: Run, order: Order, *, ranks: int = 1) -> None:
+        super().__init__(run.root / names.step_folder(order.step), overwrite=order.rewind)
+        self._run, self._order, self._ranks = run, order, ranks
+        self._seen: Stat | None = None
+
+    def begin(self) -> Any:
+        self.id = names.new_attempt()
+        index, self._claim = self._take_claim()
+        try:
+            self.directory = self._run.root / self._claim.folder
+            for entry in index.damaged:
+                set_aside(self._run.root, entry)
+            if moved := index.damaged:
+                index, _ = self._run.file.update(lambda now: list(map(now.keep_as_evidence, moved)))
+            self._seen = self._inspect_folder(index)
+        except BaseException:
+            self.abandon()
+            raise
+        base = index.base_for(self._order.step)
+        return [self.id, self._claim.folder, base and base.folder, self._claim.pooled]
+
+    def store(
+        self, ticket: Any, rank: int, payloads: Sequence[Payload], meter: Meter | None
+    ) -> list[Piece]:
+        attempt, folder, base, borrowed = ticket
+        root, stem = self._run.root, f"{attempt}-{rank}" if rank else attempt
+        if not self._order.incremental:
+            return ShardWriter(root / folder, stem).write(payloads, meter)
+        pool, kept = root / manifest.POOL, []
+        if base and borrowed:
+            stored = reuse.stored_pieces(root / base, set(borrowed), rank, self._ranks)
+            kept = reuse.reusable(pool, payloads, stored)
+        unchanged = {piece.tensor for piece in kept}
+        rest = [payload for payload in payloads if payload.tensor not in unchanged]
+        return kept + ShardWriter(pool, stem, pooled=True).write(rest, meter)
+
+    def commit(self, encoded: Sequence[memoryview]) -> None:
+        order = self._order
+        try:
+            pooled = pooled_names(_shards_of(encoded)) if order.incremental else ()
+            entry = replace(self._claim, metrics=order.metrics, pooled=pooled, is_complete=True)
+            index = self._publish(entry, encoded)
+            # A step that the user deleted must not count as one that is kept.
+            is_moot = order.retention.keeps_all and not index.evidence
+            gone = set() if is_moot else self._run.deleted_by_hand(index)
+            index, _ = self._update(lambda now: self._commit(now, entry, gone))
+        except BaseException:
+            self.abandon()
+            raise
+        self._sweep(lambda: index)
+
+    def abandon(self) -> None:
+        """Giving up the claim also fences a commit of ours that may still be on its way."""
+
+        def give_up(index: Index) -> None:
+            index.abandon(self._claim)
+            index.lock_trash(self.id)
+
+        self._sweep(lambda: self._run.file.update(give_up)[0])
+
+    def _take_claim(self) -> tuple[Index, Entry]:
+        run, order = self._run, self._order
+
+        def claim(index: Index) -> Entry:
+            index.mark_damaged(run.damaged)
+            self._check_order(index)
+            return index.claim(order.step, self.id, time.time_ns(), borrow=order.incremental)
+
+        for _ in range(ATTEMPTS):
+            with contextlib.suppress(_Behind):
+                return run.file.update(claim)
+            if latest := run.intact_from(order.step):
+                raise ValueError(
+                    f"Cannot save step {order.step} to {run.root}, whose latest step is "
+                    f"{latest.step}; save a later one, or pass rewind=True to delete the steps "
+                    f"from {order.step} on once this one is saved"
+                )
+        raise self._overtaken()
+
+    def _check_order(self, index: Index) -> None:
+        if index.steps and index.steps[-1].step >= self._order.step and not self._order.rewind:
+            raise _Behind
+
+    def _inspect_folder(self, index: Index) -> Stat | None:
+        """The manifest that ours is to replace, if there is one and that is allowed."""
+        location, step = self.directory / manifest.NAME, self._order.step
+        if (seen := location.find(Caching.REFRESH)) is None:
+            return None
+        if index.entry(step):
+            refuse_unsafe(self.directory, seen, overwrite=True)
+        with contextlib.suppress(CorruptCheckpointError, FileChangedError):
+            author = ManifestFile(location, seen, Caching.REFRESH).head.attempt
+            is_set_aside = any(entry.step == step for entry in index.evidence)
+            if not (names.is_attempt(author) or is_set_aside or self._order.rewind):
+                reason = "This checkpoint is not one of the run's; move it, or pass rewind=True"
+                raise self.directory.error(errno.EEXIST, reason)
+        return seen
+
+    def _publish(self, entry: Entry, encoded: Sequence[memoryview]) -> Index:
+        """The condition is a version seen while the claim stood, so no successor's can match."""
+        is_conditional = self.directory.capabilities.conditional_commit
+        for _ in range(ATTEMPTS):
+            index, _ = self._update(lambda now: now.allow_manifest(entry))
+            seen = self._seen
+            try:
+                (self.directory / manifest.NAME).write(
+                    encoded,
+                    if_absent=is_conditional and seen is None,
+                    if_version=seen.version if is_conditional and seen else None,
+                )
+            except (FileExistsError, FileChangedError):  # A late writer's, or our own, sent twice.
+                self._seen = self._inspect_folder(index)
+            else:
+                return index
+        raise self._overtaken()
+
+    def _commit(self, index: Index, entry: Entry, gone: set[str]) -> None:
+        if not index.is_committed(self.id):
+            index.claim_of(self.id)
+            index.mark_damaged(self._run.damaged)
+            index.forget(gone)
+            self._check_order(index)
+            index.commit(entry)
+            index.retire(self._order.retention.retired(index.steps))
+        index.lock_trash(self.id)
+
+    def _update(self, change: Callable[[Index], _Result]) -> tuple[Index, _Result]:
+        try:
+            return self._run.file.update(change)
+        except (RevokedError, _Behind):
+            raise self._overtaken() from None
+
+    def _sweep(self, index: Callable[[], Index]) -> None:
+        """Tidy up, without failing a save that has committed or hiding why another did not."""
+        try:
+            sweep(self._run.file, index(), self.id)
+        except Exception as error:
+            _log.warning("Unused files remain in %s, for a later save: %s", self._run.root, error)
+
+    def _overtaken(self) -> FileChangedError:
+        reason = (
+            f"Step {self._order.step} was not saved: another writer overtook it, or a collector "
+            "took it for dead; stop if a newer job has this run, or else save again"
+        )
+        return FileChangedError(errno.ESTALE, reason, str(self._run.root))
+
+
+def _shards_of(encoded: Sequence[memoryview]) -> list[Shard]:
+    _, _, *parts = encoded
+    return [shard for part in parts for shard in manifest.Part(part, digest(part)).shards]

@@ -1,0 +1,240 @@
+"""`CheckpointManager`."""
+
+import operator
+import warnings
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, Self
+
+from ...filesystem.location import locate
+from ...filesystem.uri import URI
+from ...runtime.selection import Selection
+from ...runtime.tree import build
+from .. import loading
+from ..errors import CorruptCheckpointError
+from ..formats.native import NativeSource, write_to
+from ..lane import Lane
+from ..placement import Placement
+from ..progress import Progress, metering
+from ..saving import contents_of
+from ..source import Contents, ReadOptions
+from . import names
+from .destination import Order, StepDestination
+from .preemption import Preemption
+from .restoring import read_latest
+from .retention import METRICS_KEY, Retention, checked_metrics
+from .run import Run, verify
+
+
+@dataclass(frozen=True, kw_only=True)
+class Restored:
+    """What `CheckpointManager.restore` found."""
+
+    step: int
+    state: Any = field(repr=False)
+    metrics: dict[str, float]
+    metadata: dict[str, Any]
+    uri: str
+    """The step's folder, which is an ordinary checkpoint."""
+
+
+class CheckpointManager:
+    """The numbered checkpoints of one training run. Making one neither reads nor writes.
+
+    A step stays if any `keep_` rule wants it. The latest always does, and with no rule, all do.
+
+    Args:
+        keep_last: Keep this many of the latest steps.
+        keep_every: Keep the steps that are a multiple of this.
+        keep_best: Keep this many steps with the best `best_metric`, which `best_mode` defines.
+        incremental: Store only the tensors that differ from the previous step's.
+        handle_sigterm: Until `close`, let SIGTERM do nothing but make `should_stop` true.
+    """
+
+    def __init__(
+        self,
+        root: URI,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        best_metric: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
+        incremental: bool = False,
+        handle_sigterm: bool = False,
+    ) -> None:
+        self._retention = Retention(
+            keep_last=keep_last,
+            keep_every=keep_every,
+            keep_best=keep_best,
+            best_metric=best_metric,
+            best_mode=best_mode,
+        )
+        self._incremental = incremental
+        self._run = Run(locate(root))
+        self._lane = Lane()
+        self._preemption = Preemption() if handle_sigterm else None
+
+    def __repr__(self) -> str:
+        return f"CheckpointManager({str(self._run.root)!r})"
+
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        rewind: bool = False,
+        progress: Progress = False,
+    ) -> None:
+        """Store `state` as `step`, all or nothing, and then retire the steps that no rule keeps.
+
+        Args:
+            metrics: Single numbers, for `keep_best`. The step's metadata has them as "metrics".
+            rewind: Allow a step that is not after the latest. Once it is committed, the steps
+                that were at or after it are deleted.
+        """
+        order, contents = self._prepare(step, state, metrics, metadata, rewind)
+        with self._lane.turn(), metering(progress, "Saving") as meter:
+            write_to(StepDestination(self._run, order), contents, meter=meter)
+
+    def save_async(
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        rewind: bool = False,
+    ) -> Future[None]:
+        """Like `save`, but returns as soon as it has a snapshot, and `state` may change again.
+
+        It first waits for the previous save. A failure that is not read from the future is raised
+        by `wait`, `close` or the next save.
+        """
+        order, contents = self._prepare(step, state, metrics, metadata, rewind)
+        write = partial(write_to, StepDestination(self._run, order))
+        return self._lane.submit(f"step {order.step} of {self._run.root}", contents, write)
+
+    def restore(
+        self,
+        *,
+        step: int | None = None,
+        into: Any = None,
+        strict: bool = True,
+        framework: str | None = None,
+        select: str | Iterable[str] | None = None,
+        dtype: Any = None,
+        device: Any = None,
+        progress: Progress = False,
+    ) -> Restored | None:
+        """The latest intact step, or exactly `step`. None if the run has never had one.
+
+        It warns of each damaged step that it passes over, and raises `CorruptCheckpointError` if
+        none is intact. It writes nothing. The other options are those of `load`.
+        """
+        step = None if step is None else _checked_step(step)
+        placement = Placement(framework, dtype, device)
+        selection = None if select is None else Selection(select)
+        has_begun_filling = False
+
+        def read(source: NativeSource) -> tuple[Any, Any]:
+            nonlocal has_begun_filling
+            if into is not None and not strict:
+                verify(source)  # An earlier step might not overwrite all that this one spoiled.
+            has_begun_filling = into is not None
+            with metering(progress, "Loading") as meter:
+                options = ReadOptions(thorough=selection is None, meter=meter)
+                state = loading.restore(
+                    source, options, placement, selection, into=into, strict=strict
+                )
+            return state, build(source.metadata)
+
+        self.wait()
+        try:
+            found = read_latest(self._run, step, read)
+        except CorruptCheckpointError as error:
+            if has_begun_filling and step is None:
+                error.add_consequence("The targets given as into= may be partly overwritten.")
+            raise
+        if found is None:
+            return None
+        entry, (state, metadata) = found
+        uri = (self._run.root / entry.folder).uri
+        return Restored(
+            step=entry.step, state=state, metrics=entry.metrics, metadata=metadata, uri=uri
+        )
+
+    def steps(self) -> list[int]:
+        """The committed steps, in order, less any that are known to be damaged."""
+        return [entry.step for entry in self._run.steps()]
+
+    def latest_step(self) -> int | None:
+        """The last of `steps`, or None."""
+        return max(self.steps(), default=None)
+
+    def best_step(self) -> int | None:
+        """The one of `steps` with the best `best_metric`, or None if none has it."""
+        if self._retention.best_metric is None:
+            raise ValueError("best_step needs a manager that was given keep_best and best_metric")
+        return next((entry.step for entry in self._retention.ranked(self._run.steps())), None)
+
+    def should_stop(self) -> bool:
+        """Whether SIGTERM has come, so that the loop should save and leave."""
+        return self._preemption is not None and self._preemption.is_requested
+
+    def wait(self) -> None:
+        """Wait for the background save, and raise its failure unless that has been seen."""
+        self._lane.wait()
+
+    def close(self) -> None:
+        """Wait, free the snapshot's memory, and give SIGTERM back."""
+        try:
+            self._lane.release()
+        finally:
+            if self._preemption:
+                self._preemption.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(
+        self,
+        step: int,
+        state: Any,
+        metrics: Mapping[str, Any] | None,
+        metadata: Mapping[str, Any] | None,
+        rewind: bool,
+    ) -> tuple[Order, Contents]:
+        """Refuse whatever can be refused without asking the store."""
+        order = Order(
+            step=_checked_step(step),
+            metrics=checked_metrics(metrics),
+            rewind=rewind,
+            incremental=self._incremental,
+            retention=self._retention,
+        )
+        if order.metrics and (metadata is None or isinstance(metadata, Mapping)):
+            if metadata and METRICS_KEY in metadata:
+                raise ValueError(f"metadata cannot have {METRICS_KEY!r}, where the metrics go")
+            metadata = {**(metadata or {}), METRICS_KEY: order.metrics}
+            if (name := self._retention.best_metric) and name not in order.metrics:
+                message = f"metrics has no {name!r}, so keep_best will not keep such a step"
+                warnings.warn(message, stacklevel=3)
+        return order, contents_of(self._run.root, state, metadata)
+
+
+def _checked_step(step: Any) -> int:
+    try:
+        number = operator.index(None if isinstance(step, bool) else step)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"A step is a whole number, not {step!r:.60}") from None
+    if not 0 <= number < names.MAX_STEP:
+        raise ValueError(f"A step is from 0 to below {names.MAX_STEP:.0e}, and {number} is not")
+    return number

@@ -1,0 +1,74 @@
+"""Which steps to keep. No I/O happens here."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .index import Entry
+
+METRICS_KEY = "metrics"
+"""Where a step's metadata repeats its metrics."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retention:
+    """A step stays if any rule keeps it. The latest always does, and with no rule, all do."""
+
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: int | None = None
+    best_metric: str | None = None
+    best_mode: str = "min"
+
+    def __post_init__(self) -> None:
+        for name in ("keep_last", "keep_every", "keep_best"):
+            value = getattr(self, name)
+            if value is not None and (isinstance(value, bool) or not isinstance(value, int)):
+                raise TypeError(f"{name} is a whole number or None, not {value!r}")
+            if value is not None and value < 1:
+                raise ValueError(f"{name} is at least 1, not {value}; None turns the rule off")
+        if (self.keep_best is None) != (self.best_metric is None):
+            raise ValueError("keep_best and best_metric go together: how many, and by which metric")
+        if self.best_mode not in ("min", "max"):
+            raise ValueError(f"best_mode is 'min' or 'max', not {self.best_mode!r}")
+
+    @property
+    def keeps_all(self) -> bool:
+        return not (self.keep_last or self.keep_every or self.keep_best)
+
+    def retired(self, steps: Sequence[Entry]) -> list[Entry]:
+        """Those of `steps`, which are in order, that no rule keeps."""
+        if self.keeps_all:
+            return []
+        kept = {entry.step for entry in steps[-(self.keep_last or 1) :]}
+        kept.update(entry.step for entry in self.ranked(steps)[: self.keep_best])
+        if self.keep_every:
+            kept.update(entry.step for entry in steps if entry.step % self.keep_every == 0)
+        return [entry for entry in steps if entry.step not in kept]
+
+    def ranked(self, steps: Sequence[Entry]) -> list[Entry]:
+        """The steps that have the metric, the best first, and of equals the earliest."""
+        if (name := self.best_metric) is None:
+            return []
+        scored = [entry for entry in steps if not math.isnan(entry.metrics.get(name, math.nan))]
+        return sorted(
+            scored, key=lambda entry: entry.metrics[name], reverse=self.best_mode == "max"
+        )
+
+
+def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """Plain floats, from numbers or from any framework's tensors of one value."""
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise TypeError(f"metrics is a dict of numbers, not {type(metrics).__name__}")
+    checked = {}
+    for name, value in (metrics or {}).items():
+        try:
+            if not isinstance(name, str) or isinstance(value, str | bytes):
+                raise TypeError
+            name.encode()
+            checked[name] = float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError, OverflowError):
+            message = f"metrics maps names to single numbers, but {name!r} is {value!r:.60}"
+            raise TypeError(message) from None
+    return checked
