@@ -225,12 +225,16 @@ class Pause:
 
 def serve(ops: FilesystemOps, location: Location, **options: Any) -> str:
     """Another URI for `location`, under a new scheme that reaches its store through `ops`."""
-    scheme, store = f"faulty{next(_scheme_numbers)}", location.store
+    scheme = f"faulty{next(_scheme_numbers)}"
     table = replace(
-        ops, init=lambda: store.handle, cleanup=None, translate_name=None, environment={}
+        ops,
+        init=lambda: location.store.handle,  # Looked up late, so that a forked child gets its own.
+        cleanup=None,
+        translate_name=None,
+        environment={},
     )
     register(scheme, table)
-    configure(scheme, **{"retry": store.settings.retry} | options)
+    configure(scheme, **{"retry": location.store.settings.retry} | options)
     return f"{scheme}://{location.path}"
 
 

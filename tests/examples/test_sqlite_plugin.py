@@ -1,5 +1,6 @@
 """The example plugin, installed and used as a stranger's package would be."""
 
+import dataclasses
 import os
 import re
 import subprocess
@@ -7,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tensorkeep import filesystem as fs
 
 EXAMPLE = Path(__file__).parents[2] / "examples/tensorkeep-sqlite"
 
@@ -50,3 +53,10 @@ def test_a_checkpoint_saved_by_one_process_loads_in_another(python):
         "-c", start + "state = tensorkeep.load(uri); print(state['w'].sum(), state['step'])"
     )
     assert shown.split() == ["499999500000", "7"]
+
+
+def test_the_guide_names_every_slot_and_capability():
+    guide = (EXAMPLE.parents[1] / "docs/plugins.md").read_text()
+    tables = (fs.FilesystemOps, fs.RandomAccessFileOps, fs.WritableFileOps, fs.Capabilities)
+    names = [field.name for table in tables for field in dataclasses.fields(table)]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`(.]", guide)] == []
