@@ -2,7 +2,7 @@
 
 import errno
 import io
-from typing import IO, Any, BinaryIO, Literal, TextIO, overload
+from typing import IO, Any, BinaryIO, Literal, TextIO, cast, overload
 
 from .location import Location, locate
 from .ops import Stat
@@ -10,6 +10,9 @@ from .readable import ReadableFile
 from .store import Caching
 from .uri import URI
 from .writable import WritableFile, WritableText
+
+# Only enough for short reads and lines: the cache below holds the blocks, and reads ahead.
+_READ_BUFFER_BYTES = 4096
 
 
 @overload
@@ -52,11 +55,16 @@ def open(
     if not binary:
         io.TextIOWrapper(io.BytesIO(), **text)  # Refuses bad options before a file is touched.
     location = locate(uri)
+    file: Any
     if action == "r":
-        reader = io.BufferedReader(ReadableFile(location, location.stat(), Caching.BLOCKS))
-        return reader if binary else io.TextIOWrapper(reader, **text)
-    writer = _open_for_writing(location, action)
-    return writer if binary else WritableText(writer, **text)
+        raw = ReadableFile(location, location.stat(), Caching.BLOCKS)
+        file = io.BufferedReader(raw, _READ_BUFFER_BYTES)
+    else:
+        file = _open_for_writing(location, action)
+    if not binary:
+        file = (io.TextIOWrapper if action == "r" else WritableText)(file, **text)
+        file.mode = mode
+    return cast(IO[Any], file)
 
 
 def read_bytes(uri: URI) -> bytes:

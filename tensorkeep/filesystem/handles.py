@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from .defaults import abort_quietly
-from .errors import PluginError
+from .errors import PluginError, name_uri
 from .ops import Version
 from .parallel import check_cancelled, run_parallel
 from .store import Caching
@@ -40,11 +40,28 @@ class Reader:
 
     def read(self, offset: int, out: memoryview) -> int:
         """Fill `out` from `offset`, and return the count: short only at the end of the file."""
-        return self._read("read", offset, out, len(out))
+        # A cached read costs about as much as a call, so this makes no other.
+        if self.closed or self._store.inherited:
+            self._revive()
+        size = len(out)
+        try:
+            filled = self._ops.read(self._file, offset, out) if size else 0
+        except OSError as error:
+            name_uri(error, self.location.path, self.location.uri)
+            raise
+        if isinstance(filled, int) and 0 <= filled <= size:
+            return filled
+        raise self._miscount("read", filled, size)
 
     def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
         """Like `read`, of one range into many buffers."""
-        return self._read("read_many", offset, buffers, sum(map(len, buffers)))
+        if self.closed or self._store.inherited:
+            self._revive()
+        size = sum(map(len, buffers))
+        filled = self.location.call(self._ops.read_many, self._file, offset, buffers) if size else 0
+        if isinstance(filled, int) and 0 <= filled <= size:
+            return filled
+        raise self._miscount("read_many", filled, size)
 
     def read_parallel(self, offset: int, out: memoryview) -> int:
         """Like `read`, split into requests of the size that the store likes."""
@@ -58,21 +75,17 @@ class Reader:
         short = (index * step + count for index, count in enumerate(counts) if count < step)
         return next(short, len(out))
 
-    def _read(self, slot: str, offset: int, out: object, size: int) -> int:
+    def _revive(self) -> None:
         if self.closed:
             raise ValueError(f"{self.location} is closed")
-        if self._store.inherited:
-            _inherited_files.append(self._file)
-            self._open()
-        if not size:
-            return 0
-        filled = self.location.call(getattr(self._ops, slot), self._file, offset, out)
-        if not isinstance(filled, int) or not 0 <= filled <= size:
-            raise PluginError(
-                f"The {self._store.scheme}:// plugin's {slot} must return the number of bytes "
-                f"filled, 0 to {size}, but returned {filled!r:.40} for {self.location}."
-            )
-        return filled
+        _inherited_files.append(self._file)
+        self._open()
+
+    def _miscount(self, slot: str, filled: object, size: int) -> PluginError:
+        return PluginError(
+            f"The {self._store.scheme}:// plugin's {slot} must return the number of bytes "
+            f"filled, 0 to {size}, but returned {filled!r:.40} for {self.location}."
+        )
 
     def close(self) -> None:
         if not self.closed:

@@ -2,7 +2,6 @@
 
 import errno
 import io
-import operator
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -35,8 +34,7 @@ class ReadableFile(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def seekable(self) -> bool:
-        return True
+    seekable = True.__bool__  # Asked before every seek, and this runs no Python code.
 
     def tell(self) -> int:
         return self._position
@@ -48,14 +46,16 @@ class ReadableFile(io.RawIOBase):
             offset += self._position if whence == io.SEEK_CUR else self._size
         if offset < 0:
             raise self._reader.location.error(errno.EINVAL, "Cannot seek before the start")
-        self._position = position = operator.index(offset)
-        return position
+        self._position = offset
+        return offset
 
     def readinto(self, buffer: Any, /) -> int:
         position = self._position
         if position >= self._end:
             return 0
-        filled = self._reader.read(position, memoryview(buffer).cast("B"))
+        if type(buffer) is not memoryview or buffer.nbytes != len(buffer):
+            buffer = memoryview(buffer).cast("B")
+        filled = self._reader.read(position, buffer)
         self._position = position + filled
         return filled
 

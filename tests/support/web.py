@@ -1,6 +1,5 @@
 """A web server on loopback, whose habits a test can change."""
 
-import hashlib
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -46,7 +45,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(self.fault or 404, {}, b"<html>No</html>")
         if isinstance(data, str):
             return self._reply(302, {"Location": data}, b"")
-        headers = {"ETag": f'"{hashlib.sha256(data).hexdigest()}"'} if server.etags else {}
+        headers = {"ETag": f'"{hash(data)}"'} if server.etags else {}
         asked = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
         if not (asked and server.ranges):
             return self._reply(200, headers, data)

@@ -1,4 +1,4 @@
-"""GET requests through the session of fsspec's HTTP filesystem, made to look synchronous."""
+"""GET requests for ranges, made to look synchronous, with Python's own errors."""
 
 import asyncio
 import errno
@@ -20,21 +20,52 @@ _READ_BUFFER_BYTES = 1 << 20
 _POLL_SECONDS = 0.05
 
 
-class Reply:
-    """The answer to a request for bytes `start` to `stop`, with its body still to be read."""
+class Session:
+    """Connections made with the options of an fsspec filesystem, on fsspec's event loop.
 
-    def __init__(self, client: Any, url: str, start: int, stop: int, stall_timeout: float) -> None:
-        self._loop = client.loop
+    Its own session is not used: a forked child would try to close that one, and hang.
+    """
+
+    def __init__(self, client: Any, stall_timeout: float) -> None:
+        self.loop: asyncio.AbstractEventLoop = client.loop
         stall = aiohttp.ClientTimeout(sock_connect=stall_timeout, sock_read=stall_timeout)
-        options = {"timeout": stall, "read_bufsize": _READ_BUFFER_BYTES, **client.kwargs}
+        self._options = {"timeout": stall, "read_bufsize": _READ_BUFFER_BYTES, **client.kwargs}
+        # Honour proxy variables, and follow a signed redirect letter for letter.
+        settings = {"trust_env": True, "requote_redirect_url": False, **client.client_kwargs}
+        self._session: Any = self.run(lambda: client.get_client(**settings))
+
+    def get(self, url: str, start: int, stop: int) -> "Reply":
         ours = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        options["headers"] = {**options.get("headers", {}), **ours}
+        options = self._options | {"headers": {**self._options.get("headers", {}), **ours}}
+        exact = yarl.URL(url, encoded=True)
+        return Reply(self, self.run(lambda: self._session.get(exact, **options)), start)
 
-        async def get() -> Any:
-            session = await client.set_session()
-            return await session.get(yarl.URL(url, encoded=True), **options)
+    def close(self) -> None:
+        """Waits only briefly, since the collector may call this on the loop's own thread."""
+        wait([asyncio.run_coroutine_threadsafe(self._session.close(), self.loop)], _POLL_SECONDS)
 
-        self._response = self._run(get)
+    def run(self, function: Callable[[], Awaitable[_Result]]) -> _Result:
+        async def translated() -> _Result:
+            try:
+                return await function()
+            except (aiohttp.ClientError, TimeoutError) as error:
+                raise _translate(error) from None  # Its text holds the URL, secrets and all.
+
+        future = asyncio.run_coroutine_threadsafe(translated(), self.loop)
+        try:
+            while True:
+                fs.check_cancelled()
+                if wait([future], _POLL_SECONDS).done:
+                    return future.result()
+        finally:
+            future.cancel()
+
+
+class Reply:
+    """The answer to a request for bytes from `start` on, with its body still to be read."""
+
+    def __init__(self, session: Session, response: aiohttp.ClientResponse, start: int) -> None:
+        self._session, self._response = session, response
         try:
             self._interpret(self._response, start)
         except BaseException:
@@ -71,33 +102,17 @@ class Reply:
     def next_chunk(self) -> bytes:
         """More of the body, or nothing at its end."""
         content = self._response.content
-        chunk: bytes = b"" if content.at_eof() else self._run(content.readany)
+        chunk: bytes = b"" if content.at_eof() else self._session.run(content.readany)
         return chunk
 
     def close(self) -> None:
-        self._loop.call_soon_threadsafe(self._response.release)
+        self._session.loop.call_soon_threadsafe(self._response.release)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _run(self, function: Callable[[], Awaitable[_Result]]) -> _Result:
-        async def translated() -> _Result:
-            try:
-                return await function()
-            except (aiohttp.ClientError, TimeoutError) as error:
-                raise _translate(error) from None  # Its text holds the URL, secrets and all.
-
-        future = asyncio.run_coroutine_threadsafe(translated(), self._loop)
-        try:
-            while True:
-                fs.check_cancelled()
-                if wait([future], _POLL_SECONDS).done:
-                    return future.result()
-        finally:
-            future.cancel()
 
 
 def _error_for(status: int) -> OSError:

@@ -1,7 +1,7 @@
 """Read-only http:// and https://.
 
 fsspec's own calls report every failure as a missing file, and take a whole file for the range that
-was asked for. So only its session and its options are used.
+was asked for. So only its options and its event loop are used.
 """
 
 import errno
@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from tensorkeep import filesystem as fs
 
-from .replies import Reply
+from .replies import Reply, Session
 
 _AS_TYPED = "%/:@!$&'()*+,;=[]"
 _WHOLE_FILE = 1 << 62
@@ -29,10 +29,11 @@ class Store:
     ) -> None:
         self.retry = retry
         self._scheme = scheme
-        # Honour proxy variables, and follow a signed redirect letter for letter.
-        session = {"trust_env": True, "requote_redirect_url": False}
-        options = {**options, "client_kwargs": session | options.get("client_kwargs", {})}
-        self._client = implementation(**options, skip_instance_cache=True)
+        client = implementation(**options, skip_instance_cache=True)
+        self._session = Session(client, retry.stall_timeout)
+
+    def close(self) -> None:
+        self._session.close()
 
     def translate_name(self, uri: str) -> str:
         url = urlsplit(uri)
@@ -44,7 +45,7 @@ class Store:
         host, mark, query = origin.partition("?")
         query = quote(unquote(query), _AS_TYPED + "?")
         url = f"{self._scheme}://{host}/{quote(name, _AS_TYPED)}{mark}{query}"
-        return Reply(self._client, url, start, stop, self.retry.stall_timeout)
+        return self._session.get(url, start, stop)
 
     def stat(self, path: str) -> fs.Stat:
         with self.get(path, 0, 1) as reply:  # Not HEAD, which a signed URL does not cover.
@@ -179,6 +180,7 @@ def _read_only(*args: object, **options: object) -> NoReturn:
 
 
 def _no_listing(store: Store, prefix: str, *, recursive: bool) -> NoReturn:
+    store.stat(prefix.rpartition("/")[0])  # "Not found" says more, where it is true.
     raise io.UnsupportedOperation(errno.ENOTSUP, "A web server cannot be listed; name each file")
 
 
@@ -189,6 +191,7 @@ def table(scheme: str, implementation: Any) -> fs.FilesystemOps:
         # A file without a strong ETag gets no version. Directories cannot be inferred.
         capabilities=fs.Capabilities(versioned_reads=True, real_directories=True),
         init=lambda *, retry, **options: Store(scheme, implementation, retry, options),
+        cleanup=Store.close,
         translate_name=Store.translate_name,
         stat=Store.stat,
         list=_no_listing,

@@ -3,6 +3,7 @@ import uuid
 import zipfile
 
 import fsspec
+import numpy as np
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
@@ -30,6 +31,13 @@ def test_a_tree_goes_there_and_back(fsspec_root, memory_root):
     assert fs.glob(f"{fsspec_root}/*/d*") == [f"{fsspec_root}/sub/deep"]
     fs.rmtree(fsspec_root)
     assert not fs.exists(fsspec_root)
+
+
+def test_a_checkpoint_can_be_created_but_not_overwritten(fsspec_root):
+    tensorkeep.save(fsspec_root, {"w": np.arange(5)})
+    with pytest.raises(OSError, match="atomic"):
+        tensorkeep.save(fsspec_root, {"w": np.zeros(5)})
+    assert tensorkeep.load(fsspec_root)["w"].tolist() == [0, 1, 2, 3, 4]
 
 
 def test_what_fsspec_does_not_promise_is_refused(fsspec_root):

@@ -3,12 +3,15 @@ import os
 import random
 import traceback
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 import tensorkeep
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
 from tensorkeep.filesystem.store import Caching
+from tests.support.stores import read_tree
 from tests.support.web import WebServer
 
 DATA = random.Random(0).randbytes(300_000)
@@ -53,6 +56,31 @@ def test_reading(any_server, tmp_path):
             assert file.read(10) == DATA[offset : offset + 10]
     fs.copy(url, tmp_path / "copy")
     assert (tmp_path / "copy").read_bytes() == DATA
+
+
+@pytest.mark.parametrize("query", ["", "?download=true&path=a/b"])
+def test_loading_a_safetensors_file(any_server, query):
+    tensors = {"w": np.arange(3_000_000, dtype=np.float32).reshape(3, -1), "b": np.ones(3)}
+    any_server.files[f"/model.safetensors{query}"] = safetensors.numpy.save(tensors)
+    url = f"{any_server.url}/model.safetensors{query}"
+    np.testing.assert_equal(tensorkeep.load(url), tensors)
+    with tensorkeep.open_checkpoint(url) as checkpoint:
+        assert checkpoint["w"][2, :2].tolist() == [2_000_000, 2_000_001]
+
+
+@pytest.mark.parametrize("query", ["", "?token=abc"])
+def test_loading_a_checkpoint_folder(any_server, memory_root, query):
+    state = {"step": 3, "w": np.arange(10)}
+    tensorkeep.save(memory_root, state)
+    for name, data in read_tree(memory_root).items():
+        any_server.files[f"/run/{name}{query}"] = data
+    np.testing.assert_equal(tensorkeep.load(f"{any_server.url}/run{query}"), state)
+
+
+@pytest.mark.parametrize("name", ["run", "model.safetensors"])
+def test_loading_what_is_not_there(server, name):
+    with pytest.raises(FileNotFoundError, match=name):
+        tensorkeep.load(f"{server.url}/{name}")
 
 
 def test_an_empty_file(any_server):
@@ -139,6 +167,7 @@ def test_only_a_404_means_missing(server):
 def test_writing_and_listing_are_refused(server):
     with pytest.raises(io.UnsupportedOperation, match="can only be read"):
         fs.write_bytes(f"{server.url}/new", b"")
+    server.files["/"] = b"An index"
     with pytest.raises(io.UnsupportedOperation, match="cannot be listed"):
         fs.glob(f"{server.url}/*")
 
