@@ -110,10 +110,14 @@ class Parts:
 def list_uploads(client: Client, prefix: str) -> Iterator[fs.Upload]:
     """The uploads that have parts. Sessions cannot be listed, cost nothing, and expire."""
     bucket, key = split(prefix)
-    if not may_stage(client, bucket):
+    try:
+        parts = list(_parts_under(client, Name(bucket, PARTS_PREFIX)))
+    except PermissionError:
+        # An account confined to `prefix` makes no parts. Any other denial is raised again here.
+        next(objects.pages(client, Name(bucket, key), maxResults=1))
         return
     newest: dict[tuple[str, str], int] = {}
-    for part in _parts_under(client, Name(bucket, PARTS_PREFIX)):
+    for part in parts:
         target = (part.get("metadata") or {}).get(_TARGET)
         if target and target.startswith(key):
             which = f"{bucket}/{target}", part["name"].split("/")[1]

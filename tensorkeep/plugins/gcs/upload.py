@@ -27,10 +27,18 @@ def upload(client: Client, commit: Commit, data: Rope) -> Resource:
 
     def attempt() -> Resource:
         nonlocal optimistic
-        if not optimistic:
-            return session.finish(data, 0)
-        optimistic = len(data) <= QUANTUM
-        return _upload_at_once(client, commit, data, session.resource)
+        try:
+            if not optimistic:
+                return session.finish(data, 0)
+            optimistic = len(data) <= QUANTUM
+            return _upload_at_once(client, commit, data, session.resource)
+        except UploadDamagedError:
+            if encode_crc(data.crc32c()) == session.crc:
+                raise
+            raise RuntimeError(
+                "The data changed while it was being uploaded, so it was not published; "
+                "pause whatever changes it, or write a copy"
+            ) from None
 
     try:
         return commit.run(client, attempt, lambda: session.furthest)
@@ -106,6 +114,8 @@ class Session:
             cause = "was damaged on its way" if isinstance(error, ConnectionError) else "expired"
             if offset:  # The earlier bytes are no longer at hand.
                 raise OSError(errno.EIO, f"The upload {cause}; write the file again") from None
+            if isinstance(error, UploadDamagedError):
+                raise
             raise ConnectionError(f"The upload {cause}") from None
 
     def _start(self) -> None:

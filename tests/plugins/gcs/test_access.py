@@ -195,11 +195,14 @@ def test_default_credentials_can_bill_another_project(server, configure, account
     assert {request.headers["authorization"] for request in server.requests} == {"Bearer token-0"}
 
 
-def test_found_credentials_never_travel_in_the_clear(server, configure, account, monkeypatch):
+def test_found_credentials_travel_only_under_tls(server, configure, account, tls, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", tls[1])
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(account[0]))
     configure(token=None)
     fs.write_bytes(URI, b"1")
-    assert "authorization" not in server.requests[0].headers
+    configure(endpoint=f"https://localhost:{tls[0]}")
+    fs.write_bytes(URI, b"2")
+    assert [r.headers.get("authorization") for r in server.requests] == [None, "Bearer token-0"]
 
 
 def test_an_access_token_works_until_it_expires(server, configure):

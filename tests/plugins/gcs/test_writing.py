@@ -1,4 +1,5 @@
 import contextlib
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -107,6 +108,14 @@ def test_a_broken_upload_resumes_at_its_offset(server, impatient, noise, calls, 
     assert f"bytes {MIB}-{MEDIUM - 1}/{MEDIUM}" in ranges
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux shows its send queue draining")
+def test_a_slow_upload_is_not_a_stall(server, configure, noise):
+    configure(retry=fs.RetryPolicy(stall_timeout=2, deadline=0))
+    server.inject("trickle", on="upload", after=40 << 10)
+    fs.write_bytes(URI, noise(2 * MIB))
+    assert server.get("b/x") == noise(2 * MIB)
+
+
 def test_a_308_without_a_range_means_that_nothing_was_stored(server, configure, noise):
     configure(parallel_uploads=False)
     server.inject("short", after=0, times=2)
@@ -128,6 +137,15 @@ def test_bytes_damaged_on_their_way_are_sent_again(server, configure, noise, siz
     fault = server.inject("corrupt", on="upload" if parallel else "put_chunk")
     fs.write_bytes(URI, noise(size))
     assert (fault.hits, server.get("b/x") == noise(size)) == (1, True)
+
+
+@pytest.mark.parametrize("size", [SMALL, MEDIUM])
+def test_a_buffer_that_changes_is_not_blamed_on_the_network(server, noise, size):
+    data = bytearray(noise(size))
+    server.inject("error", on="upload", then=data.reverse)
+    with pytest.raises(RuntimeError, match="changed while"):
+        locate(URI).write([memoryview(data)])
+    assert server.names("b") == []
 
 
 def test_a_stream_damaged_early_is_never_published(server, configure, noise):
@@ -173,6 +191,14 @@ def test_leftover_parts_can_be_found_and_freed(server, noise):
     with pytest.raises(OSError, match="parts were deleted"):
         writer.commit()
     assert server.names("b") == []
+
+
+def test_only_a_confined_account_is_told_that_it_has_no_leftovers(server):
+    server.inject("error", on="list", status=403)
+    assert list(locate("gs://b/run").uploads()) == []
+    server.inject("error", on="list", status=403, times=None)
+    with pytest.raises(PermissionError):
+        list(locate("gs://b/run").uploads())
 
 
 def test_open_writers_share_one_allowance(server, noise):
