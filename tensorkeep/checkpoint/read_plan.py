@@ -48,7 +48,7 @@ class Planner:
         share = max(total // limits.concurrency, _MIN_REQUEST_SIZE)
         self._request_size = min(limits.request_size, share)
         self._scratch_size = min(self._request_size, _SCRATCH_BUDGET // limits.concurrency)
-        self._is_local = limits.local
+        self._limits = limits
         self._runs: list[Run] = []
 
     def add(self, found: Iterable[Found], specs: Sequence[Spec]) -> None:
@@ -68,6 +68,10 @@ class Planner:
                 self._add_direct(piece, 0, bytes_of(array))
             elif piece.size:
                 self._runs.append(Run(piece, bytes_of(array)))
+
+    def add_runs(self, runs: Iterable[Run]) -> None:
+        """Plan runs that the caller has cut to size."""
+        self._runs += runs
 
     def add_unused(self, piece: Piece) -> None:
         """Plan to verify bytes that nobody wants."""
@@ -112,8 +116,11 @@ class Planner:
             for shard, runs in by_shard.items()
             for request in self._pack(shard, sorted(runs, key=attrgetter("piece.offset")))
         ]
-        # A disk likes its order kept. Over a network, a large request must not be the last.
-        return requests if self._is_local else sorted(requests, key=lambda request: -request.size)
+        if not self._limits.local:  # A large request must not be the last to start.
+            return sorted(requests, key=lambda request: -request.size)
+        # Give each thread a stretch of its own, which the kernel can read ahead of.
+        stretch = -(-len(requests) // self._limits.concurrency)
+        return [request for at in range(stretch) for request in requests[at::stretch]]
 
     def _pack(self, shard: Shard, runs: Iterable[Run]) -> Iterator[Request]:
         packed: list[Run] = []

@@ -16,6 +16,7 @@ from ..filesystem.handles import Reader
 from ..filesystem.location import Location
 from ..filesystem.store import Caching
 from .errors import CorruptCheckpointError
+from .impostors import why_not_whole
 from .pieces import Piece, Shard, UnreadableError, all_digests
 from .read_plan import Found as Found
 from .read_plan import Planner, Request, Run
@@ -77,10 +78,14 @@ class PieceSource(Source):
         if options.thorough and options.verify:
             for piece in self.unused_pieces(filter(self.stats.__contains__, shards)):
                 planner.add_unused(piece)
-        requests = planner.requests()
+        self.serve(planner.requests(), users, options)
+
+    def serve(self, requests: list[Request], users: Users, options: ReadOptions) -> None:
+        """Carry out requests to shards that `look_at` has found."""
         if options.meter:
             options.meter.expect(sum(request.size for request in requests))
-        run_parallel(partial(self._serve, options, users), requests, workers=limits.concurrency)
+        workers = self.location.capabilities.concurrency
+        run_parallel(partial(self._serve, options, users), requests, workers=workers)
 
     def look_at(self, shards: Iterable[Shard], users: Users, options: ReadOptions) -> None:
         """Make sure that each shard is there and has its size."""
@@ -94,8 +99,8 @@ class PieceSource(Source):
                     # An open file may outlive an overwrite, and let this load finish.
                     with self._reader(shard, options.caching):
                         return
-            size = f"it has {stat.size:,} bytes instead of {shard.size:,}" if stat else ""
-            options.report(self._damage(shard, size or "it is missing", users.of(shard)))
+            problem = why_not_whole(location, stat, shard.size)
+            options.report(self._damage(shard, problem, users.of(shard)))
 
         unseen = [shard for shard in shards if shard not in self.stats]
         run_parallel(look, unseen, workers=self.location.capabilities.concurrency)

@@ -76,6 +76,8 @@ class Source(ABC):
 
     format: str
     checksummed: bool
+    cheap_slices = True
+    """Whether reading a box costs about its size. If not, read each tensor whole and once."""
     location: Location
     tree: Node
     metadata: Node
