@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,7 +18,7 @@ from xxhash import xxh3_128_digest
 
 import tensorkeep
 
-from .race import gpt2_file, race, verdict
+from .race import gpt2_file, race, run_parts, verdict
 
 State = dict[str, np.ndarray]
 JOB_BYTES = 4 << 20
@@ -165,10 +164,7 @@ def start_up(folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (gpt2, small_tensors, start_up)}
-    for name in sys.argv[1:] or parts:
-        with tempfile.TemporaryDirectory(prefix="tensorkeep-bench-") as scratch:
-            parts[name](Path(scratch, "data"))
+    run_parts(gpt2, small_tensors, start_up)
 
 
 if __name__ == "__main__":

@@ -3,8 +3,11 @@
 import gc
 import random
 import statistics
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 Timings = dict[str, list[float]]
 
@@ -53,6 +56,20 @@ def verdict(
     print(
         f"  {'met   ' if met else 'MISSED'} {what}: {value:.2f}{unit} (target {target})", flush=True
     )
+
+
+def run_parts(*parts: Callable[[Path], object]) -> None:
+    """Run the parts named on the command line, or all, each with a scratch path of its own."""
+    by_name = {part.__name__: part for part in parts}
+    for name in sys.argv[1:] or by_name:
+        with tempfile.TemporaryDirectory(prefix="tensorkeep-bench-") as scratch:
+            by_name[name](Path(scratch, "data"))
+
+
+def resident_mib(field: str) -> float:
+    """This process's memory: `VmRSS` is now, and `VmHWM` the most that it has been."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
 
 
 def gpt2_file() -> str:
