@@ -16,7 +16,7 @@ from ..runtime.tree import Node, build, tensors_in
 from .boxes import boxes_of_range
 from .errors import CorruptCheckpointError
 from .formats import open_source
-from .placement import Placement
+from .placement import Placement, fills_of
 from .progress import Progress, metering
 from .source import Fill, ReadOptions, Source
 
@@ -110,14 +110,9 @@ def _restore_into(
             f"{source.location} does not fit into=, so nothing was changed{remedy}:{problems}"
         )
     fills, finish_fresh = placement.allocate(source, list(matching.fresh))
-    wholes = set()
-    for tensor, landing in matching.landings:
-        for block in landing.blocks:
-            is_whole = tuple(block.data.shape) == landing.shape
-            fills.append(Fill(tensor, block.data, None if is_whole else block.start))
-            if is_whole:
-                wholes.add(tensor)
-    source.check(sorted(wholes))
+    in_place = [fill for pair in matching.landings for fill in fills_of(*pair)]
+    source.check(sorted({fill.tensor for fill in in_place if fill.start is None}))
+    fills += in_place
     try:
         source.read(fills, options)
         matching.fresh.update(zip(list(matching.fresh), finish_fresh(), strict=True))

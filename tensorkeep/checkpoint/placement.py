@@ -11,6 +11,13 @@ from ..runtime.table import Landing, RuntimeOps, Spec
 from .source import Fill, Source
 
 
+def fills_of(tensor: int, landing: Landing) -> list[Fill]:
+    return [
+        Fill(tensor, block.data, None if tuple(block.data.shape) == landing.shape else block.start)
+        for block in landing.blocks
+    ]
+
+
 class Placement:
     """The `framework=`, `dtype=` and `device=` of a load."""
 
@@ -46,7 +53,7 @@ class Placement:
             if runtime.land_on and (
                 landing := runtime.land_on(device, Spec(self.dtype_of(spec), spec.shape, spec.kind))
             ):
-                fills += [Fill(tensor, block.data, block.start) for block in landing.blocks]
+                fills += fills_of(tensor, landing)
                 made.append(landing)
             else:
                 array = np.empty(spec.shape, dtype)

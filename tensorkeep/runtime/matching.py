@@ -10,6 +10,7 @@ from .codecs import Codec, codec_of
 from .containers import entries, holds_tensors, is_stateful, unpack
 from .dtypes import RAGGED, dtype_named, is_floating, name_of_dtype
 from .names import printable
+from .ranks import PerRank, own_node
 from .registry import runtime_of, runtimes_in_use
 from .selection import Selection
 from .table import Block, Container, Landing, RuntimeOps, Spec
@@ -40,6 +41,7 @@ class Matching:
         self.mismatched: list[str] = []
         self._missing: list[tuple[str, object]] = []
         self._unused: list[str] = []
+        self._unfit: list[str] = []
         self._specs, self._selection, self._device = specs, selection, device
         self._filled_by: dict[Hashable, Stored] = {}
         self._in_place: set[int] = set()
@@ -64,6 +66,7 @@ class Matching:
             missing = [name for name, target in self._missing if not self._is_filled(target)]
             lines += [f"{name!r} is missing from the checkpoint" for name in missing]
             lines += [f"{name!r} is stored but has no target" for name in self._unused]
+            lines += self._unfit
         if len(lines) > _SHOWN_PROBLEMS:
             lines[_SHOWN_PROBLEMS:] = [f"and {len(lines) - _SHOWN_PROBLEMS} more"]
         return "".join(f"\n  {line}" for line in lines)
@@ -72,14 +75,23 @@ class Matching:
         """`owned` marks the inside of a `state_dict`, whose owner decides what it may hold."""
         if node is SKIPPED:
             return lambda: target
+        if type(target) is PerRank:
+            return self._per_rank(node, target, name, owned)
         if _is_codec(node) and (codec := codec_of(target)) and codec.name == node[1]:
             return self._coded(node, codec, target, name, owned)
         if runtime := runtime_of(target):
             return self._tensor(node, runtime, target, name)
-        if is_stateful(target):
-            return self._stateful(node, target, name)
         if isinstance(target, _PLACEHOLDERS):
             return self._replace(node)
+        if type(target) not in (dict, list, tuple):
+            try:
+                state = self._state_of(target, node)
+            except ValueError as error:
+                return self._mismatch(name, f"does not fit its {type(target).__name__}: {error}")
+            if state:
+                return self._container(node, state, name, True)
+            if is_stateful(target):
+                return self._stateful(node, target, name)
         container, inside = unpack(target), children(node)
         if container and inside and (node[0] in MAPPINGS) == (container.keys is not None):
             if name and _is_one_value(node, target, owned):
@@ -99,6 +111,20 @@ class Matching:
             return lambda: value
         return partial(build, node, self.fresh)
 
+    def _per_rank(self, node: Node, target: PerRank[Any], name: str, owned: bool) -> Finisher:
+        try:
+            own = own_node(node)
+        except ValueError as error:
+            self._unfit.append(f"{name!r} {error}")
+            return lambda: target
+        finish = self._match(own, target.value, name, owned)
+
+        def restore() -> PerRank[Any]:
+            target.value = finish()
+            return target
+
+        return restore
+
     def _coded(self, node: Node, codec: Codec, target: Any, name: str, owned: bool) -> Finisher:
         if holds_tensors(target):
             payload = self._match(node[2], codec.encode(target), name, owned)
@@ -114,19 +140,16 @@ class Matching:
 
         return finish
 
+    def _state_of(self, target: Any, node: Node) -> Container | None:
+        hooks = [runtime.state_of for runtime in runtimes_in_use() if runtime.state_of]
+        outline = self._outline(node) if hooks else None
+        return next(filter(None, (hook(target, outline) for hook in hooks)), None)
+
     def _stateful(self, node: Node, target: Any, name: str) -> Finisher:
-        outline = self._outline(node)
-        for runtime in runtimes_in_use():
-            try:
-                container = runtime.state_of and runtime.state_of(target, outline)
-            except ValueError as error:
-                return self._mismatch(name, f"does not fit its {type(target).__name__}: {error}")
-            if container:
-                return self._container(node, container, name, True)
         own = target.state_dict()
         if not isinstance(own, dict) or _is_codec(node):
             state = self._match(node, own, name, True)
-        elif not isinstance(outline, dict):
+        elif type(node) is not list or node[0] not in MAPPINGS:
             return self._mismatch(name, f"is stored as {_describe(node)}, unlike its target")
         elif own and (container := unpack(own)):
             state = self._container(node, container, name, True)

@@ -8,7 +8,7 @@ from functools import cache, partial
 from .table import RuntimeOps
 
 ENTRY_POINT_GROUP = "tensorkeep.runtimes"
-_BUILT_IN = ("numpy", "torch", "jax")
+_BUILT_IN = ("numpy", "torch", "jax", "tensorflow", "keras")
 
 _loaded: dict[str, RuntimeOps] = {}
 _by_type: dict[type, RuntimeOps] = {}

@@ -135,7 +135,7 @@ class RuntimeOps:
     unpack: Callable[[Any], Container | None] | None = None
     """(value) -> its parts, if it is one of the library's own containers."""
     state_of: Callable[[Any, Any], Container | None] | None = None
-    """(target, stored) -> what to fill of an object with a `state_dict`, if that dict will not do.
+    """(target, stored) -> what `into=` fills of an object, if that depends on what is stored.
     `stored` is the saved state, with a `Spec` for each tensor and `...` for what is not selected.
     It changes nothing, and raises `ValueError` if the two cannot fit."""
     job: Callable[[], Job | None] | None = None

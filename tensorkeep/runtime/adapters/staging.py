@@ -15,8 +15,14 @@ _ALIGNMENT = 64
 
 def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
     """Memory that XLA and TensorFlow can adopt. They copy anything less well aligned."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
     memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
+def is_aligned(array: Array) -> bool:
+    return array.flags.c_contiguous and not array.ctypes.data % _ALIGNMENT
 
 
 class Relay:

@@ -1,0 +1,88 @@
+"""Keras variables, layers and optimizers. The values are those of whichever backend it runs on."""
+
+from typing import Any
+
+import keras
+import numpy as np
+from msgspec.structs import replace
+
+from ..dtypes import Array
+from ..registry import runtime_named
+from ..table import Container, HostTensor, Landing, RuntimeOps, Spec
+
+_HAS_BACKENDS = hasattr(keras, "Variable")  # Before Keras 3, everything is TensorFlow's own.
+
+
+def is_tensor(kind: type) -> bool:
+    return _HAS_BACKENDS and issubclass(kind, keras.Variable)
+
+
+def to_host(variable: Any) -> HostTensor:
+    tensor = _backend().to_host(variable.value)
+    kind = "keras" if variable.trainable else "keras:frozen"
+    return replace(tensor, spec=replace(tensor.spec, kind=kind), identity=None)
+
+
+def from_host(array: Array, kind: str, device: Any) -> Any:
+    tensor: Any = _backend().from_host(array, kind, device)
+    if isinstance(tensor, np.ndarray) and keras.backend.backend() != "numpy":
+        return tensor
+    try:
+        dtype = keras.backend.standardize_dtype(tensor.dtype)
+    except ValueError:
+        return tensor
+    is_trainable = kind != "keras:frozen" and keras.backend.is_float_dtype(dtype)
+    return keras.Variable(tensor, dtype=dtype, trainable=is_trainable)
+
+
+def land_in(target: Any, stored: Spec, device: Any) -> Landing:
+    value, land = target.value, _backend().land_in
+    assert land
+    landing = land(value, stored, device)
+
+    def finish() -> Any:
+        if (loaded := landing.finish()) is not value:
+            target.assign(loaded)
+        return target
+
+    return replace(landing, finish=finish, identity=id(target))
+
+
+def unpack(value: Any) -> Container | None:
+    """Variables go by position, since a layer's name depends on how many were made before it."""
+    if not _HAS_BACKENDS:
+        return None
+    if isinstance(value, keras.Layer):
+        variables = value.variables
+        keys = [f"{number}.{variable.name}" for number, variable in enumerate(variables)]
+    elif isinstance(value, keras.Optimizer | keras.Metric):
+        variables = value.variables
+        keys = [str(number) for number in range(len(variables))]
+    elif isinstance(value, keras.random.SeedGenerator):
+        variables, keys = [value.state], ["state"]
+    else:
+        return None
+    return Container(keys, variables, lambda keys, values: value)
+
+
+def state_of(target: Any, stored: Any) -> None:
+    """Only the user can say what to build a model or an optimizer for."""
+    container = None if getattr(target, "built", True) else unpack(target)
+    if container and isinstance(stored, dict) and len(stored) > len(container.values):
+        is_optimizer = isinstance(target, keras.Optimizer)
+        argument = "model.trainable_variables" if is_optimizer else "input_shape"
+        raise ValueError(f"that has yet to make its variables; call its build({argument}) first")
+
+
+def _backend() -> RuntimeOps:
+    return runtime_named(keras.backend.backend())
+
+
+OPS = RuntimeOps(
+    is_tensor=is_tensor,
+    to_host=to_host,
+    from_host=from_host,
+    land_in=land_in,
+    unpack=unpack,
+    state_of=state_of,
+)
