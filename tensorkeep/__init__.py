@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .filesystem.config import configure
     from .filesystem.counters import metrics
     from .runtime import register_codec
+    from .runtime.ranks import PerRank
 
 __all__ = [
     "CacheConfig",
@@ -24,6 +25,7 @@ __all__ = [
     "CorruptCheckpointError",
     "FileChangedError",
     "LazyTensor",
+    "PerRank",
     "PluginError",
     "Restored",
     "RetryPolicy",
@@ -47,6 +49,7 @@ _HOMES = {
     "LazyTensor": "checkpoint.lazy",
     "load": "checkpoint.loading",
     "open_checkpoint": "checkpoint.lazy",
+    "PerRank": "runtime.ranks",
     "register_codec": "runtime",
     "save": "checkpoint.saving",
     "FileChangedError": "filesystem",

@@ -2,13 +2,14 @@
 
 from .codecs import Codec, register_codec
 from .registry import register
-from .table import Block, Container, HostTensor, Landing, RuntimeOps, Spec
+from .table import Block, Container, HostTensor, Job, Landing, RuntimeOps, Spec
 
 __all__ = [
     "Block",
     "Codec",
     "Container",
     "HostTensor",
+    "Job",
     "Landing",
     "RuntimeOps",
     "Spec",

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..dtypes import Array, dtype_named, name_of_dtype
 from ..table import Container, HostTensor, Landing, RuntimeOps, Spec
+from .jax_distributed import blocks_of, job
 from .jax_memory import Shards, landing_on, memory_of, put
 
 _WEAK = "jax:weak"
@@ -29,7 +30,7 @@ def to_host(array: Any) -> HostTensor:
         array = jax.random.key_data(array)
     spec = Spec(name_of_dtype(array.dtype), array.shape, kind)
     if not array.is_fully_addressable:
-        raise ValueError("the array is spread over several processes")
+        return HostTensor(spec, None, blocks=blocks_of(array))
     return HostTensor(spec, memory_of(array) if array.is_fully_replicated else Shards(array))
 
 
@@ -153,4 +154,5 @@ OPS = RuntimeOps(
     land_in=land_in,
     land_on=land_on,
     unpack=unpack,
+    job=job,
 )

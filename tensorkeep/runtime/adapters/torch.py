@@ -8,8 +8,9 @@ from weakref import WeakValueDictionary
 import torch
 
 from ..codecs import Codec
-from ..dtypes import Array, name_of
+from ..dtypes import Array, dtype_named, name_of
 from ..table import Block, HostTensor, Landing, RuntimeOps, Spec
+from .torch_distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of
 from .torch_memory import DTYPES, NAMES, identity_of, memory_of, tensor_of
 from .torch_state import state_of
 
@@ -25,6 +26,10 @@ def is_tensor(kind: type) -> bool:
 
 
 def to_host(tensor: Any) -> HostTensor:
+    if type(tensor) not in _PLAIN and is_dtensor(tensor):
+        _require_dense(local := local_of(tensor))
+        spec = Spec(NAMES[tensor.dtype], tuple(tensor.shape), kind_of(tensor))
+        return HostTensor(spec, None, identity_of_shard(tensor, local), blocks_of(tensor, local))
     _require_dense(tensor)
     if tensor.is_meta:
         raise ValueError("a tensor on the meta device has no values; materialise it first")
@@ -40,6 +45,10 @@ def from_host(array: Array, kind: str, device: Any) -> Any:
 
 
 def land_in(target: Any, stored: Spec, device: Any) -> Landing:
+    if type(target) not in _PLAIN and is_dtensor(target):
+        host, finish = to_host(target), partial(_mark_changed, target)
+        dtype = dtype_named(host.spec.dtype)
+        return Landing(host.spec.shape, dtype, host.blocks, finish, host.identity)
     _require_dense(target)
     if any(step == 0 and n > 1 for n, step in zip(target.shape, target.stride(), strict=True)):
         raise ValueError("it is expanded, so that its elements share memory; clone it first")
@@ -156,6 +165,7 @@ OPS = RuntimeOps(
     land_in=land_in,
     land_on=land_on,
     state_of=state_of,
+    job=job,
     codecs=(
         Codec(torch.Size, "torch.Size", list, torch.Size),
         Codec(torch.dtype, "torch.dtype", lambda d: str(d).removeprefix("torch."), _dtype_named),

@@ -1,0 +1,55 @@
+"""Arrays that span processes as boxes, and jax.distributed's key-value store."""
+
+from functools import lru_cache
+from typing import Any
+
+from jax._src import distributed
+
+from ..table import Block, Job
+from .jax_memory import memory_of
+
+
+def blocks_of(array: Any) -> list[Block]:
+    """The boxes on this process's devices, each once."""
+    shards = {
+        tuple(part.start or 0 for part in shard.index): shard for shard in array.addressable_shards
+    }
+    return [Block(start, memory_of(shard.data)) for start, shard in shards.items()]
+
+
+def job() -> Job | None:
+    state = distributed.global_state
+    return state.client and _job(state.client, state.process_id, state.num_processes)
+
+
+@lru_cache(maxsize=1)
+def _job(client: Any, rank: int, size: int) -> Job:
+    return Job(rank, size, _Store(client))
+
+
+class _Store:
+    def __init__(self, client: Any) -> None:
+        self._client = client
+
+    def get(self, key: str) -> bytes | None:
+        value: bytes | None = self._call(self._client.key_value_try_get_bytes, key)
+        return value
+
+    def set(self, key: str, value: bytes) -> None:
+        self._call(self._client.key_value_set_bytes, key, value, allow_overwrite=True)
+
+    def delete(self, key: str) -> None:
+        self._call(self._client.key_value_delete, key)
+
+    @staticmethod
+    def _call(method: Any, *arguments: object, **options: object) -> Any:
+        try:
+            return method(*arguments, **options)
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            if reason.startswith("NOT_FOUND"):
+                return None
+            raise ConnectionError(
+                "jax.distributed's coordinator is out of reach, so rank 0, which hosts it, has "
+                f"probably died ({reason})"
+            ) from error

@@ -1,0 +1,126 @@
+"""DTensors as boxes, and torch.distributed's key-value store."""
+
+import os
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate, product
+from typing import Any
+
+import torch
+
+from ..table import Block, Job
+from .torch_memory import memory_of
+
+_NEVER_STORED = b"\xff"
+
+
+def is_dtensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and else it is not one.
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_of(tensor: Any) -> Any:
+    """This rank's shard, sharing the DTensor's memory."""
+    with torch.no_grad():
+        local = tensor.to_local()
+    if local.is_meta:
+        raise ValueError("it is a DTensor on the meta device; call to_empty() on its module first")
+    return local.wait() if hasattr(local, "wait") else local
+
+
+def blocks_of(tensor: Any, local: Any) -> list[Block]:
+    """The boxes that this rank holds: none, one, or several if its shard is strided."""
+    if (coordinate := tensor.device_mesh.get_coordinate()) is None:
+        return []
+    runs = [[range(size)] for size in tensor.shape]
+    for placement, count, place in zip(
+        tensor.placements, tensor.device_mesh.shape, coordinate, strict=True
+    ):
+        if placement.is_partial() and count > 1:
+            raise ValueError(
+                f"it is a DTensor placed as {placement}, so no rank has its values; "
+                "redistribute it to Replicate or Shard first"
+            )
+        if hasattr(placement, "dim"):
+            groups = _chunks(runs[placement.dim], getattr(placement, "split_factor", 1))
+            runs[placement.dim] = [run for group in groups for run in _chunks(group, count)[place]]
+    if (shape := tuple(sum(map(len, axis)) for axis in runs)) != tuple(local.shape):
+        raise ValueError(
+            f"this rank's shard has shape {tuple(local.shape)}, where its placements call for "
+            f"{shape}; give DTensor.from_local the global shape= and stride="
+        )
+    if all(len(axis) == 1 for axis in runs):
+        return [Block(tuple(axis[0].start for axis in runs), memory_of(local))]
+    return [
+        Block(tuple(at for at, _ in box), memory_of(local.detach()[tuple(s for _, s in box)]))
+        for box in product(*map(_places, runs))
+    ]
+
+
+def identity_of_shard(tensor: Any, local: Any) -> Hashable:
+    """Equal for tied DTensors on every rank, even on one whose shard is empty."""
+    view = (local.storage_offset(), local.shape, local.stride(), local.dtype)
+    return local.untyped_storage()._cdata, view, tensor.shape, tensor.placements
+
+
+def _chunks(runs: Sequence[range], count: int) -> list[list[range]]:
+    """What `torch.chunk` makes of these indices, with empty chunks to make up the count."""
+    size = -(-sum(map(len, runs)) // count)
+    chunks: list[list[range]] = [[] for _ in range(count)]
+    done = 0
+    for run in runs:
+        while run:
+            room = size - done % size
+            chunks[done // size].append(run[:room])
+            done, run = done + len(run[:room]), run[room:]
+    return chunks
+
+
+def _places(runs: Sequence[range]) -> Iterator[tuple[int, slice]]:
+    """For each run, where it starts in the whole tensor, and where it lies in the shard."""
+    for run, end in zip(runs, accumulate(map(len, runs)), strict=True):
+        yield run.start, slice(end - len(run), end)
+
+
+def job() -> Job | None:
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return None
+    store = distributed.distributed_c10d._get_default_store()
+    return _job(store, distributed.get_rank(), distributed.get_world_size())
+
+
+@lru_cache(maxsize=1)
+def _job(store: Any, rank: int, size: int) -> Job:
+    return Job(rank, size, _Store(store))
+
+
+class _Store:
+    def __init__(self, store: Any) -> None:
+        # torchrun's store outlives its workers, and still has the keys of those that died.
+        self._prefix = f"restart-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
+        # A connection of our own, since the training may block on its one.
+        self._store = self._call(store.clone) if hasattr(store, "clone") else store
+
+    def get(self, key: str) -> bytes | None:
+        # Unlike `get`, this does not wait. For a missing key it returns what was expected.
+        value = self._call(self._store.compare_set, self._prefix + key, *[_NEVER_STORED] * 2)
+        return None if value == _NEVER_STORED else value
+
+    def set(self, key: str, value: bytes) -> None:
+        self._call(self._store.set, self._prefix + key, value)
+
+    def delete(self, key: str) -> None:
+        self._call(self._store.delete_key, self._prefix + key)
+
+    @staticmethod
+    def _call(method: Any, *arguments: object) -> Any:
+        try:
+            return method(*arguments)
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise ConnectionError(
+                "torch.distributed's store is out of reach, so rank 0 or the launcher that hosts "
+                f"it has probably died ({reason})"
+            ) from error
