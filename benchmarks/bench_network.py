@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import multiprocessing
 import os
-import re
 import subprocess
 import sys
 import time
@@ -16,7 +15,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,7 +28,7 @@ from .meddler import meddling
 from .minio import minio_server, new_bucket
 from .network_peers import Contender, Tensors
 from .proxy import shaped
-from .race import gpt2_file, race, verdict
+from .race import gpt2_file, race, resident_mib, verdict
 
 PARTS = ("tuned", "torch", "memory", "faults")
 
@@ -127,9 +125,6 @@ def require_equal(loaded: Any, tensors: Tensors) -> None:
 def footprint(root: str, options: dict[str, Any]) -> tuple[float, float, int]:
     """In a new process: MiB beyond the tensors to load and to save them, and files written."""
 
-    def resident(field: str) -> float:
-        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
     def watch(event: str, args: tuple[Any, ...]) -> None:
         if event == "open" and isinstance(args[0], str) and args[2] & (os.O_WRONLY | os.O_RDWR):
             written.append(args[0])
@@ -138,13 +133,13 @@ def footprint(root: str, options: dict[str, Any]) -> tuple[float, float, int]:
     tensorkeep.configure(root, **options)
     fs.exists(f"{root}/memory")
     sys.dont_write_bytecode = True
-    start = resident("VmRSS")
+    start = resident_mib("VmRSS")
     sys.addaudithook(watch)
     tensors = tensorkeep.load(f"{root}/memory/first")
     start += sum(array.nbytes for array in tensors.values()) / 2**20
-    loading = resident("VmHWM") - start
+    loading = resident_mib("VmHWM") - start
     tensorkeep.save(f"{root}/memory/second", tensors)
-    return loading, resident("VmHWM") - start, len(written)
+    return loading, resident_mib("VmHWM") - start, len(written)
 
 
 def measure_memory(title: str, root: str, options: dict[str, Any], tensors: Tensors) -> None:

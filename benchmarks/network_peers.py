@@ -6,13 +6,15 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from safetensors import numpy as safetensors
 
 Tensors = dict[str, np.ndarray]
-CONNECTIONS, PART = 32, 8 << 20
+CONNECTIONS, PART = 48, 8 << 20  # As many connections as we use at the most.
+_COMPOSE_SOURCES = 32
 
 
 @dataclass(frozen=True)
@@ -25,28 +27,24 @@ class Contender:
 
 
 def tuned_on_s3(endpoint: str, bucket: str) -> list[Contender]:
-    return [*_boto3(endpoint, bucket), _obstore(endpoint, bucket)]
+    return [*_boto3(endpoint, bucket), *_obstore(endpoint, bucket)]
 
 
 def tuned_on_gcs(endpoint: str, bucket: str) -> list[Contender]:
     """Only gcsfs: obstore reaches GCS through the XML API, which the fake does not serve."""
     gcs = _gcsfs(endpoint)
 
-    def save(key: str, tensors: Tensors) -> None:
-        data = memoryview(safetensors.save(tensors))
-        step = -(-len(data) // CONNECTIONS)  # One compose takes 32 sources.
+    def send(key: str, data: memoryview) -> None:
+        step = -(-len(data) // _COMPOSE_SOURCES)
         parts = {f"{bucket}/{key}.{at}": data[at : at + step] for at in range(0, len(data), step)}
         gcs.pipe(parts, batch_size=CONNECTIONS)
         gcs.merge(f"{bucket}/{key}", list(parts))
         gcs.rm(list(parts))
 
-    def load(key: str) -> Tensors:
-        path = f"{bucket}/{key}"
-        starts, ends = _ranges(gcs.size(path))
-        parts = gcs.cat_ranges([path] * len(starts), starts, ends, batch_size=CONNECTIONS)
-        return safetensors.load(b"".join(parts))
+    def fetch(key: str, start: int, end: int) -> Any:
+        return gcs.cat_file(f"{bucket}/{key}", start, end)
 
-    return [Contender("safetensors + gcsfs, concurrent", save, load)]
+    return _in_ranges("gcsfs", send, lambda key: gcs.size(f"{bucket}/{key}"), fetch)
 
 
 def torch_on_s3(endpoint: str, bucket: str) -> Contender:
@@ -94,7 +92,7 @@ def _boto3(endpoint: str, bucket: str) -> list[Contender]:
     ]
 
 
-def _obstore(endpoint: str, bucket: str) -> Contender:
+def _obstore(endpoint: str, bucket: str) -> list[Contender]:
     from obstore.store import S3Store
 
     store = S3Store(
@@ -108,17 +106,48 @@ def _obstore(endpoint: str, bucket: str) -> Contender:
         client_options={"allow_http": True},
     )
 
+    return _in_ranges(
+        "obstore",
+        lambda key, data: store.put(key, data, chunk_size=PART, max_concurrency=CONNECTIONS),
+        lambda key: store.head(key)["size"],
+        lambda key, start, end: store.get_range(key, start=start, end=end),
+    )
+
+
+def _in_ranges(
+    client: str,
+    send: Callable[[str, memoryview], object],
+    size_of: Callable[[str], int],
+    fetch: Callable[[str, int, int], Any],
+) -> list[Contender]:
+    """A temporary file spares safetensors some copies, so both ways get their turn."""
+
+    def each_range(key: str, use: Callable[[Any, int], Any]) -> list[Any]:
+        size = size_of(key)
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            starts = range(0, size, PART)
+            return list(pool.map(lambda at: use(fetch(key, at, min(at + PART, size)), at), starts))
+
     def save(key: str, tensors: Tensors) -> None:
-        store.put(key, safetensors.save(tensors), chunk_size=PART, max_concurrency=CONNECTIONS)
+        send(key, memoryview(safetensors.save(tensors)))
 
     def load(key: str) -> Tensors:
-        def fetch(start: int, end: int) -> Any:
-            return store.get_range(key, start=start, end=end)
+        return safetensors.load(b"".join(each_range(key, lambda data, at: data)))
 
-        with ThreadPoolExecutor(CONNECTIONS) as pool:
-            return safetensors.load(b"".join(pool.map(fetch, *_ranges(store.head(key)["size"]))))
+    def save_through_file(key: str, tensors: Tensors) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            safetensors.save_file(tensors, f"{scratch}/model")
+            send(key, memoryview(np.memmap(f"{scratch}/model", mode="r")))
 
-    return Contender("safetensors + obstore", save, load)
+    def load_through_file(key: str) -> Tensors:
+        with tempfile.NamedTemporaryFile() as file:
+            each_range(key, partial(os.pwrite, file.fileno()))
+            return safetensors.load_file(file.name)
+
+    return [
+        Contender(f"safetensors + {client}, in memory", save, load),
+        Contender(f"safetensors + {client}, temporary file", save_through_file, load_through_file),
+    ]
 
 
 def _gcsfs(endpoint: str) -> Any:
@@ -139,8 +168,3 @@ def _torch(client: str, filesystem: Any, bucket: str) -> Contender:
             return torch.load(file, weights_only=True)
 
     return Contender(f"torch + {client}", save, load)
-
-
-def _ranges(size: int) -> tuple[list[int], list[int]]:
-    starts = list(range(0, size, PART))
-    return starts, [*starts[1:], size]
