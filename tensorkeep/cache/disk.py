@@ -21,6 +21,7 @@ from .folder import Folder, folder_at, is_ours, root_in
 from .source import POLL_SECONDS, Source, Tally, check_filled
 
 _LARGEST_BLOCK = 1 << 20  # Bounds what an unaligned read must fetch and hold beyond its range.
+_SMALLEST_CAP = 16 << 10  # Files take up whole pages, so a smaller one could not be kept to.
 _CHECKSUM_BYTES = 16
 _PATIENCE_SECONDS = 120.0  # A process that takes longer over a block may have been stopped.
 _REST_SECONDS = 60.0
@@ -41,7 +42,8 @@ class DiskTier:
         check_cancelled: Callable[[], object] = lambda: None,
     ) -> None:
         self.root, self._identity = root_in(disk_dir), identity
-        self.block_size, self.max_bytes = min(block_size, _LARGEST_BLOCK), max_bytes
+        self.block_size = min(block_size, _LARGEST_BLOCK, max_bytes // 4 or 1)
+        self.max_bytes = max_bytes
         self.tally, self.check_cancelled = tally, check_cancelled
         self._resting_until = 0.0
         self._failures = itertools.count()
@@ -55,7 +57,7 @@ class DiskTier:
 
     def folder(self) -> Folder | None:
         """None while the disk cannot be used."""
-        if 0 < 2 * self.block_size <= self.max_bytes and time.monotonic() >= self._resting_until:
+        if self.max_bytes >= _SMALLEST_CAP and time.monotonic() >= self._resting_until:
             try:
                 return folder_at(self.root)
             except OSError as error:

@@ -119,6 +119,12 @@ def test_the_cap_holds_and_the_most_recent_blocks_stay(read_afresh, files, tmp_p
     assert not list(tmp_path.glob("*/*/*-0"))
 
 
+@pytest.mark.parametrize(("cap", "used"), [(100, False), (2 * BLOCK, True)])
+def test_a_tiny_cap_holds_too(read_afresh, tmp_path, cap, used):
+    read_afresh(disk_max_bytes=cap)
+    assert used <= folder.usage(tmp_path).bytes <= cap
+
+
 def test_only_its_owner_can_enter(read_afresh, tmp_path):
     os.makedirs(folder.root_in(tmp_path), mode=0o777)
     read_afresh()

@@ -165,6 +165,16 @@ def test_without_versions_nothing_outlives_an_open(remote, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_with_ram_off_lines_cost_few_requests_and_random_reads_no_more_than_they_ask(remote):
+    store = remote(max_bytes=0, block_size="1MiB")
+    assert store.read() == store.read() == DATA[:100]
+    assert store.count() == 200
+    with fs.open(store.uri, "rb") as file:
+        assert b"".join(file) == DATA
+    assert store.calls("read") < 10
+    assert store.count() < 1.1 * len(DATA)
+
+
 def test_local_stores_get_no_cache(local_root, tmp_path):
     tensorkeep.configure(f"file://{local_root}", cache={"disk_dir": tmp_path / "cache"})
     fs.write_bytes(f"{local_root}/file", DATA)

@@ -11,6 +11,7 @@ from typing import Any
 from ...cache import CacheConfig
 from ...cache.expiring import ExpiringMap
 from ...cache.file import CachedFile
+from ...cache.lookahead import Lookahead
 from ...cache.ram import RamTier
 from ...cache.source import Source, Tally
 from ...cache.tiers import Tiers
@@ -67,8 +68,10 @@ def cached(
         new_random_access_file=layer.open_blocks,
         random_access_file=replace(any_source, read=CachedFile.read),
     )
+    if not layer.tiers.ram.enabled:
+        blocks = replace(bulk, new_random_access_file=layer.open_without_ram)
     return {
-        Caching.BLOCKS: blocks if layer.tiers.ram.enabled else bulk,
+        Caching.BLOCKS: blocks,
         Caching.BULK: bulk,
         Caching.REFRESH: replace(base, stat=layer.ask, new_random_access_file=layer.open_afresh),
     }
@@ -125,6 +128,9 @@ class _Layer:
         # With no version to vouch for them, blocks go under a name that no other open can use.
         name = object() if version is None else path
         return self.tiers.through_both(self._open(store, path, version), name, version, size)
+
+    def open_without_ram(self, store: Any, path: str, *, version: Version | None) -> Source:
+        return Lookahead(self.open_bulk(store, path, version=version), self.tiers.ram.block_size)
 
     def open_bulk(self, store: Any, path: str, *, version: Version | None) -> Source:
         if self.tiers.disk is None:
