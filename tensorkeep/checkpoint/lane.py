@@ -131,8 +131,7 @@ class _FailingAtExit:
 
 
 def _finish_at_exit() -> None:
-    while _unreported:
-        save = _unreported.pop()
+    for save in list(_unreported):
         if (error := save.exception()) and sys.stderr:
             print(f"tensorkeep: {save.what} was not saved:", file=sys.stderr)
             traceback.print_exception(error)

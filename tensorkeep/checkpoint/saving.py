@@ -7,7 +7,7 @@ from ..filesystem.location import Location, locate
 from ..filesystem.uri import URI
 from ..runtime.flatten import flatten, flatten_metadata
 from ..runtime.selection import Selection
-from . import limits
+from . import lane, limits
 from .formats import WRITERS, format_for, native
 from .progress import Meter, Progress, metering
 from .sharding.joining import subject_of, team_for, withdraw
@@ -45,6 +45,7 @@ def save(
     """
     ready = prepare(uri, state, metadata, format, collective=collective, from_rank0=from_rank0)
     with ready.team, metering(progress, "Saving") as meter:
+        lane.PLAIN.wait(str(ready.location))  # Or an earlier background save could land last.
         ready.write(overwrite=overwrite, meter=meter)
 
 

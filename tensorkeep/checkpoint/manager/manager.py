@@ -27,6 +27,8 @@ from .restoring import read_latest
 from .retention import METRICS_KEY, Retention, checked_metrics
 from .run import Run, verify
 
+_SPOILED = "A damaged step may have left the targets given as into= partly overwritten."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Restored:
@@ -139,13 +141,13 @@ class CheckpointManager:
         step = None if step is None else _checked_step(step)
         placement = Placement(framework, dtype, device)
         selection = None if select is None else Selection(select)
-        has_begun_filling = False
+        fillings = 0
 
         def read(source: NativeSource) -> tuple[Any, Any]:
-            nonlocal has_begun_filling
+            nonlocal fillings
             if into is not None and not strict:
                 verify(source)  # An earlier step might not overwrite all that this one spoiled.
-            has_begun_filling = into is not None
+            fillings += into is not None
             with metering(progress, "Loading") as meter:
                 options = ReadOptions(thorough=selection is None, meter=meter)
                 state = loading.restore(
@@ -156,13 +158,17 @@ class CheckpointManager:
         self.wait()
         try:
             found = read_latest(self._run, step, read)
-        except CorruptCheckpointError as error:
-            if has_begun_filling and step is None:
-                error.add_consequence("The targets given as into= may be partly overwritten.")
+        except Exception as error:
+            if isinstance(error, CorruptCheckpointError) and fillings and step is None:
+                error.add_consequence(_SPOILED)
+            elif fillings > 1:
+                error.add_note(_SPOILED)
             raise
         if found is None:
             return None
         entry, (state, metadata) = found
+        if selection is None:  # Then every byte was checked: it may have been repaired.
+            self._run.damaged.discard(entry.attempt)
         uri = (self._run.root / entry.folder).uri
         return Restored(
             step=entry.step, state=state, metrics=entry.metrics, metadata=metadata, uri=uri

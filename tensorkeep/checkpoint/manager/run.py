@@ -61,14 +61,12 @@ class Run:
             if (file := ManifestFile.find(directory, Caching.REFRESH)) is None:
                 raise CorruptCheckpointError(directory / manifest.NAME, "it is missing")
             with NativeSource(directory, file) as source:
-                result = reader(source)
+                return reader(source)
         except CorruptCheckpointError:
             if self.file.read().entry(entry.step) != entry:
                 raise changed(directory) from None
             self.damaged.add(entry.attempt)
             raise
-        self.damaged.discard(entry.attempt)
-        return result
 
     def intact_from(self, step: int) -> Entry | None:
         """The latest step from `step` on that reads back whole."""

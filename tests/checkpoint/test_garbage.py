@@ -1,0 +1,138 @@
+"""Collecting leftovers, beside writers that are dead, slow or alive."""
+
+import pytest
+
+import tensorkeep
+from tensorkeep import CheckpointManager
+from tensorkeep import filesystem as fs
+from tensorkeep.checkpoint.garbage import collect
+from tensorkeep.filesystem.location import locate
+from tensorkeep.testing import Faults, Pause, SimulatedCrash
+from tests.support.runs import files_in, filled, state_at, through, unused_files, whole_steps
+from tests.support.stores import read_tree, write_tree
+from tests.support.trees import assert_same, flip_bit, manifest_in
+
+WRITES = ["commit", "write_file"]
+
+
+def die_in(root, save):
+    """Crash with one shard stored and, where the store shows them, another unfinished."""
+    faults = Faults()
+    faults.before(faults.crash, slot=WRITES, path="*.safetensors", nth=2)
+    with pytest.raises(SimulatedCrash):
+        save(through(faults, root))
+
+
+def test_a_dead_save_goes_once_another_has_committed(root):
+    tensorkeep.save(root, state_at(1))
+    write_tree(root, {"config.json": b"{}", "model.safetensors": b"mine"})
+    before = files_in(root)
+    die_in(root, lambda uri: tensorkeep.save(uri, state_at(2)))
+    left = files_in(root) - before
+    undecided = collect(locate(root))
+    assert (undecided.files, undecided.spared.keys()) == ({}, left)
+
+    tensorkeep.save(root, state_at(3))
+    everything = files_in(root)
+    planned = collect(locate(root), dry_run=True)
+    assert (planned.files.keys(), files_in(root)) == (left, everything)
+    assert collect(locate(root)) == planned
+    assert files_in(root) == everything - left
+    assert not list(locate(root).uploads())
+    assert_same(tensorkeep.load(root), state_at(3))
+
+
+def test_the_word_that_nobody_writes_clears_a_save_that_never_finished(local_root):
+    die_in(local_root, lambda uri: tensorkeep.save(uri, state_at(1)))
+    assert collect(locate(local_root)).uploads == []
+    garbage = collect(locate(local_root), no_writers=True)
+    assert (len(garbage.files), len(garbage.uploads)) == (1, 1)
+    assert fs.listdir(local_root) == list(locate(local_root).uploads()) == []
+
+
+def test_a_live_plain_save_keeps_its_shards_however_old(root):
+    tensorkeep.save(root, state_at(1))
+    faults, pause = Faults(), Pause()
+    faults.before(pause, slot=["new_writable_file", "write_file"], path="*.manifest", nth=1)
+    future = tensorkeep.save_async(through(faults, root), state_at(2))
+    with pause:
+        assert collect(locate(root), min_age=0).files == {}
+    future.result()
+    assert_same(tensorkeep.load(root), state_at(2))
+
+
+def test_an_unreadable_manifest_blocks_collection(memory_root):
+    tensorkeep.save(memory_root, state_at(1))
+    flip_bit(manifest_in(memory_root), 70)
+    garbage = collect(locate(memory_root), no_writers=True)
+    assert not garbage.files
+    assert "unreadable" in garbage.spared.popitem()[1]
+
+
+@pytest.mark.parametrize("loses_index", [False, True])
+def test_an_unreadable_step_keeps_its_pooled_shards(memory_root, loses_index):
+    filled(memory_root, [1], incremental=True)
+    flip_bit(manifest_in(f"{memory_root}/step_1"), 70)
+    if loses_index:
+        fs.remove(f"{memory_root}/tensorkeep.run")
+    filled(memory_root, [4], incremental=True)
+    collect(locate(memory_root), no_writers=True)
+    flip_bit(manifest_in(f"{memory_root}/step_1"), 70)
+    assert whole_steps(memory_root) == [1, 4]
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_runs_dead_writer_goes_by_age(root, incremental):
+    filled(root, [1], incremental=incremental)
+    die_in(root, lambda uri: filled(uri, [4], incremental=incremental))
+    before = read_tree(root)
+    assert collect(locate(root)).spared.keys() == {"step_4"}
+    planned = collect(locate(root), min_age=0, dry_run=True)
+    assert read_tree(root) == before
+    assert planned.files and all(len(before[n]) == size for n, size in planned.files.items())
+    assert collect(locate(root), min_age=0) == planned
+    assert whole_steps(root) == [1]
+    assert not unused_files(root)
+
+
+def test_a_writer_that_sleeps_and_is_collected_fails(root):
+    faults, pause = Faults(), Pause()
+    sleeper = filled(through(faults, root), [1], keep_last=1, incremental=True)
+    faults.after(pause, slot=WRITES, path="*.safetensors", nth=1)
+    sleeper.save_async(4, state_at(4))
+    with pause:
+        assert collect(locate(root), min_age=0).files
+    with pytest.raises(tensorkeep.FileChangedError, match="took it for dead"):
+        sleeper.wait()
+    assert whole_steps(root) == [1]
+    assert not unused_files(root)
+
+
+def test_a_store_without_conditions_has_no_writer_revoked(memory_root):
+    faults, pause = Faults(), Pause()
+    weak = through(faults, memory_root, conditional_commit=False)
+    manager = filled(weak, [1])
+    faults.after(pause, slot="commit", path="*.manifest", nth=1)
+    manager.save_async(2, state_at(2))
+    with pause:
+        assert collect(locate(weak), min_age=0).files == {}
+    manager.wait()
+    assert whole_steps(memory_root) == [1, 2]
+
+
+def test_a_step_from_a_backup_and_a_step_on_its_own_are_left_alone(memory_root):
+    manager = filled(memory_root, [1], keep_last=1)
+    backup = read_tree(f"{memory_root}/step_1")
+    manager.save(2, state_at(2))
+    write_tree(f"{memory_root}/step_1", backup)
+    for uri in (memory_root, f"{memory_root}/step_2"):
+        assert collect(locate(uri), no_writers=True).files == {}
+    assert CheckpointManager(memory_root).restore().step == 2
+
+
+def test_what_is_no_folder_is_refused(root):
+    with pytest.raises(FileNotFoundError):
+        collect(locate(root))
+    fs.write_bytes(f"{root}/file", b"")
+    with pytest.raises(NotADirectoryError):
+        collect(locate(f"{root}/file"))
