@@ -4,11 +4,26 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .dcp_reader import StorageReader
+    from .dcp_writer import StorageWriter
     from .fsspec import fsspec_filesystem, register_with_fsspec
+    from .lightning import CheckpointIO
 
-__all__ = ["fsspec_filesystem", "register_with_fsspec"]
+__all__ = [
+    "CheckpointIO",
+    "StorageReader",
+    "StorageWriter",
+    "fsspec_filesystem",
+    "register_with_fsspec",
+]
 
-_HOMES = {"fsspec_filesystem": "fsspec", "register_with_fsspec": "fsspec"}
+_HOMES = {
+    "CheckpointIO": "lightning",
+    "StorageReader": "dcp_reader",
+    "StorageWriter": "dcp_writer",
+    "fsspec_filesystem": "fsspec",
+    "register_with_fsspec": "fsspec",
+}
 
 if not TYPE_CHECKING:
 

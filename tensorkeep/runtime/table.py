@@ -85,6 +85,7 @@ class Container(Struct):
     keys: Sequence[Any] | None
     """None for a sequence."""
     values: Sequence[Any]
+    """Any state, or further containers."""
     rebuild: Callable[[Sequence[Any] | None, Sequence[Any]], object]
     """(keys, values) -> an object of the original's type, or the original, updated."""
 
@@ -138,6 +139,8 @@ class RuntimeOps:
     """(target, stored) -> what `into=` fills of an object, if that depends on what is stored.
     `stored` is the saved state, with a `Spec` for each tensor and `...` for what is not selected.
     It changes nothing, and raises `ValueError` if the two cannot fit."""
+    spans_ranks: Callable[[Any], bool] | None = None
+    """(tensor) -> whether it is spread over several processes. It may be only a target."""
     job: Callable[[], Job | None] | None = None
     """() -> the distributed job that this process is in, as the same object while it lasts."""
     codecs: Sequence[Codec] = ()

@@ -50,6 +50,7 @@ runtime.register(
         to_host=lambda t: HostTensor(Spec(t.dtype.name, t.shape), None, blocks=t.blocks),
         from_host=lambda array, kind, device: array,
         land_in=lambda t, stored, device: Landing(t.shape, t.dtype, t.blocks, lambda: t),
+        spans_ranks=lambda tensor: True,
         job=lambda: getattr(_current, "job", None),
     ),
 )

@@ -26,19 +26,20 @@ def team_for(subject: str, tensors: Iterable[HostTensor], *, collective: bool) -
 
 def withdraw(error: BaseException, subject: str, state: object, *, collective: bool) -> None:
     """Tell the ranks that would wait for this one, if any, that `error` keeps it from saving."""
-    if collective or (current_job() and _holds_shards(state)):
+    if collective or holds_shards(state):
         join(subject).disband(error)
 
 
-def _holds_shards(state: object) -> bool:
-    pending, seen = [state], {}
+def holds_shards(state: object) -> bool:
+    """Whether any tensor in `state` spans ranks. What cannot be looked into is passed over."""
+    pending, seen = [state] if current_job() else [], {}
     while pending:
         if id(value := pending.pop()) in seen:
             continue
         seen[id(value)] = value
-        with contextlib.suppress(Exception):  # Something here is already known to be wrong.
+        with contextlib.suppress(Exception):
             if runtime := runtime_of(value):
-                if runtime.to_host(value).data is None:
+                if runtime.spans_ranks and runtime.spans_ranks(value):
                     return True
             elif is_stateful(value):
                 pending.append(value.state_dict())  # type: ignore[attr-defined]

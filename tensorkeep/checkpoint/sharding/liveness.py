@@ -18,7 +18,7 @@ class Liveness:
     """When each watched rank was last heard from, by this process's own clock."""
 
     def __init__(self, ranks: Iterable[int]) -> None:
-        self.arrival, self.silence = _limits()
+        self.arrival, self.silence = time_limits()
         self._heard: dict[int, tuple[int | None, float]] = dict.fromkeys(
             ranks, (None, time.monotonic())
         )
@@ -55,7 +55,7 @@ def ranks_named(ranks: Sequence[int]) -> str:
     return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}{more}"
 
 
-def _limits() -> tuple[float, float]:
+def time_limits() -> tuple[float, float]:
     """The seconds that a rank may take to arrive, and may then stay silent."""
     if not (text := os.environ.get(TIMEOUT_VARIABLE, "").strip()):
         return _ARRIVAL_SECONDS, _SILENCE_SECONDS

@@ -127,7 +127,7 @@ class Relay(Team):
             self._mail.put("verdict", failure)
         since, all_left = time.monotonic(), True
         for rank in range(1, self.size):
-            for _ in _polls():
+            for _ in polls():
                 self._liveness.hear(rank, beat := self._mail.peek(f"beat-{rank}"))
                 if beat == GONE or self._liveness.is_lost(rank, since=since):
                     all_left &= beat == GONE
@@ -139,7 +139,7 @@ class Relay(Team):
             self._mail.take(key)
 
     def _await(self, key: str) -> Any:
-        for _ in _polls():
+        for _ in polls():
             trouble = self._trouble  # Read first: an answer that preceded it still counts.
             try:
                 if (message := self._mail.take(key)) is not None:
@@ -186,7 +186,7 @@ class Relay(Team):
         self._watcher.join()
 
 
-def _polls() -> Iterator[None]:
+def polls() -> Iterator[None]:
     """Endless turns, with pauses that add at most a twentieth to the time spent waiting."""
     start = time.monotonic()
     while True:

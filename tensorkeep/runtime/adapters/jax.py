@@ -9,7 +9,7 @@ import numpy as np
 
 from ..dtypes import Array, dtype_named, name_of_dtype
 from ..table import Container, HostTensor, Landing, RuntimeOps, Spec
-from .jax_distributed import blocks_of, job
+from .jax_distributed import blocks_of, job, spans_ranks
 from .jax_memory import Shards, landing_on, memory_of, put
 
 _WEAK = "jax:weak"
@@ -154,5 +154,6 @@ OPS = RuntimeOps(
     land_in=land_in,
     land_on=land_on,
     unpack=unpack,
+    spans_ranks=spans_ranks,
     job=job,
 )

@@ -9,6 +9,10 @@ from ..table import Block, Job
 from .jax_memory import memory_of
 
 
+def spans_ranks(array: Any) -> bool:
+    return array.sharding is not None and not array.sharding.is_fully_addressable
+
+
 def blocks_of(array: Any) -> list[Block]:
     """The boxes on this process's devices, each once."""
     shards = {

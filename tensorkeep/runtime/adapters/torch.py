@@ -50,7 +50,8 @@ def land_in(target: Any, stored: Spec, device: Any) -> Landing:
         dtype = dtype_named(host.spec.dtype)
         return Landing(host.spec.shape, dtype, host.blocks, finish, host.identity)
     _require_dense(target)
-    if any(step == 0 and n > 1 for n, step in zip(target.shape, target.stride(), strict=True)):
+    axes = zip(target.shape, target.stride(), strict=True)
+    if not target.is_contiguous() and any(n > 1 and not step for n, step in axes):
         raise ValueError("it is expanded, so that its elements share memory; clone it first")
     if target.is_meta:
         real = _real_twin(target, _CPU if device is None else _device(device))
@@ -165,6 +166,7 @@ OPS = RuntimeOps(
     land_in=land_in,
     land_on=land_on,
     state_of=state_of,
+    spans_ranks=is_dtensor,
     job=job,
     codecs=(
         Codec(torch.Size, "torch.Size", list, torch.Size),

@@ -3,9 +3,9 @@
 import os
 import sys
 from collections.abc import Hashable, Iterator, Sequence
-from functools import lru_cache
 from itertools import accumulate, product
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -13,6 +13,7 @@ from ..table import Block, Job
 from .torch_memory import memory_of
 
 _NEVER_STORED = b"\xff"
+_jobs: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()  # A destroyed group must free its port.
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -87,13 +88,10 @@ def job() -> Job | None:
     distributed = torch.distributed
     if not (distributed.is_available() and distributed.is_initialized()):
         return None
-    store = distributed.distributed_c10d._get_default_store()
-    return _job(store, distributed.get_rank(), distributed.get_world_size())
-
-
-@lru_cache(maxsize=1)
-def _job(store: Any, rank: int, size: int) -> Job:
-    return Job(rank, size, _Store(store))
+    if (world := distributed.group.WORLD) not in _jobs:
+        store = _Store(distributed.distributed_c10d._get_default_store())
+        _jobs.setdefault(world, Job(distributed.get_rank(), distributed.get_world_size(), store))
+    return _jobs[world]
 
 
 class _Store:

@@ -1,0 +1,124 @@
+"""torch.distributed.checkpoint's loads, from any checkpoint that tensorkeep reads."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.metadata import TensorProperties
+
+from ..checkpoint.formats import open_source
+from ..checkpoint.formats.native import NativeSource
+from ..checkpoint.placement import Placement
+from ..checkpoint.reading import changed
+from ..checkpoint.source import Fill, ReadOptions, Source
+from ..filesystem.location import locate
+from ..filesystem.uri import URI
+from ..runtime.adapters.torch_memory import DTYPES, memory_of
+from ..runtime.table import Spec
+from ..runtime.tree import MAPPINGS, Node, build, children, tensors_in
+from .dcp_writer import completed
+
+_Path = tuple[str | int, ...]
+
+
+class StorageReader(dcp.StorageReader):  # type: ignore[misc]
+    """Pass it to `dcp.load` as `storage_reader=`. Whatever it reads is verified."""
+
+    _source: Source
+    _nodes: dict[str, Node]
+
+    def __init__(self, uri: URI) -> None:
+        self._uri = uri
+
+    def reset(self, checkpoint_id: URI | None = None) -> None:
+        self._uri = checkpoint_id or self._uri
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: URI) -> bool:
+        return True
+
+    def read_metadata(self) -> Any:
+        self._source = source = open_source(locate(self._uri))
+        source.close()  # DCP may never call again. Reading opens what it needs.
+        leaves = {".".join(map(str, path)): (path, node) for path, node in _leaves(source.tree, ())}
+        self._nodes = {key: node for key, (_, node) in leaves.items()}
+        described = {
+            key: _described(source.specs[node] if type(node) is int else None)
+            for key, node in self._nodes.items()
+        }
+        return dcp.Metadata(described, {key: path for key, (path, _) in leaves.items()})
+
+    def set_up_storage_reader(
+        self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: Any) -> Any:
+        source = self._source
+        plan.storage_data = source.file.head.attempt if isinstance(source, NativeSource) else None
+        return plan
+
+    def prepare_global_plan(self, plans: list[Any]) -> list[Any]:
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise changed(self._source.location)
+        return plans
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        source, placement = self._source, Placement()
+        targets, values = [], []
+        for item in plan.items:
+            node = self._nodes[item.storage_index.fqn]
+            if type(node) is int and source.specs[node].dtype in DTYPES:
+                targets.append((item, node, planner.resolve_tensor(item)))
+            else:
+                values.append((item, node))
+        inner = list({tensor for _, node in values for tensor in tensors_in(node)})
+        with source:
+            fills, finish = placement.allocate(source, inner)
+            # Tied weights are two items with one memory.
+            unique = {
+                (node, target.data_ptr(), item.storage_offsets, item.lengths): Fill(
+                    node, memory_of(target), tuple(item.storage_offsets)
+                )
+                for item, node, target in targets
+                if target.numel()
+            }
+            source.read([*fills, *unique.values()], ReadOptions())
+        for item, _, target in targets:
+            planner.commit_tensor(item, target)
+        tensors = dict(zip(inner, finish(), strict=True))
+        for item, node in values:
+            # A planner takes values only as pickles. This one is made here, and never stored.
+            pickled = io.BytesIO()
+            torch.save(build(node, tensors), pickled)
+            pickled.seek(0)
+            planner.load_bytes(item, pickled)
+        return completed(None)
+
+
+def _described(spec: Spec | None) -> Any:
+    """A tensor is shown to DCP as one chunk, so that the resharding is ours."""
+    if spec is None or spec.dtype not in DTYPES:
+        return dcp.BytesStorageMetadata()
+    size = torch.Size(spec.shape)
+    whole = dcp.ChunkStorageMetadata(torch.Size([0] * len(size)), size)
+    return dcp.TensorStorageMetadata(TensorProperties(DTYPES[spec.dtype]), size, [whole])
+
+
+def _leaves(node: Node, path: _Path) -> Iterator[tuple[_Path, Node]]:
+    """Take a tree apart as DCP takes apart a state dict."""
+    if not _is_opened(node):
+        yield path, node
+        return
+    for key, child in zip(*children(node) or (), strict=True):
+        yield from _leaves(child, (*path, str(key) if node[0] in MAPPINGS else key))
+
+
+def _is_opened(node: Node) -> bool:
+    if type(node) is not list:
+        return False
+    if node[0] == "list":
+        return any(type(child) is int or _is_opened(child) for child in node[1])
+    return node[0] in MAPPINGS

@@ -1,0 +1,54 @@
+"""Lightning's checkpoints, stored as ordinary ones."""
+
+import importlib
+import sys
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..checkpoint.loading import load
+from ..checkpoint.manifest_file import ManifestFile
+from ..checkpoint.saving import save
+from ..filesystem.location import locate
+from ..filesystem.store import Caching
+from ..filesystem.uri import URI
+
+if TYPE_CHECKING:
+    _Base = object
+else:
+    # `lightning` and `pytorch_lightning` each have a base class, and accept only their own.
+    _is_standalone = "lightning_fabric" in sys.modules and "lightning" not in sys.modules
+    _package = "lightning_fabric" if _is_standalone else "lightning.fabric"
+    _Base = importlib.import_module(f"{_package}.plugins").CheckpointIO
+
+
+class CheckpointIO(_Base):
+    """Pass it to a `Trainer` or a `Fabric` in `plugins=`. Each checkpoint is a folder."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: URI, storage_options: Any = None
+    ) -> None:
+        if storage_options is not None:
+            raise TypeError("storage_options is not used; pass the options to tensorkeep.configure")
+        save(path, checkpoint)
+
+    def load_checkpoint(
+        self, path: URI, map_location: Any = None, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Tensors go to the CPU, or to the device in `map_location`. Nothing is ever unpickled."""
+        if not (map_location is None or isinstance(map_location, str | torch.device)):
+            raise TypeError(f"map_location is a device here, not a {type(map_location).__name__}")
+        checkpoint: dict[str, Any] = load(path, device=map_location)
+        return checkpoint
+
+    def remove_checkpoint(self, path: URI) -> None:
+        """Delete the checkpoint, its manifest first, and nothing else that lies in its folder."""
+        folder = locate(path)
+        if file := ManifestFile.find(folder, Caching.REFRESH):
+            shards = [shard.name for shard in file.shards() if not shard.pooled]
+            file.location.delete()
+            folder.delete_files(shards)
+            if folder.capabilities.real_directories and not any(folder.children()):
+                folder.run("delete_dir")
+        elif (stat := folder.find()) and not stat.is_directory:  # From before the switch.
+            folder.delete()

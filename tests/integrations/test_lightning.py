@@ -1,0 +1,67 @@
+"""A real Trainer."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+import tensorkeep
+from tensorkeep import filesystem as fs
+from tensorkeep import integrations
+
+pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore:::lightning")]
+
+
+def fit(folder, epochs, resume=None):
+    import lightning
+    import torch
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+
+    class Model(lightning.LightningModule):
+        def __init__(self, rate):
+            super().__init__()
+            self.save_hyperparameters("rate")
+            self.layer = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            loss = self.layer(batch).square().mean()
+            self.log("loss", loss)
+            return loss
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), self.hparams.rate)
+            return [optimizer], [torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])]
+
+    torch.manual_seed(bool(resume))
+    model = Model(0.1)
+    trainer = lightning.Trainer(
+        max_epochs=epochs,
+        accelerator="cpu",
+        plugins=[integrations.CheckpointIO()],
+        callbacks=[ModelCheckpoint(folder, save_last=True), EarlyStopping("loss", patience=9)],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    trainer.fit(
+        model, torch.utils.data.DataLoader(torch.arange(24.0).view(6, 4), 2), ckpt_path=resume
+    )
+    return {name: tensor.tolist() for name, tensor in model.state_dict().items()}
+
+
+def test_a_trainer_resumes_bit_identical(tmp_path):
+    straight = fit(tmp_path / "straight", 4)
+    fit(tmp_path / "resumed", 2)
+    assert fit(tmp_path / "resumed", 4, resume="last") == straight
+    assert sorted(os.listdir(tmp_path / "resumed")) == ["epoch=3-step=12.ckpt", "last.ckpt"]
+    stored = tensorkeep.load(tmp_path / "resumed/last.ckpt", framework="numpy")
+    assert stored["state_dict"]["layer.bias"].tolist() == straight["layer.bias"]
+
+
+def test_removing_spares_other_files(root):
+    plugin = integrations.CheckpointIO()
+    plugin.save_checkpoint({"path": Path("x")}, root)
+    fs.write_bytes(f"{root}/notes.txt", b"mine")
+    for _ in range(2):
+        plugin.remove_checkpoint(root)
+    assert fs.listdir(root) == ["notes.txt"]
