@@ -39,7 +39,7 @@ def name_uri(error: OSError, path: str, uri: str) -> None:
     if error.errno is None:
         known = (code for kind, code in _ERRNO_OF.items() if isinstance(error, kind))
         error.errno = next(known, _errno_of_ours(error))
-    if reason in ("", path):
+    if path.endswith(reason.lstrip("/")):  # No reason, or only the plugin's name for the file.
         changed = isinstance(error, FileChangedError)
         reason = "The file changed; open it again" if changed else os.strerror(error.errno)
     error.strerror = redact(reason)

@@ -10,7 +10,6 @@ from . import uri as uris
 from .errors import name_uri, redact, unsupported
 from .handles import Reader, Writer
 from .ops import Capabilities, Stat, Upload, Version
-from .registry import schemes
 from .store import Caching, Store, store_for
 
 DIRECTORY = Stat(is_directory=True)
@@ -20,7 +19,7 @@ _COLLAPSED_URI = re.compile(r"(\w\w+):/(?!/)")
 def locate(uri: uris.URI) -> "Location":
     """Find the store and the path of `uri`. Relative paths are fixed here, once."""
     scheme, text = uris.parse(uri)
-    if (match := _COLLAPSED_URI.match(text)) and match[1].lower() in schemes():
+    if match := _COLLAPSED_URI.match(text):
         raise ValueError(
             f"{redact(text)!r} looks like a {match[1]}:// URI that lost a slash, as happens in a "
             "pathlib.Path. Pass it as a str, or start with './' if it is a local path."

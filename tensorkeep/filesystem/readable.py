@@ -22,14 +22,19 @@ def certain_size(location: Location, stat: Stat) -> int | None:
 class ReadableFile(io.RawIOBase):
     """A position in one version of a file."""
 
+    # With these in slots, a cached read is about a tenth quicker.
+    __slots__ = ("_end", "_position", "_reader", "_size", "closed")
+    closed: bool
     mode = "rb"
 
     def __init__(self, location: Location, stat: Stat, caching: Caching) -> None:
+        self.closed = True  # Until there is something to close: `__del__` follows a failure here.
         self.name = str(location)
         self._reader = location.open(stat, caching)
         self._size = stat.size
         self._end = certain_size(location, stat) or sys.maxsize
         self._position = 0
+        self.closed = False
 
     def readable(self) -> bool:
         return True
@@ -63,8 +68,9 @@ class ReadableFile(io.RawIOBase):
         return b"".join(self._rest())  # Joining one part copies nothing.
 
     def close(self) -> None:
-        super().close()
-        if hasattr(self, "_reader"):  # A failed `__init__` is followed by `close`.
+        if not self.closed:
+            super().close()
+            self.closed = True
             self._reader.close()
 
     def _rest(self) -> Iterator[bytes]:

@@ -50,6 +50,7 @@ def test_a_relative_path_is_fixed_when_the_file_is_opened(tmp_path, monkeypatch)
         ("", ValueError, "empty"),
         ("a\0b", ValueError, "NUL"),
         (Path("gs://bucket/a"), ValueError, "lost a slash"),
+        (Path("hf://org/model"), ValueError, "lost a slash"),
         (b"/a", TypeError, "not bytes"),
         (None, TypeError, "not NoneType"),
     ],

@@ -180,7 +180,6 @@ def _read_only(*args: object, **options: object) -> NoReturn:
 
 
 def _no_listing(store: Store, prefix: str, *, recursive: bool) -> NoReturn:
-    store.stat(prefix.rpartition("/")[0])  # "Not found" says more, where it is true.
     raise io.UnsupportedOperation(errno.ENOTSUP, "A web server cannot be listed; name each file")
 
 

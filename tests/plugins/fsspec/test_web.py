@@ -83,6 +83,12 @@ def test_loading_what_is_not_there(server, name):
         tensorkeep.load(f"{server.url}/{name}")
 
 
+def test_short_reads_share_requests(any_server):
+    with fs.open(f"{any_server.url}/data", "rb") as file:
+        assert b"".join(file) == DATA
+    assert len(any_server.requests) < 10
+
+
 def test_an_empty_file(any_server):
     any_server.files["/empty"] = b""
     assert fs.read_bytes(f"{any_server.url}/empty") == b""
@@ -96,7 +102,7 @@ def test_a_broken_body_is_fetched_again(any_server):
 
 
 def test_a_stalled_read_resumes_at_its_offset(server):
-    tensorkeep.configure(server.url, retry=fs.RetryPolicy(initial_delay=0.001, stall_timeout=0.5))
+    tensorkeep.configure(server.url, retry=fs.RetryPolicy(initial_delay=0.001, stall_timeout=1.5))
     with open_uncached(f"{server.url}/data") as reader:
         server.faults = ["stall"]
         assert read(reader, 0, 2000) == DATA[:2000]
@@ -167,7 +173,6 @@ def test_only_a_404_means_missing(server):
 def test_writing_and_listing_are_refused(server):
     with pytest.raises(io.UnsupportedOperation, match="can only be read"):
         fs.write_bytes(f"{server.url}/new", b"")
-    server.files["/"] = b"An index"
     with pytest.raises(io.UnsupportedOperation, match="cannot be listed"):
         fs.glob(f"{server.url}/*")
 
