@@ -65,13 +65,20 @@ def codec_named(name: str) -> Codec:
 
     codec = _by_name.get(name) or _find(name, _standard())
     if codec is None and is_runtime(runtime := name.partition(".")[0]):
-        codec = _find(name, runtime_named(runtime).codecs)
+        try:
+            codec = _find(name, runtime_named(runtime).codecs)
+        except ImportError:  # Any checkpoint loads with NumPy alone, so the plain tree must do.
+            codec = Codec(object, name, _unchanged, _unchanged)
     if codec is None:
         raise UnknownCodecError(
             f"it holds a value saved by the codec {name!r:.80}; call tensorkeep.register_codec "
             "with that name first, or leave the value out with select="
         )
     return codec
+
+
+def _unchanged(tree: Any) -> Any:
+    return tree
 
 
 def _find(name: str, codecs: Iterable[Codec]) -> Codec | None:

@@ -20,6 +20,8 @@ def is_stateful(value: object) -> bool:
 
 def unpack(value: Any) -> Container | None:
     """The parts of a mapping, a list, a tuple, a dataclass or a runtime's own container."""
+    if type(value) is Container:
+        return value
     if type(value) not in (dict, list, tuple):
         for runtime in runtimes_in_use():
             if runtime.unpack and (container := runtime.unpack(value)) is not None:

@@ -101,7 +101,7 @@ class Matching:
             return self._mismatch(name, f"is stored as {_describe(node)}, unlike its target")
         if container is None and _has_tensors(node) and not codec_of(target):
             kind = type(target).__qualname__
-            return self._mismatch(name, f"has a {kind} as its target, which cannot be filled")
+            return self._mismatch(name, f"cannot be loaded into a target of type {kind}")
         return self._replace(node)
 
     def _replace(self, node: Node) -> Finisher:
@@ -247,7 +247,7 @@ def _is_one_value(node: Node, target: object, owned: bool) -> bool:
     """Whether a container is replaced whole, since it may have grown: a history, or a cursor."""
     if not isinstance(target, dict | list) and type(target) is not tuple:
         return False
-    if holds_tensors(target) or any(child is SKIPPED for child in node[-1]):
+    if holds_tensors(target) or _is_partly_selected(node):
         return False
     if not target:
         return owned or not _has_tensors(node)
@@ -279,6 +279,11 @@ def _stored_names(node: Node, name: str) -> Iterator[str]:
 
 def _has_tensors(node: Node) -> bool:
     return next(tensors_in(node), None) is not None
+
+
+def _is_partly_selected(node: Node) -> bool:
+    inside = children(node)
+    return node is SKIPPED or (inside is not None and any(map(_is_partly_selected, inside[1])))
 
 
 def _is_codec(node: Node) -> bool:

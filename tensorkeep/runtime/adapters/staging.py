@@ -43,7 +43,7 @@ class Relay:
         with self._lock:
             if self._array is None:
                 self._array = aligned_empty(self.shape, self.dtype)
-            self._array[index] = values
+            self._array[index or ...] = values
             self._awaited -= values.size
             if not self._awaited:
                 self._result, self._array = self._send(self._array), None

@@ -58,9 +58,9 @@ def to_host(value: Any) -> HostTensor:
     if isinstance(value, tf.Variable):
         kind += ":variable" if value.trainable else ":frozen_variable"
     spec = Spec(name, tuple(tensor.shape), kind)
-    if name == "bytes":
-        return HostTensor(spec, np.asarray(tensor.numpy(), object))
-    is_staged = name in _SLICEABLE and spec.shape and not is_on_host(tensor.device)
+    if name == "bytes" or not spec.shape:
+        return HostTensor(spec, np.asarray(tensor.numpy(), dtype_named(name)))
+    is_staged = name in _SLICEABLE and not is_on_host(tensor.device)
     return HostTensor(spec, Staged(tensor) if is_staged else np.asarray(tensor))
 
 

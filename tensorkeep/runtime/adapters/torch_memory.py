@@ -48,7 +48,7 @@ class Staged:
         return _view(self._tensor[index].cpu().resolve_conj().resolve_neg())
 
     def __setitem__(self, index: tuple[slice, ...], values: Array) -> None:
-        piece = tensor_of(np.require(values, requirements="CAW"))
+        piece = tensor_of(np.require(values, requirements=["C", "A", "W"]))
         with torch.inference_mode(self._tensor.is_inference()):
             self._tensor[index].copy_(piece)
 
@@ -74,6 +74,8 @@ def identity_of(tensor: Any) -> Hashable:
 def tensor_of(array: Array) -> Any:
     """A tensor on an array's memory. Its dtype must be one of `DTYPES`."""
     name = name_of_dtype(array.dtype)
+    if min(array.strides, default=0) < 0:  # Even a contiguous array may, on an axis of one.
+        array = array.copy()
     if name in _NARROW:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(DTYPES[name])
     return torch.from_numpy(array)

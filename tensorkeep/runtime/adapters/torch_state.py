@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -73,27 +72,34 @@ def _optimizer_state(optimizer: Any, stored: dict[Any, Any]) -> Container | None
             for key, entry in stored["state"].items()
             if key in parameters and (entry is not ... or parameters[key] in optimizer.state)
         }
-    if stored["param_groups"] is not ...:
-        # A group that lacks one of the defaults was saved by another kind of optimizer.
-        state["param_groups"] = [
-            {key: group[key] for key in optimizer.defaults if key in group}
-            | (_room_for(entry, group, None) if isinstance(entry, dict) else {})
-            for entry, group in zip(groups, own["param_groups"], strict=True)
+    if groups is not own["param_groups"]:
+        pairs = zip(groups, own["param_groups"], strict=True)
+        rooms = [
+            group if entry is ... else _room_for_group(optimizer, entry, group)
+            for entry, group in pairs
         ]
-    return Container(list(state), list(state.values()), partial(_load_optimizer, optimizer, own))
+        state["param_groups"] = Container(None, rooms, lambda _, loaded: list(loaded))
+
+    def load(keys: Any, values: Sequence[Any]) -> Any:
+        optimizer.load_state_dict(dict(zip(keys, values, strict=True)))
+        return optimizer
+
+    return Container(list(state), list(state.values()), load)
 
 
-def _load_optimizer(optimizer: Any, own: dict[str, Any], keys: Any, values: Sequence[Any]) -> Any:
-    state = dict(zip(keys, values, strict=True))
-    pairs = zip(own["param_groups"], state["param_groups"], strict=True)
-    optimizer.load_state_dict(state | {"param_groups": [old | new for old, new in pairs]})
-    return optimizer
+def _room_for_group(optimizer: Any, stored: Any, own: dict[str, Any]) -> Container:
+    """Schedulers add keys of their own, but a missing default means another kind of optimizer."""
+    room = {key: own[key] for key in optimizer.defaults if key in own}
+    room |= _room_for(stored, own, None) if isinstance(stored, dict) else {}
+    return Container(
+        list(room), list(room.values()), lambda _, new: own | dict(zip(room, new, strict=True))
+    )
 
 
 def _parameters_by_key(optimizer: Any, stored: Any, own: list[dict[str, Any]]) -> dict[Any, Any]:
     if len(stored) != len(own):
         raise ValueError(f"it has {len(stored)} parameter groups, and the optimizer {len(own)}")
-    parameters = {}
+    parameters: dict[Any, Any] = {}
     for number, (entry, group) in enumerate(zip(stored, optimizer.param_groups, strict=True)):
         keys = entry.get("params") if isinstance(entry, dict) else None
         if not isinstance(keys, list | tuple):

@@ -1,0 +1,87 @@
+"""The rules of `into=` that hold for every framework."""
+
+import collections
+import dataclasses
+import random
+import types
+
+import numpy as np
+import pytest
+
+from tensorkeep import load
+
+
+class Cursor:
+    def __init__(self, **state):
+        self.state = state
+
+    def state_dict(self):
+        return dict(self.state)
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    weight: object
+    step: int = 0
+
+
+@pytest.mark.parametrize(
+    ("wrap", "get"),
+    [
+        (Record, lambda record: record.weight),
+        (collections.namedtuple("Named", "weight"), lambda named: named.weight),
+        (lambda weight: types.SimpleNamespace(weight=weight), lambda space: space.weight),
+        (lambda weight: collections.defaultdict(list, w=weight), lambda mapping: mapping["w"]),
+        (lambda weight: Cursor(inner=[weight]), lambda cursor: cursor.state["inner"][0]),
+    ],
+)
+def test_tensors_are_filled_inside_any_container(saved, wrap, get):
+    weight = np.zeros(2)
+    loaded = load(saved(wrap(np.ones(2))), into=wrap(weight))
+    assert type(loaded) is type(wrap(weight))
+    assert get(loaded) is weight
+    assert weight.tolist() == [1, 1]
+
+
+def test_plain_values_may_have_grown(saved):
+    stored = {"losses": [3, 2], "notes": {"a": 1}, "data": Cursor(seen={"x": 2}), "w": np.ones(1)}
+    target = {"losses": [], "notes": {}, "data": Cursor(seen={"y": 0}), "w": None}
+    load(saved(stored), into=target)
+    assert (target["losses"], target["notes"]) == ([3, 2], {"a": 1})
+    assert (target["data"].state, target["w"].tolist()) == ({"seen": {"x": 2}}, [1])
+
+
+@pytest.mark.parametrize(
+    ("stored", "target", "problem"),
+    [
+        ({"w": np.ones(1)}, object(), "'it' cannot be loaded into a target of type object"),
+        ({"w": np.ones(1)}, {}, "'it/w' is stored but has no target"),
+        ([np.ones(1)], {"w": np.ones(1)}, "'it' is stored as a value of type list"),
+        ({1, 2}, np.ones(1), "'it' is stored as a value of type set"),
+        (3, Cursor(at=0), "'it' is stored as a value of type int"),
+        (Cursor(at=1), Cursor(epoch=0), "'it/epoch' is missing"),
+        (np.array([2**53 + 1]), np.ones(1), "int64, which its float64 target cannot hold"),
+        ([np.ones(2), np.zeros(2)], [np.ones(2)] * 2, "'it/0' and 'it/1' differ"),
+    ],
+)
+def test_no_target_is_passed_over_in_silence(saved, stored, target, problem):
+    witness = np.zeros(1)
+    with pytest.raises(ValueError, match=problem):
+        load(saved({"witness": np.ones(1), "it": stored}), into={"witness": witness, "it": target})
+    assert not witness.any()
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_random_generators_are_set_in_place(saved, make):
+    original, target = make(1), make(2)
+    assert load(saved(original), into=target) is target
+    assert target.random() == original.random()
+
+
+def test_a_read_only_array_is_replaced(saved):
+    pattern = np.broadcast_to(0.0, 2)
+    loaded = load(saved([np.ones(2), np.full(2, 2.0)]), into=[pattern, pattern])
+    assert [array.tolist() for array in loaded] == [[1, 1], [2, 2]]

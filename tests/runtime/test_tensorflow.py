@@ -1,0 +1,168 @@
+import importlib
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import tensorkeep
+from tensorkeep import load
+from tensorkeep.runtime.dtypes import dtype_named
+from tests.support.trees import assert_same
+
+pytestmark = pytest.mark.interop
+
+
+@pytest.fixture
+def tf():
+    return importlib.import_module("tensorflow")
+
+
+@pytest.fixture
+def keras(tf):
+    return importlib.import_module("keras")
+
+
+@pytest.fixture
+def adapter(tf):
+    return importlib.import_module("tensorkeep.runtime.adapters.tensorflow")
+
+
+@pytest.fixture(params=["host", "staged"])
+def either_path(request, adapter, monkeypatch):
+    """Once as the CPU is treated, and once as an accelerator is."""
+    monkeypatch.setattr(adapter, "is_on_host", lambda _: request.param == "host")
+
+
+def values_of(variables):
+    return [np.asarray(variable.numpy()) for variable in variables]
+
+
+@pytest.mark.parametrize(
+    "name", ["bool", "uint16", "int64", "float64", "bfloat16", "float8_e4m3fn", "complex64"]
+)
+def test_dtypes(tf, saved, either_path, name):
+    values = np.arange(6).reshape(2, 3).astype(dtype_named(name))
+    arrays = [values, values[1, 1, ...], values[:0]]
+    tensors = load(saved(arrays), framework="tensorflow")
+    assert all(isinstance(tensor, tf.Tensor) for tensor in tensors)
+    uri = saved(tensors)
+    variables = [tf.Variable(np.zeros_like(array)) for array in arrays]
+    load(uri, into=list(variables))
+    for loaded in (load(uri), load(uri, into=tensors), variables):
+        assert_same(values_of(loaded), arrays)
+
+
+def test_kinds_come_back(tf, keras, saved):
+    ones = np.ones(2, np.float32)
+    state = [
+        kind(ones, trainable=t) for kind in (tf.Variable, keras.Variable) for t in (True, False)
+    ]
+    *loaded, again = load(saved([*state, state[0]]))
+    assert [(type(v), v.trainable) for v in loaded] == [(type(v), v.trainable) for v in state]
+    assert again is loaded[0]
+    for variable in loaded:
+        variable.assign_add(ones)
+    assert_same(values_of(loaded), [2 * ones] * 4)
+
+
+def test_strings(tf, saved):
+    words = [[b"", "żółw".encode()], [b"\xff\0", b"x"]]
+    uri = saved([tf.constant(words), tf.Variable(b"one\0"), np.array(["text"])])
+    tensor, variable, text = load(uri, framework="tensorflow")
+    assert (tensor.numpy().tolist(), variable.numpy(), type(text)) == (words, b"one\0", np.ndarray)
+    variable.assign("other")
+    load(uri, into=[None, variable, None])
+    assert variable.numpy() == b"one\0"
+    assert load(uri, framework="numpy")[0].tolist() == words
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tensors_are_neither_copied_out_nor_in(tf, adapter, dtype):
+    landing = adapter.land_on(None, tensorkeep.runtime.Spec(dtype, (1000,)))
+    assert np.shares_memory(adapter.to_host(landing.finish()).data, landing.blocks[0].data)
+
+
+def test_a_large_variable_is_filled_piece_by_piece(tf, local_root, either_path):
+    values = np.arange(12 << 20, dtype=np.int32).reshape(-1, 1536)
+    tensorkeep.save(local_root, tf.Variable(values))
+    variable = tf.Variable(tf.zeros_like(values))
+    earlier = variable.read_value()
+    tracemalloc.start()
+    assert load(local_root, into=variable) is variable
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert np.array_equal(variable, values)
+    assert not np.any(earlier)
+    assert peak < values.nbytes
+
+
+def test_a_mirrored_variable_and_one_of_no_fixed_shape(tf, saved):
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        mirrored = tf.Variable(tf.zeros(1 << 19))
+    growing = tf.Variable([0.0], shape=[None])
+    load(saved([tf.ones(1 << 19), tf.ones(3)]), into=[mirrored, growing])
+    assert [array.sum() for array in load(saved([mirrored, growing]), framework="numpy")] == [
+        1 << 19,
+        3,
+    ]
+
+
+def make_model(keras, width=3):
+    layers = [
+        keras.layers.Dense(width),
+        keras.layers.BatchNormalization(),
+        keras.layers.Dropout(0.5),
+    ]
+    model = keras.Sequential([keras.Input((2,)), *layers])
+    model.compile(keras.optimizers.Adam(), "mse")
+    return model
+
+
+def test_a_keras_model_fits_on_as_if_nothing_had_happened(keras, saved):
+    data = np.ones((4, 2), "f").cumsum(0), np.ones((4, 3), "f")
+    straight, resumed = make_model(keras), make_model(keras)
+    straight.train_on_batch(*data)
+    uri = saved([straight, straight.optimizer])
+    with pytest.raises(ValueError, match=r"build\(model.trainable_variables\)"):
+        load(uri, into=[resumed, resumed.optimizer])
+    with pytest.raises(ValueError, match=r"'0/0.kernel' has shape \(2, 3\)"):
+        load(uri, into=[make_model(keras, 4), None])
+    resumed.optimizer.build(resumed.trainable_variables)
+    load(uri, into=[resumed, resumed.optimizer])
+    for model in (straight, resumed):
+        model.train_on_batch(*data)
+    assert_same(values_of(resumed.variables), values_of(straight.variables))
+
+
+def test_a_module_with_keras_layers_inside(tf, keras, saved):
+    def make():
+        module = tf.Module()
+        module.blocks = [{"w": tf.Variable(tf.random.normal([2])), "activation": tf.nn.relu}]
+        module.inner = tf.Module()
+        module.inner.parent, module.inner.head = module, make_model(keras)
+        return module, [module.blocks[0]["w"], *module.inner.head.variables]
+
+    (original, expected), (module, variables) = make(), make()
+    uri = saved(original)
+    assert list(load(uri))[:2] == ["blocks.0.w", "inner.head.0.kernel"]
+    assert load(uri, into=module) is module
+    assert_same(values_of(variables), values_of(expected))
+
+
+def test_refusals(tf, saved):
+    with pytest.raises(TypeError, match=r"'r'.*RaggedTensor"):
+        saved({"r": tf.ragged.constant([[1], []])})
+    with pytest.raises(TypeError, match=r"outside tf\.function"):
+        tf.function(saved, autograph=False)(tf.ones(1))
+    for device in ("GPU:9", "nowhere"):
+        with pytest.raises(ValueError, match="TensorFlow cannot use device"):
+            load(saved(tf.ones(1)), device=device)
+
+
+@pytest.mark.parametrize("device", ["cpu", "GPU:0"])
+def test_devices(tf, saved, device):
+    if "GPU" in device and not tf.config.list_physical_devices("GPU"):
+        pytest.skip("needs a GPU")
+    variable = load(saved(tf.Variable([1.0, 2.0])), device=device)
+    assert device.upper() in variable.device
+    assert load(saved(variable), framework="numpy").tolist() == [1, 2]

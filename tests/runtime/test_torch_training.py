@@ -1,0 +1,244 @@
+"""`into=` for modules, optimizers, schedulers and scalers."""
+
+import copy
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn, optim
+from torch.optim import lr_scheduler
+
+from tensorkeep import load
+
+
+class Model(nn.Module):
+    def __init__(self, width=4):
+        super().__init__()
+        self.embed, self.norm = nn.Embedding(6, width), nn.BatchNorm1d(width)
+        self.head = nn.Linear(width, 6)
+        self.head.weight = self.embed.weight
+
+    def forward(self):
+        return self.head(self.norm(self.embed(torch.arange(6)))).float().square().mean()
+
+
+def train(model, optimizer, scheduler=None, steps=3):
+    def evaluate():
+        optimizer.zero_grad()
+        (loss := model()).backward()
+        return loss
+
+    for _ in range(steps):
+        loss = optimizer.step(evaluate)
+        if scheduler:
+            is_guided = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+            scheduler.step(*[loss.item()] * is_guided)
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def assert_resumes(saved, make, make_fresh=None):
+    straight, resumed = make(), (make_fresh or make)()
+    train(*straight)
+    load(saved(straight), into=resumed)
+    train(*straight)
+    train(*resumed)
+    assert_equal(resumed[0], straight[0])
+    return resumed
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (optim.AdamW, {}),
+        (optim.Adam, {"fused": True, "amsgrad": True}),
+        (optim.Adam, {"lr": torch.tensor(0.1)}),
+        (optim.SGD, {"momentum": 0.9}),
+        (optim.LBFGS, {"max_iter": 2}),
+        *((kind, {}) for kind in (optim.SGD, optim.Adafactor, optim.Adagrad, optim.ASGD)),
+        *((kind, {}) for kind in (optim.NAdam, optim.RMSprop, optim.Rprop)),
+    ],
+)
+def test_a_fresh_optimizer_resumes_exactly(saved, kind, options):
+    assert_resumes(saved, lambda: (model := Model(), kind(model.parameters(), **options)))
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda o: lr_scheduler.MultiStepLR(o, [2, 4]),
+        lambda o: lr_scheduler.LambdaLR(o, lambda step: 0.5**step),
+        lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=9),
+        lambda o: lr_scheduler.CyclicLR(o, 0.01, 0.1, 2),
+        lambda o: lr_scheduler.CosineAnnealingWarmRestarts(o, 2),
+        lambda o: lr_scheduler.ReduceLROnPlateau(o, "max", patience=1),
+        lambda o: lr_scheduler.SequentialLR(
+            o, [lr_scheduler.LinearLR(o), lr_scheduler.ExponentialLR(o, 0.5)], [4]
+        ),
+    ],
+)
+def test_a_scheduler_resumes_exactly(saved, schedule):
+    def make():
+        model = Model().bfloat16()
+        return model, (optimizer := optim.AdamW(model.parameters(), 0.1)), schedule(optimizer)
+
+    assert_resumes(saved, make)
+
+
+def test_a_scaler(saved):
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    assert load(saved(scaler), into=torch.amp.GradScaler("cpu")).get_scale() == 8
+    with pytest.raises(ValueError, match="'scale' is missing"):
+        load(saved(torch.amp.GradScaler("cpu", enabled=False)), into=scaler)
+
+
+def test_a_model_and_an_optimizer_on_the_meta_device(saved):
+    def make():
+        return (model := Model()), optim.AdamW(model.parameters())
+
+    def make_on_meta():
+        with torch.device("meta"):
+            return make()
+
+    model, _ = assert_resumes(saved, make, make_on_meta)
+    assert model.head.weight is model.embed.weight
+    assert type(model.head.weight) is nn.Parameter
+
+
+def test_meta_tensors_keep_their_ties_layouts_and_attributes(saved):
+    def make():
+        model = nn.ModuleList([nn.Conv2d(2, 2, 2), nn.Conv2d(2, 2, 2)])
+        model.to(memory_format=torch.channels_last)
+        model[1].weight = nn.Parameter(model[0].weight.data, requires_grad=False)
+        model[0].weight.label = "kept"
+        model.register_buffer("cache", torch.ones(1), persistent=False)
+        return model
+
+    original = make()
+    with torch.device("meta"):
+        model = make()
+        with pytest.warns(UserWarning, match="cache, which stay on the meta device"):
+            load(saved(original), into=model, device="cpu")
+    assert_equal(model, original)
+    first, second = model[0].weight, model[1].weight
+    assert (first.data_ptr(), first.stride()) == (second.data_ptr(), original[0].weight.stride())
+    assert (first.label, first.requires_grad, second.requires_grad) == ("kept", True, False)
+
+
+def test_a_refused_meta_model_stays_meta(saved):
+    with torch.device("meta"):
+        model = Model(5)
+    with pytest.raises(ValueError, match="nothing was changed"):
+        load(saved(Model()), into=model)
+    assert all(tensor.is_meta for tensor in model.state_dict().values())
+
+
+def test_going_back_drops_moments_and_select_leaves_them(saved):
+    model = Model()
+    state = {"model": model, "optimizer": (optimizer := optim.AdamW(model.parameters()))}
+    uri = saved(state)
+    train(model, optimizer)
+    for select in ("model", "optimizer/param_groups/0/lr"):
+        load(uri, into=state, select=select)
+        assert len(optimizer.state) == 4
+    load(uri, into=state)
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize(
+    ("make", "problem"),
+    [
+        (lambda p: optim.AdamW(Model(5).parameters()), r"state/0/exp_avg has shape \(6, 4\)"),
+        (lambda p: optim.AdamW([{"params": p[:1]}, {"params": p[1:]}]), "1 parameter groups"),
+        (lambda p: optim.AdamW(p[:3]), "group 0 has 4 parameters"),
+        (lambda p: optim.SGD(p), "'1/param_groups/0/momentum' is missing"),
+    ],
+)
+def test_the_wrong_optimizer_is_refused_before_anything_changes(saved, make, problem):
+    trained = (model := Model(), optim.AdamW(model.parameters()))
+    train(*trained)
+    model = Model()
+    before, optimizer = copy.deepcopy(model), make(list(model.parameters()))
+    with pytest.raises(ValueError, match=problem):
+        load(saved(trained), into=(model, optimizer))
+    assert_equal(model, before)
+    assert not optimizer.state
+
+
+def test_a_module_is_filled_in_place_even_if_made_for_inference(saved):
+    original = Model()
+    with torch.inference_mode():
+        model = Model()
+    address = model.embed.weight.data_ptr()
+    assert load(saved(original), into=model) is model
+    assert_equal(model, original)
+    assert model.embed.weight.data_ptr() == address
+
+
+def test_a_lazy_module(saved):
+    original = nn.Linear(3, 2)
+    assert_equal(load(saved(original), into=nn.LazyLinear(2)), original)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_hooks_that_return_copies(saved, device):
+    def make(device):
+        def turn(module, state, *_):
+            state["weight"] = state["weight"].detach().T.clone()
+
+        layer = nn.Linear(3, 2, device=device)
+        layer.register_state_dict_post_hook(turn)
+        layer.register_load_state_dict_pre_hook(turn)
+        return layer
+
+    original = make("cpu")
+    assert torch.equal(load(saved(original), into=make(device)).weight, original.weight)
+
+
+def test_extra_state_may_have_grown(saved):
+    class Remembering(nn.Module):
+        def __init__(self, memory):
+            super().__init__()
+            self.memory = memory
+
+        def get_extra_state(self):
+            return self.memory
+
+        def set_extra_state(self, memory):
+            self.memory = memory
+
+    memory = {"seen": [torch.ones(3), 2], "tags": {"a"}}
+    target = nn.Sequential(Remembering({"seen": [torch.ones(1)], "old": 0}))
+    loaded = load(saved(nn.Sequential(Remembering(memory))), into=target)[0].memory
+    assert loaded.pop("tags") == memory.pop("tags")
+    torch.testing.assert_close(loaded, memory)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_file_that_has_one_name_or_two_copies_of_a_tied_weight(tmp_path, device):
+    original, path = Model(), tmp_path / "model.safetensors"
+    copies = {name: tensor.clone() for name, tensor in original.state_dict().items()}
+
+    def loaded():
+        with torch.device(device):
+            model = Model()
+        return load(path, into=model)
+
+    safetensors.torch.save_model(original, path)
+    assert_equal(loaded(), original)
+    safetensors.torch.save_file(copies, path)
+    assert_equal(loaded(), original)
+    copies["head.weight"][-1, -1] += 1
+    safetensors.torch.save_file(copies, path)
+    with pytest.raises(ValueError, match=r"'embed.weight' and 'head.weight' differ"):
+        loaded()
+
+
+def test_fine_tuning_takes_what_fits(saved):
+    original, model = nn.Sequential(nn.Linear(2, 2)), nn.Sequential(nn.Linear(2, 2), nn.PReLU())
+    with pytest.raises(ValueError, match=r"'1.weight' is missing"):
+        load(saved(original), into=model)
+    load(saved(original), into=model, strict=False)
+    assert_equal(model[0], original[0])
