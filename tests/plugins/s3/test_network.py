@@ -64,6 +64,7 @@ def test_a_read_never_resumes_in_another_version(bucket, proxy, pinned):
         reader.read(0, memoryview(bytearray(len(SMALL))))
 
 
+@pytest.mark.interop
 def test_only_a_stalled_part_is_sent_again(bucket, proxy):
     retry_with(bucket, stall_timeout=1.5)
     proxy.on("PUT", "partNumber=2", Exchange.go_silent, times=1)
@@ -73,6 +74,7 @@ def test_only_a_stalled_part_is_sent_again(bucket, proxy):
     assert sum(request.target.endswith("?uploads") for request in proxy.requests) == 1
 
 
+@pytest.mark.interop
 def test_a_trickle_that_outlasts_the_stall_timeout_finishes(bucket, proxy):
     def trickle_down(exchange):
         reply = exchange.forward()
@@ -87,6 +89,7 @@ def test_a_trickle_that_outlasts_the_stall_timeout_finishes(bucket, proxy):
     assert same(bucket.read("file"), SMALL)
 
 
+@pytest.mark.interop
 def test_a_slow_upload_that_outlasts_the_stall_timeout_finishes(bucket, proxy):
     def trickle_up(exchange):
         exchange.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 << 10)
