@@ -1,14 +1,22 @@
-"""Telling which format a URI holds, or is to hold. Each format is one module."""
+"""Telling which format a URI holds, or is to hold. Other tools' formats are imported on need."""
 
-import errno
+import contextlib
+import re
 from typing import Protocol
 
 from ...filesystem.location import Location
 from .. import manifest
+from ..errors import CorruptCheckpointError
+from ..impostors import impostor_at
 from ..manifest_file import ManifestFile
 from ..progress import Meter
 from ..source import Contents, Source
 from . import native, safetensors
+from .files import open_file
+from .folders import find_entry, unfinished
+from .opening import find_file
+
+_BUNDLE_DATA = re.compile(r"(.+)\.data-\d{5}-of-\d{5}")
 
 
 class Write(Protocol):
@@ -17,7 +25,17 @@ class Write(Protocol):
     ) -> None: ...
 
 
-WRITERS: dict[str, Write] = {"tensorkeep": native.write, "safetensors": safetensors.write}
+def _export(folder: Location, contents: Contents, *, overwrite: bool, meter: Meter | None) -> None:
+    from .huggingface import write
+
+    write(folder, contents, meter)
+
+
+WRITERS: dict[str, Write] = {
+    "tensorkeep": native.write,
+    "safetensors": safetensors.write,
+    "huggingface": _export,
+}
 
 
 def format_for(location: Location, format: str | None) -> str:
@@ -31,27 +49,52 @@ def format_for(location: Location, format: str | None) -> str:
 
 def open_source(location: Location) -> Source:
     """Open whatever checkpoint is at `location`, reading no tensor data."""
-    openers = [_open_folder, _open_file]
-    for opener in reversed(openers) if format_for(location, None) == "safetensors" else openers:
-        if source := opener(location):
-            return source
-    names = [name for name, _ in location.children()]
-    if any(name.endswith(safetensors.SUFFIX) for name in names):
-        reason = f"There are shards here but no {manifest.NAME}: no save to this folder finished"
-        raise location.error(errno.ENOENT, reason)
-    raise location.error(errno.ENOENT, "There is no checkpoint here")
+    if location.name == manifest.NAME:
+        location = location.parent
+    first, second = _open_ours, _open_file
+    if format_for(location, None) == "safetensors":
+        first, second = second, first
+    try:
+        source = first(location)
+    except PermissionError:
+        # A signed URL, or a bucket that may not be listed, denies every name but the one given.
+        with contextlib.suppress(PermissionError):
+            if source := second(location):
+                return source
+        raise
+    return source or second(location) or _open_theirs(location)
 
 
-def _open_folder(location: Location) -> Source | None:
-    file = ManifestFile.find(location)
-    return native.NativeSource(location, file) if file else None
+def _open_ours(folder: Location, /) -> Source | None:
+    try:
+        file = ManifestFile.find(folder)
+    except CorruptCheckpointError:
+        location = folder / manifest.NAME
+        if (stat := find_file(location)) and (problem := impostor_at(location, stat)):
+            if source := _open_file(folder):  # A web server that has a page for any name.
+                return source
+            raise CorruptCheckpointError(location, problem) from None
+        raise
+    return native.NativeSource(folder, file) if file else None
 
 
-def _open_file(location: Location) -> Source | None:
-    stat = location.find()
-    if stat is None or stat.is_directory:
+def _open_file(location: Location, /) -> Source | None:
+    if (stat := find_file(location)) is None:
         return None
-    source = safetensors.SafetensorsFile(location, stat)
-    if source.is_shard:
+    if match := _BUNDLE_DATA.fullmatch(location.name):
+        return _open_theirs(location.parent / match[1])
+    source = open_file(location, stat)
+    if _is_our_shard(source):
         raise ValueError(f"{location} is one shard of a checkpoint; load the checkpoint's folder")
     return source
+
+
+def _open_theirs(folder: Location) -> Source:
+    source = open_file(*find_entry(folder))
+    if _is_our_shard(source):
+        raise unfinished(folder)
+    return source
+
+
+def _is_our_shard(source: Source) -> bool:
+    return isinstance(source, safetensors.SafetensorsFile) and source.is_shard

@@ -1,0 +1,222 @@
+"""Reading extents in parallel, a window at a time, and verifying their CRCs."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+from msgspec import Struct
+
+from ...filesystem import run_parallel
+from ...filesystem.handles import Reader
+from ...filesystem.store import Caching
+from ...runtime.dtypes import item_size
+from ..pieces import Piece, UnreadableError
+from ..read_plan import Planner, Run
+from ..reading import Found, PieceSource, Users, read_exactly
+from ..source import Fill, ReadOptions
+from .crc import Crc
+from .extents import Extent, Stored, Target
+
+_WINDOW_BUDGET = 128 << 20  # For all windows in flight together.
+_MIN_WINDOW = 1 << 20
+
+
+class _Job(Struct, gc=False):
+    """One pass over one extent."""
+
+    extent: Extent
+    targets: list[Target]
+    step: int
+    crcs: dict[int, int] | None
+    """Of each window read so far, by where it begins. None if nothing is being verified."""
+    problem: str | None = None
+
+
+class ExtentSource(PieceSource):
+    """A format that says where its tensors are `stored`, and leaves reading them to this."""
+
+    cheap_slices = False
+    crc: Crc
+    stored: list[Sequence[Stored]]
+    """For each tensor, the parts that tile it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.refusals: dict[int, str] = {}
+        """Why a tensor cannot be loaded. It does not keep the others from loading."""
+        # With the CRC of each window of a sound extent, later slices need only their own windows.
+        self._sound: dict[Extent, dict[int, int]] = {}
+
+    def check(self, tensors: Sequence[int]) -> None:
+        self._prepare(tensors, ReadOptions())
+
+    def find(self, fills: Sequence[Fill]) -> list[Found]:
+        return [
+            (fill, self._piece(fill.tensor, stored), stored.box)
+            for fill in fills
+            for stored in self.stored[fill.tensor]
+        ]
+
+    def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:
+        users = self._prepare([fill.tensor for fill in fills], options)
+        plain: list[Fill] = []
+        wanted: dict[Extent, list[Target]] = {}
+        for fill in fills:
+            parts, spec = self.stored[fill.tensor], self.specs[fill.tensor]
+            if len(parts) == 1 and parts[0].extent.shard in self.stats:
+                extent = parts[0].extent
+                is_verified = options.verify and extent.crc is not None
+                if not (is_verified or extent.deflated) and parts[0].is_plain:
+                    plain.append(fill)
+                    continue
+            for part in parts:
+                is_needed = part.box is None or part.box.overlap(fill.box)
+                if is_needed and part.extent.shard in self.stats:  # Else it has been reported.
+                    wanted.setdefault(part.extent, []).append(Target(fill, spec, part))
+        if plain:
+            super().read(plain, options)
+        if failed := self._pass(wanted, users, options):
+            afresh = replace(options, caching=Caching.REFRESH, meter=None)
+            for job in self._pass({job.extent: job.targets for job in failed}, users, afresh):
+                affected = [target.fill.tensor for target in job.targets]
+                options.report(self._damage(job.extent.shard, str(job.problem), affected))
+
+    def _prepare(self, tensors: Sequence[int], options: ReadOptions) -> Users:
+        if refused := self.refusals.keys() & tensors:
+            [name, *_] = self.names_of([min(refused)])
+            raise ValueError(
+                f"{name!r:.200} in {self.location} cannot be loaded: {self.refusals[min(refused)]}"
+                "; choose the other tensors with select="
+            )
+        stored = self.stored
+        users = Users(self._piece(tensor, part) for tensor in tensors for part in stored[tensor])
+        shards = dict.fromkeys([part.extent.shard for tensor in tensors for part in stored[tensor]])
+        self.look_at(shards, users, options)
+        return users
+
+    def _piece(self, tensor: int, stored: Stored) -> Piece:
+        extent, width = stored.extent, item_size(self.specs[tensor].dtype)
+        return Piece(tensor, extent.shard, extent.offset + stored.begin, stored.size, width, b"")
+
+    @cached_property
+    def _window(self) -> int:
+        limits = self.location.capabilities
+        return min(limits.request_size, max(_WINDOW_BUDGET // limits.concurrency, _MIN_WINDOW))
+
+    def _pass(
+        self, wanted: dict[Extent, list[Target]], users: Users, options: ReadOptions
+    ) -> list[_Job]:
+        """Read each extent once, however many tensors share it. Returns the jobs that failed."""
+        limits, window = self.location.capabilities, self._window
+        planner = Planner(limits, sum([extent.size for extent in wanted]))
+        jobs, deflated = [], []
+        for extent, targets in wanted.items():
+            step = max(window - window % extent.unit, extent.unit)
+            job = _Job(
+                extent, targets, step, {} if options.verify and extent.crc is not None else None
+            )
+            jobs.append(job)
+            for target in targets:
+                if target.stored.decode:
+                    target.gathered = np.empty(target.stored.size, np.uint8).data
+            if extent.deflated:
+                deflated.append(job)
+            else:
+                # A second pass uses new memory, since two of the user's targets may share theirs.
+                planner.add_runs(self._runs(job, options.caching is not Caching.REFRESH))
+        if requests := planner.requests():
+            self.serve(requests, users, options)
+        if deflated:
+            if options.meter:
+                options.meter.expect(sum(job.extent.size for job in deflated))
+            deflated.sort(key=lambda job: -job.extent.size)
+            run_parallel(partial(self._inflate, options), deflated, workers=limits.concurrency)
+        for job in jobs:
+            job.problem = job.problem or self._finish(job, options.verify)
+        return [job for job in jobs if job.problem]
+
+    def _runs(self, job: _Job, may_go_direct: bool) -> Iterator[Run]:
+        extent, targets, step = job.extent, job.targets, job.step
+        out = targets[0].destination() if may_go_direct and len(targets) == 1 else None
+        starts: Sequence[int] = range(0, extent.size, step)
+        if out is None and (job.crcs is None or extent in self._sound):
+            spans = [target.span() for target in targets]
+            starts = sorted({at for a, b in spans for at in range(a - a % step, b, step)})
+        for at in starts:
+            size = min(step, extent.size - at)
+            piece = Piece(targets[0].fill.tensor, extent.shard, extent.offset + at, size, size, b"")
+            if out is None:
+                yield Run(piece, None, partial(self._take, job, targets, at))
+            else:
+                yield Run(piece, out[at : at + size], partial(self._take, job, (), at))
+
+    def _take(self, job: _Job, targets: Sequence[Target], at: int, data: memoryview) -> None:
+        if job.crcs is not None:
+            job.crcs[at] = self.crc.of(data)
+        for target in targets:
+            target.take(at, data)
+
+    def _inflate(self, options: ReadOptions, job: _Job) -> None:
+        extent = job.extent
+        assert extent.deflated
+        packed, skip = extent.deflated
+        with self._reader(extent.shard, options.caching) as reader:
+            stream = Inflater(reader, extent.offset, packed, self._window)
+            try:
+                stream.read(skip)
+                for at in range(0, extent.size, job.step):
+                    data = stream.read(min(job.step, extent.size - at))
+                    self._take(job, job.targets, at, memoryview(data))
+                    if options.meter:
+                        options.meter.advance(len(data))
+            except zlib.error as error:
+                job.problem = f"its compressed bytes are invalid ({error})"
+
+    def _finish(self, job: _Job, verify: bool) -> str | None:
+        """Verify what a job has read and decode what it has gathered, or say what is wrong."""
+        if job.crcs is not None and not self._is_sound(job.extent, job.crcs, job.step):
+            return "its bytes do not match the checksum"
+        for target in job.targets:
+            if target.stored.decode and target.gathered is not None:
+                try:
+                    values = target.stored.decode(target.gathered, verify)
+                except UnreadableError as error:
+                    return str(error)
+                target.fill.put(target.box, values.reshape(target.box.shape))
+        return None
+
+    def _is_sound(self, extent: Extent, crcs: dict[int, int], step: int) -> bool:
+        if known := self._sound.get(extent):
+            return crcs.items() <= known.items()
+        total = extent.seed
+        for at in range(0, extent.size, step):
+            if at not in crcs:  # The request failed, and that has been reported.
+                return True
+            total = self.crc.join(total, crcs[at], min(step, extent.size - at))
+        if total == extent.crc and len(crcs) > 1:
+            self._sound[extent] = crcs
+        return total == extent.crc
+
+
+class Inflater:
+    """The output of a deflate stream in a file, never more of it at once than is asked for."""
+
+    def __init__(self, reader: Reader, offset: int, size: int, window: int) -> None:
+        self._input = (
+            read_exactly(reader, offset + at, min(window, size - at))
+            for at in range(0, size, window)
+        )
+        self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
+
+    def read(self, size: int) -> bytes:
+        """Exactly `size` bytes, or `zlib.error`."""
+        parts = []
+        while size:
+            data = self._stream.unconsumed_tail or next(self._input, b"")
+            parts.append(self._stream.decompress(data, size))
+            size -= len(parts[-1])
+            if size and (self._stream.eof or not (data or parts[-1])):
+                raise zlib.error("they end too soon")
+        return b"".join(parts)

@@ -1,0 +1,103 @@
+"""Telling the format of a file by its first bytes, and by its name only when those are garbled."""
+
+import re
+
+from ...filesystem import Stat
+from ...filesystem.location import Location
+from ...filesystem.store import Caching
+from ..impostors import impostor
+from ..source import Source
+from . import safetensors
+from .opening import MalformedError, UnsupportedError, insist, read_start
+
+_WEIGHTS_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".bin", ".ckpt")
+_OLD_TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+_JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{")
+_OTHERS = {
+    b"\x80": "a pickle, and unpickling could run any code",
+    b"\x89HDF": "an HDF5 file",
+    b"GGUF": "a GGUF file",
+    b"\x1f\x8b": "compressed with gzip, and has to be unpacked",
+}
+
+
+def names_weights(name: str) -> bool:
+    return name.lower().endswith((safetensors.SUFFIX, *_WEIGHTS_SUFFIXES))
+
+
+def open_file(location: Location, stat: Stat, *, is_shard: bool = False) -> Source:
+    """Open a file that holds tensors, or unless it `is_shard`, one that says where they are."""
+
+    def parse(caching: Caching) -> Source:
+        start = read_start(location, stat, safetensors.FIRST_READ_BYTES, caching)
+        source = _open_weights(location, stat, start, caching)
+        if source is None and (problem := impostor(start)):
+            raise MalformedError(problem)
+        if source is None and not is_shard:
+            source = _open_index(location, stat, start)
+        return source or _open_by_name(location, stat, start)
+
+    return insist(location, stat, parse)
+
+
+def _open_weights(location: Location, stat: Stat, start: bytes, caching: Caching) -> Source | None:
+    # A length, then JSON. One of ours is known even with a bit flipped there.
+    if start[4:9] == b"\0\0\0\0{" or b'"tensorkeep.digest"' in start[:64]:
+        return safetensors.SafetensorsFile(location, stat, start)
+    if start.startswith(b"\x93NUMPY"):
+        from .numpy import NpyFile
+
+        return NpyFile(location, stat)
+    if start.startswith((b"PK\3\4", b"PK\5\6")):
+        from .archive import Archive
+
+        archive = Archive(location, stat, caching)
+        if any(name.partition("/")[2] == "data.pkl" for name in archive.names):
+            from .torch import open_archive
+
+            return open_archive(archive, caching)
+        from .numpy import NpzFile
+
+        return NpzFile(archive)
+    if _OLD_TORCH_MAGIC in start[:32]:
+        from .torch import open_whole
+
+        return open_whole(location, stat, caching)
+    return None
+
+
+def _open_index(location: Location, stat: Stat, start: bytes) -> Source | None:
+    name = location.name
+    if name.endswith(".index"):
+        from .tensorflow import Bundle
+
+        return Bundle(location, stat)
+    if name == "checkpoint" and start[:1] != b"\x80":
+        from .tensorflow import open_latest
+
+        return open_latest(location, stat)
+    if name.endswith(".index.json") or (_JSON.match(start) and not names_weights(name)):
+        from .huggingface import ShardedFolder
+
+        return ShardedFolder(location, stat, lambda *file: open_file(*file, is_shard=True))
+    return None
+
+
+def _open_by_name(location: Location, stat: Stat, start: bytes) -> Source:
+    """Say as exactly as possible why a file that begins like no format cannot be read."""
+    name = location.name.lower()
+    if start[4:8] != bytes(4):  # Else it could be the length of a header.
+        for magic, what in _OTHERS.items():
+            if start.startswith(magic):
+                raise UnsupportedError(f"it is {what}")
+    is_message = len(start) < 300 and start.isascii() and start.decode().strip().isprintable()
+    if is_message and len(start) >= 8 and names_weights(name):
+        raise MalformedError(f"it holds only the text {start.decode().strip()!r}")
+    if name.endswith(safetensors.SUFFIX):
+        return safetensors.SafetensorsFile(location, stat, start)
+    if names_weights(name):
+        raise MalformedError(f"its {stat.size:,} bytes begin as no file of weights does")
+    raise UnsupportedError(
+        "it is in none of the formats that can be read: safetensors, Hugging Face, TensorFlow, "
+        "NumPy and torch.save"
+    )
