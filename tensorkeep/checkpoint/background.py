@@ -1,6 +1,6 @@
 """`save_async`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -8,8 +8,8 @@ from typing import Any
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
 from . import lane
-from .formats import WRITERS, format_for
-from .saving import contents_of
+from .formats import format_for
+from .saving import Enlistment, write
 
 
 def save_async(
@@ -19,14 +19,18 @@ def save_async(
     metadata: Mapping[str, Any] | None = None,
     overwrite: bool = True,
     format: str | None = None,
+    collective: bool = False,
+    from_rank0: str | Iterable[str] = (),
 ) -> Future[None]:
     """Like `save`, but returns as soon as it has a snapshot, and `state` may change again.
 
     One save is in flight at a time: this first waits for the previous one, and raises its failure
     unless that was read from its future. The process waits for the save before it exits.
     """
-    location = locate(uri)
-    write = partial(
-        WRITERS[format_for(location, format)], location, overwrite=overwrite, meter=None
-    )
-    return lane.PLAIN.submit(str(location), contents_of(location, state, metadata), write)
+    with Enlistment(state, collective=collective, from_rank0=from_rank0) as enlistment:
+        location = locate(uri)
+        contents = enlistment.take_apart(location, metadata)
+        format = format_for(location, format)
+    team = enlistment.join()
+    store = partial(write, location, format, team=team, overwrite=overwrite)
+    return lane.PLAIN.submit(str(location), contents, store, team)

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .sharding.team import Team
 from .snapshot import SnapshotBuffer
 from .source import Contents
 
@@ -63,20 +64,24 @@ class Lane:
         self._last: _Save | None = None
 
     def submit(
-        self, what: str, contents: Contents, write: Callable[[Contents], object]
+        self, what: str, contents: Contents, write: Callable[[Contents], object], team: Team
     ) -> concurrent.futures.Future[None]:
         """Wait for a turn, take a snapshot of `contents`, and have `write` store it."""
-        with self.turn():
+        with contextlib.ExitStack() as until_handed_over, self._turn:
+            until_handed_over.enter_context(team)
+            self.wait()
             snapshots = [self._buffer.take(contents)]
             save = self._last = _Save(what)
 
             def work() -> None:
-                write(snapshots.pop())  # Let go of it before anyone learns that the save is over.
+                with team:
+                    write(snapshots.pop())  # Let go of it before anyone learns that this is over.
 
             thread = threading.Thread(
                 target=save.run, args=(work,), name="tensorkeep", daemon=False
             )
             _unreported.add(save)
+            until_handed_over.pop_all()
             try:
                 if not threading.main_thread().is_alive():
                     raise RuntimeError("The interpreter is exiting, and would not wait")

@@ -1,17 +1,18 @@
 """`save`."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 from ..filesystem.location import Location, locate
 from ..filesystem.uri import URI
 from ..runtime.flatten import flatten, flatten_metadata
+from ..runtime.ranks import current_job
 from ..runtime.selection import Selection
 from . import lane, limits
 from .formats import WRITERS, format_for, native
 from .progress import Meter, Progress, metering
-from .sharding.joining import subject_of, team_for, withdraw
-from .sharding.team import Team
+from .sharding.joining import holds_shards, join, subject_of
+from .sharding.team import ALONE, Team
 from .source import Contents
 
 
@@ -43,55 +44,65 @@ def save(
         from_rank0: Patterns, as for `select`, over the values that may differ between ranks and
             of which rank 0's are to be kept.
     """
-    ready = prepare(uri, state, metadata, format, collective=collective, from_rank0=from_rank0)
-    with ready.team, metering(progress, "Saving") as meter:
-        lane.PLAIN.wait(str(ready.location))  # Or an earlier background save could land last.
-        ready.write(overwrite=overwrite, meter=meter)
-
-
-class Prepared(NamedTuple):
-    """A save that has yet to touch storage. Whoever holds it must disband its team."""
-
-    location: Location
-    format: str
-    contents: Contents
-    team: Team
-
-    def write(self, *, overwrite: bool, meter: Meter | None = None) -> None:
-        if self.team.size == 1:
-            WRITERS[self.format](self.location, self.contents, overwrite=overwrite, meter=meter)
-        elif WRITERS[self.format] is native.write:
-            destination = native.Destination(self.location, overwrite=overwrite)
-            native.write_to(destination, self.contents, meter=meter, team=self.team)
-        else:
-            raise ValueError(
-                f"Cannot save to {self.location}: several ranks cannot write one {self.format} "
-                "file; save to a folder, and convert that"
-            )
-
-
-def prepare(
-    uri: URI | Location,
-    state: Any,
-    metadata: Mapping[str, Any] | None,
-    format: str | None = None,
-    *,
-    collective: bool,
-    from_rank0: str | Iterable[str],
-) -> Prepared:
-    """Check a save and join its team. A refusal here stops the other ranks too."""
-    subject = "save"
-    try:
-        location = uri if isinstance(uri, Location) else locate(uri)
-        subject = subject_of("save to", location)
+    with Enlistment(state, collective=collective, from_rank0=from_rank0) as enlistment:
+        location = locate(uri)
+        contents = enlistment.take_apart(location, metadata)
         format = format_for(location, format)
-        contents = contents_of(location, state, metadata)
-        contents.from_rank0 = Selection(from_rank0).patterns
-    except BaseException as error:
-        withdraw(error, subject, state, collective=collective)
-        raise
-    team = team_for(subject, contents.tensors, collective=collective)
-    return Prepared(location, format, contents, team)
+    with enlistment.join() as team, metering(progress, "Saving") as meter:
+        lane.PLAIN.wait(str(location))  # Or an earlier background save could land last.
+        write(location, format, contents, team=team, overwrite=overwrite, meter=meter)
+
+
+def write(
+    location: Location,
+    format: str,
+    contents: Contents,
+    *,
+    team: Team,
+    overwrite: bool,
+    meter: Meter | None = None,
+) -> None:
+    if team.size == 1:
+        WRITERS[format](location, contents, overwrite=overwrite, meter=meter)
+    elif WRITERS[format] is native.write:
+        destination = native.Destination(location, overwrite=overwrite)
+        native.write_to(destination, contents, meter=meter, team=team)
+    else:
+        raise ValueError(
+            f"Cannot save to {location}: several ranks cannot write the {format} format; save to "
+            "a folder in the default format, and convert that"
+        )
+
+
+class Enlistment:
+    """The checks that precede a save. A failure inside `with` stops the other ranks too."""
+
+    def __init__(self, state: Any, *, collective: bool, from_rank0: str | Iterable[str]) -> None:
+        self._state, self._from_rank0 = state, from_rank0
+        self.is_collective = collective
+        self._subject = "save"
+
+    def take_apart(
+        self, location: Location, metadata: Mapping[str, Any] | None, verb: str = "save to"
+    ) -> Contents:
+        self._subject = subject_of(verb, location)
+        contents = contents_of(location, self._state, metadata)
+        contents.from_rank0 = Selection(self._from_rank0).patterns
+        if current_job() and any(tensor.data is None for tensor in contents.tensors):
+            self.is_collective = True
+        return contents
+
+    def join(self) -> Team:
+        """The save's team, which the caller must disband."""
+        return join(self._subject) if self.is_collective else ALONE
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error:
+            self.is_collective = self.is_collective or holds_shards(self._state)
+            self.join().disband(error)
 
 
 def contents_of(location: Location, state: Any, metadata: Mapping[str, Any] | None) -> Contents:

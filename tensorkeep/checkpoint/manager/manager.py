@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from ...filesystem.location import locate
 from ...filesystem.uri import URI
+from ...runtime.ranks import current_job
 from ...runtime.selection import Selection
 from ...runtime.tree import build
 from .. import loading
@@ -18,14 +19,18 @@ from ..formats.native import NativeSource, write_to
 from ..lane import Lane
 from ..placement import Placement
 from ..progress import Progress, metering
-from ..saving import contents_of
+from ..saving import Enlistment
+from ..sharding.joining import holds_shards, join, subject_of
+from ..sharding.stopping import StopVote
+from ..sharding.team import ALONE, Team
 from ..source import Contents, ReadOptions
 from . import names
 from .destination import Order, StepDestination
 from .preemption import Preemption
 from .restoring import read_latest
 from .retention import METRICS_KEY, Retention, checked_metrics
-from .run import Run, verify
+from .run import Run
+from .team_run import TeamRun
 
 _SPOILED = "A damaged step may have left the targets given as into= partly overwritten."
 
@@ -53,6 +58,9 @@ class CheckpointManager:
         keep_best: Keep this many steps with the best `best_metric`, which `best_mode` defines.
         incremental: Store only the tensors that differ from the previous step's.
         handle_sigterm: Until `close`, let SIGTERM do nothing but make `should_stop` true.
+        collective: True if every rank of a distributed job makes the same calls, as for `save`.
+            It is implied by the first state or `into` that holds tensors spread over the ranks.
+        from_rank0: As for `save`.
     """
 
     def __init__(
@@ -66,6 +74,8 @@ class CheckpointManager:
         best_mode: Literal["min", "max"] = "min",
         incremental: bool = False,
         handle_sigterm: bool = False,
+        collective: bool = False,
+        from_rank0: str | Iterable[str] = (),
     ) -> None:
         self._retention = Retention(
             keep_last=keep_last,
@@ -77,7 +87,11 @@ class CheckpointManager:
         self._incremental = incremental
         self._run = Run(locate(root))
         self._lane = Lane()
+        self._from_rank0 = Selection(from_rank0).patterns
         self._preemption = Preemption() if handle_sigterm else None
+        self._is_collective = False
+        self._vote: StopVote | None = None
+        self._note_collective(collective)
 
     def __repr__(self) -> str:
         return f"CheckpointManager({str(self._run.root)!r})"
@@ -99,9 +113,10 @@ class CheckpointManager:
             rewind: Allow a step that is not after the latest. Once it is committed, the steps
                 that were at or after it are deleted.
         """
-        order, contents = self._prepare(step, state, metrics, metadata, rewind)
-        with self._lane.turn(), metering(progress, "Saving") as meter:
-            write_to(StepDestination(self._run, order), contents, meter=meter)
+        order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
+        destination = StepDestination(self._run, order, ranks=team.size)
+        with team, self._lane.turn(), metering(progress, "Saving") as meter:
+            write_to(destination, contents, meter=meter, team=team)
 
     def save_async(
         self,
@@ -117,9 +132,9 @@ class CheckpointManager:
         It first waits for the previous save. A failure that is not read from the future is raised
         by `wait`, `close` or the next save.
         """
-        order, contents = self._prepare(step, state, metrics, metadata, rewind)
-        write = partial(write_to, StepDestination(self._run, order))
-        return self._lane.submit(f"step {order.step} of {self._run.root}", contents, write)
+        order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
+        write = partial(write_to, StepDestination(self._run, order, ranks=team.size), team=team)
+        return self._lane.submit(f"step {order.step} of {self._run.root}", contents, write, team)
 
     def restore(
         self,
@@ -145,8 +160,6 @@ class CheckpointManager:
 
         def read(source: NativeSource) -> tuple[Any, Any]:
             nonlocal fillings
-            if into is not None and not strict:
-                verify(source)  # An earlier step might not overwrite all that this one spoiled.
             fillings += into is not None
             with metering(progress, "Loading") as meter:
                 options = ReadOptions(thorough=selection is None, meter=meter)
@@ -155,9 +168,17 @@ class CheckpointManager:
                 )
             return state, build(source.metadata)
 
-        self.wait()
+        self._note_collective(holds_shards(into))
+        subject = subject_of(
+            "restore of" if step is None else f"restore of step {step} of", self._run.root
+        )
+        # An earlier step might not overwrite all that a damaged one has spoiled.
+        verifies_first = into is not None and not strict
         try:
-            found = read_latest(self._run, step, read)
+            with join(subject) if self._is_collective else ALONE as team:
+                self.wait()
+                run = TeamRun(self._run, team, verifies_first=verifies_first)
+                found = read_latest(run, step, read)
         except Exception as error:
             if isinstance(error, CorruptCheckpointError) and fillings and step is None:
                 error.add_consequence(_SPOILED)
@@ -189,7 +210,13 @@ class CheckpointManager:
         return next((entry.step for entry in self._retention.ranked(self._run.steps())), None)
 
     def should_stop(self) -> bool:
-        """Whether SIGTERM has come, so that the loop should save and leave."""
+        """Whether SIGTERM has come, so that the loop should save and leave.
+
+        If the manager is collective, every rank asks once a step, and all hear True at the same
+        step, whichever of them got the signal.
+        """
+        if self._vote:
+            return self._vote.should_stop()
         return self._preemption is not None and self._preemption.is_requested
 
     def wait(self) -> None:
@@ -201,6 +228,8 @@ class CheckpointManager:
         try:
             self._lane.release()
         finally:
+            if self._vote:
+                self._vote.close()
             if self._preemption:
                 self._preemption.close()
 
@@ -210,15 +239,38 @@ class CheckpointManager:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(
+    def _note_collective(self, is_collective: bool) -> None:
+        self._is_collective |= is_collective
+        preemption, job = self._preemption, self._is_collective and current_job()
+        if preemption and job and job.size > 1 and not self._vote:
+            self._vote = StopVote(job, lambda: preemption.is_requested)
+
+    def _enlist(
         self,
         step: int,
         state: Any,
         metrics: Mapping[str, Any] | None,
         metadata: Mapping[str, Any] | None,
         rewind: bool,
-    ) -> tuple[Order, Contents]:
+    ) -> tuple[Order, Contents, Team]:
         """Refuse whatever can be refused without asking the store."""
+        enlistment = Enlistment(state, collective=self._is_collective, from_rank0=self._from_rank0)
+        try:
+            with enlistment:
+                order, metadata = self._order(step, metrics, metadata, rewind)
+                verb = f"save of step {order.step} to"
+                contents = enlistment.take_apart(self._run.root, metadata, verb)
+            return order, contents, enlistment.join()
+        finally:
+            self._note_collective(enlistment.is_collective)
+
+    def _order(
+        self,
+        step: int,
+        metrics: Mapping[str, Any] | None,
+        metadata: Mapping[str, Any] | None,
+        rewind: bool,
+    ) -> tuple[Order, Mapping[str, Any] | None]:
         order = Order(
             step=_checked_step(step),
             metrics=checked_metrics(metrics),
@@ -232,8 +284,8 @@ class CheckpointManager:
             metadata = {**(metadata or {}), METRICS_KEY: order.metrics}
             if (name := self._retention.best_metric) and name not in order.metrics:
                 message = f"metrics has no {name!r}, so keep_best will not keep such a step"
-                warnings.warn(message, stacklevel=3)
-        return order, contents_of(self._run.root, state, metadata)
+                warnings.warn(message, stacklevel=4)
+        return order, metadata
 
 
 def _checked_step(step: Any) -> int:

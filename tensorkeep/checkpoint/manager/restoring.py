@@ -11,18 +11,19 @@ from ..formats.native import NativeSource
 from ..reading import changed
 from . import names
 from .index import Entry, Index
-from .run import ATTEMPTS, Run
+from .run import ATTEMPTS
+from .team_run import TeamRun
 
 _Result = TypeVar("_Result")
 
 
 def read_latest(
-    run: Run, step: int | None, reader: Callable[[NativeSource], _Result]
+    run: TeamRun, step: int | None, reader: Callable[[NativeSource], _Result]
 ) -> tuple[Entry, _Result] | None:
     """Read the latest step that is intact, or exactly `step`. None only for a run with no past."""
     failures: dict[str, CorruptCheckpointError] = {}
     for _ in range(ATTEMPTS):
-        index = run.file.read()
+        index = run.index()
         try:
             for entry in _candidates(run, index, step):
                 if entry.attempt in failures:
@@ -42,7 +43,7 @@ def read_latest(
     raise changed(run.root)
 
 
-def _candidates(run: Run, index: Index, step: int | None) -> list[Entry]:
+def _candidates(run: TeamRun, index: Index, step: int | None) -> list[Entry]:
     if step is None:
         return index.steps[::-1]
     if entry := index.entry(step):
@@ -52,7 +53,7 @@ def _candidates(run: Run, index: Index, step: int | None) -> list[Entry]:
     raise run.root.error(errno.ENOENT, f"There is no step {step} here; {has}")
 
 
-def _none_intact(run: Run, failures: list[CorruptCheckpointError]) -> CorruptCheckpointError:
+def _none_intact(run: TeamRun, failures: list[CorruptCheckpointError]) -> CorruptCheckpointError:
     problem = "it has had steps, and none is intact"
     error = CorruptCheckpointError(run.root, problem, failures[0].tensors if failures else ())
     if failures:

@@ -87,10 +87,11 @@ class Run:
         return entry.attempt not in self.damaged
 
 
-def verify(source: NativeSource) -> None:
-    """Check every byte, keeping none."""
-    source.check(range(len(source.specs)))
-    fills = [Fill(tensor, _Nowhere(spec)) for tensor, spec in enumerate(source.specs)]
+def verify(source: NativeSource, share: slice = slice(None)) -> None:
+    """Check every byte, or those of a share of the tensors, keeping none."""
+    tensors = range(len(source.specs))[share]
+    source.check(tensors)
+    fills = [Fill(tensor, _Nowhere(source.specs[tensor])) for tensor in tensors]
     source.read(fills, ReadOptions(thorough=True))
 
 

@@ -1,15 +1,13 @@
-"""Whether a save is collective, even for a rank whose state cannot be saved."""
+"""Whether an operation is collective, and finding its team."""
 
 import contextlib
-from collections.abc import Iterable
 
 from ...filesystem.errors import redact
 from ...filesystem.location import Location
 from ...runtime.containers import is_stateful, unpack
 from ...runtime.ranks import current_job
 from ...runtime.registry import runtime_of
-from ...runtime.table import HostTensor
-from .relay import join
+from .relay import Relay
 from .team import ALONE, Team
 
 
@@ -19,15 +17,14 @@ def subject_of(verb: str, location: Location) -> str:
     return f"{verb} {place}".encode(errors="backslashreplace").decode()
 
 
-def team_for(subject: str, tensors: Iterable[HostTensor], *, collective: bool) -> Team:
-    is_collective = collective or (current_job() and any(t.data is None for t in tensors))
-    return join(subject) if is_collective else ALONE
+def join(subject: str) -> Team:
+    """This process's place in its job's next operation, which all ranks describe as `subject`.
 
-
-def withdraw(error: BaseException, subject: str, state: object, *, collective: bool) -> None:
-    """Tell the ranks that would wait for this one, if any, that `error` keeps it from saving."""
-    if collective or holds_shards(state):
-        join(subject).disband(error)
+    It waits for nobody. Operations pair up in the order of these calls, whichever thread then
+    carries them out.
+    """
+    job = current_job()
+    return ALONE if job is None or job.size == 1 else Relay(job, subject)
 
 
 def holds_shards(state: object) -> bool:

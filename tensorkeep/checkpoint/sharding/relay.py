@@ -19,28 +19,17 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ...filesystem import check_cancelled, run_parallel
-from ...runtime.ranks import current_job
 from ...runtime.table import Job
 from .failures import Failure
 from .liveness import GONE, Liveness
 from .mailbox import Mailbox
-from .team import ALONE, Team
+from .team import Team
 
 _Result = TypeVar("_Result")
 _WATCH_SECONDS = 0.1
 _BEATS_PER_SILENCE = 20
 _MIN_POLL_SECONDS = 0.0002
 _MAX_POLL_SECONDS = 0.05
-
-
-def join(subject: str) -> Team:
-    """This process's place in its job's next operation, which all ranks describe as `subject`.
-
-    It waits for nobody. Operations pair up in the order of these calls, whichever thread then
-    carries them out.
-    """
-    job = current_job()
-    return ALONE if job is None or job.size == 1 else Relay(job, subject)
 
 
 class Relay(Team):

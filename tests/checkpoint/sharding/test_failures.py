@@ -10,7 +10,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.sharding.relay import join
+from tensorkeep.checkpoint.sharding.joining import join
 from tensorkeep.filesystem import parallel
 from tensorkeep.testing import Faults
 from tests.support.ranks import Spread, Threads, assert_all_raised

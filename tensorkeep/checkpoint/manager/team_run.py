@@ -1,0 +1,62 @@
+"""A run as all ranks read it together, so that they resume from the same step."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from ...filesystem import FileChangedError
+from ..errors import CorruptCheckpointError
+from ..formats.native import NativeSource
+from ..reading import changed
+from ..sharding.team import Team
+from .index import Entry, Index
+from .run import Run, verify
+
+_Result = TypeVar("_Result")
+
+
+class TeamRun:
+    """What one rank finds, all find: the same steps, and the same damage."""
+
+    def __init__(self, run: Run, team: Team, *, verifies_first: bool) -> None:
+        self.root = run.root
+        self._run, self._team, self._verifies_first = run, team, verifies_first
+
+    def index(self) -> Index:
+        fields = self._team.lead(lambda: msgspec.to_builtins(self._run.file.read()))
+        return msgspec.convert(fields, Index)
+
+    def read(self, entry: Entry, reader: Callable[[NativeSource], _Result]) -> _Result:
+        """As `Run.read`."""
+        if self._verifies_first:
+            share = slice(self._team.rank, None, self._team.size)
+            self._read_together(entry, lambda source: verify(source, share))
+        return self._read_together(entry, reader)
+
+    def _read_together(self, entry: Entry, reader: Callable[[NativeSource], _Result]) -> _Result:
+        def read(source: NativeSource) -> tuple[str, _Result]:
+            return source.file.head.attempt, reader(source)
+
+        attempt, damage, own_error = None, None, None
+        try:
+            attempt, result = self._team.guard(lambda: self._run.read(entry, read))
+        except CorruptCheckpointError as error:
+            own_error, damage = error, [error.uri, error.problem, error.tensors]
+        except FileChangedError:
+            pass
+        has_changed, finder, damage = self._team.decide([attempt, damage], _judge)
+        if has_changed:
+            raise changed(self.root / entry.folder)
+        if damage:
+            self._run.damaged.add(entry.attempt)
+            uri, problem, tensors = damage
+            raise own_error or CorruptCheckpointError(uri, f"{problem} (on rank {finder})", tensors)
+        return result
+
+
+def _judge(reports: list[Any]) -> list[Any]:
+    """Whether the step changed under any rank; and the first rank to find damage, with that."""
+    attempts = {attempt for attempt, damage in reports if not damage}
+    findings = [(rank, damage) for rank, (_, damage) in enumerate(reports) if damage]
+    return [None in attempts or len(attempts) > 1, *next(iter(findings), (None, None))]
