@@ -4,6 +4,7 @@ Each change may be applied again to an index that already has it, as follows a l
 """
 
 from collections.abc import Collection, Iterable
+from itertools import filterfalse
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -94,11 +95,15 @@ class Index(Struct, omit_defaults=True):
 
     def commit(self, new: Entry) -> None:
         """List `new` as the latest step. Later steps go, and claims that can no longer commit."""
-        self.claims.remove(self.claim_of(new.attempt))
+        claim = self.claim_of(new.attempt)
+        self.claims.remove(claim)
         undone = [entry for entry in self.steps if entry.step >= new.step]
         self.retire(undone)
         self.revoke(claim for claim in self.claims if undone or claim.step <= new.step)
         self.steps.append(new)
+        # It may have borrowed more than it used, from a step that was retired meanwhile.
+        if spare := tuple(filterfalse(Holdings(self).holds_pooled, claim.pooled or ())):
+            self.trash.append(replace(new, pooled=spare))
 
     def retire(self, entries: Iterable[Entry]) -> None:
         self.trash += _take(self.steps, entries)
