@@ -3,11 +3,12 @@
 import errno
 import threading
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress
-from operator import ne
+from operator import call, ne
+from typing import TypeAlias
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from .pieces import Piece, Shard, UnreadableError, all_digests
 from .read_plan import Found as Found
 from .read_plan import Planner, Request, Run
 from .source import Fill, ReadOptions, Source
+
+Job: TypeAlias = Callable[[], None]
 
 _MAX_OPEN_FILES = 64
 
@@ -69,41 +72,50 @@ class PieceSource(Source):
         found = self.find(fills)
         shards = dict.fromkeys([piece.shard for _, piece, _ in found]).keys()
         users = Users(piece for _, piece, _ in found)
-        self.look_at(shards, users, options)
-        if not self.stats.keys() >= shards:  # That has been reported, and the rest goes on.
-            found = [entry for entry in found if entry[1].shard in self.stats]
         limits = self.location.capabilities
+        # Where checksums guard the reads, asking for sizes first would only add a round trip.
+        is_guarded = self.checksummed and options.verify and options.thorough
+        if limits.local or options.on_damage or not is_guarded:
+            self.look_at(shards, users, options)
+            if not self.stats.keys() >= shards:  # That has been reported, and the rest goes on.
+                found = [entry for entry in found if entry[1].shard in self.stats]
+                shards = dict.fromkeys(filter(self.stats.__contains__, shards)).keys()
         planner = Planner(limits, sum([piece.size for _, piece, _ in found]))
         planner.add(found, self.specs)
         if options.thorough and options.verify:
-            for piece in self.unused_pieces(filter(self.stats.__contains__, shards)):
+            for piece in self.unused_pieces(shards):
                 planner.add_unused(piece)
-        self.serve(planner.requests(), users, options)
+        self.serve(planner.requests(), users, options, then=self._looks(shards, users, options))
 
-    def serve(self, requests: list[Request], users: Users, options: ReadOptions) -> None:
-        """Carry out requests to shards that `look_at` has found."""
+    def serve(
+        self, requests: list[Request], users: Users, options: ReadOptions, then: Sequence[Job] = ()
+    ) -> None:
+        """Carry out requests, and any other jobs as threads come free."""
         if options.meter:
             options.meter.expect(sum(request.size for request in requests))
-        workers = self.location.capabilities.concurrency
-        run_parallel(partial(self._serve, options, users), requests, workers=workers)
+        self._run([*(partial(self._serve, options, users, request) for request in requests), *then])
 
     def look_at(self, shards: Iterable[Shard], users: Users, options: ReadOptions) -> None:
         """Make sure that each shard is there and has its size."""
+        self._run(self._looks(shards, users, options))
 
-        def look(shard: Shard) -> None:
-            location = self.shard_location(shard)
-            for caching in (options.caching, Caching.REFRESH):
-                stat = location.find(caching)
-                if stat and stat.size == shard.size and not stat.is_directory:
-                    self.stats[shard] = stat
-                    # An open file may outlive an overwrite, and let this load finish.
-                    with self._reader(shard, options.caching):
-                        return
-            problem = why_not_whole(location, stat, shard.size)
-            options.report(self._damage(shard, problem, users.of(shard)))
+    def _run(self, jobs: list[Job]) -> None:
+        run_parallel(call, jobs, workers=self.location.capabilities.concurrency)
 
-        unseen = [shard for shard in shards if shard not in self.stats]
-        run_parallel(look, unseen, workers=self.location.capabilities.concurrency)
+    def _looks(self, shards: Iterable[Shard], users: Users, options: ReadOptions) -> list[Job]:
+        return [partial(self._look, s, users, options) for s in shards if s not in self.stats]
+
+    def _look(self, shard: Shard, users: Users, options: ReadOptions) -> None:
+        location = self.shard_location(shard)
+        for caching in (options.caching, Caching.REFRESH):
+            stat = location.find(caching)
+            if stat and stat.size == shard.size and not stat.is_directory:
+                self.stats[shard] = stat
+                # An open file may outlive an overwrite, and let this load finish.
+                with self._reader(shard, options.caching):
+                    return
+        problem = why_not_whole(location, stat, shard.size)
+        options.report(self._damage(shard, problem, users.of(shard)))
 
     def close(self) -> None:
         while self._readers:
@@ -112,7 +124,7 @@ class PieceSource(Source):
     @contextmanager
     def _reader(self, shard: Shard, caching: Caching) -> Iterator[Reader]:
         if (reader := self._readers.get((shard, caching))) is None:
-            reader = self.shard_location(shard).open(self.stats[shard], caching)
+            reader = self.shard_location(shard).open(self.stats.get(shard), caching)
             if len(self._readers) >= _MAX_OPEN_FILES:
                 with reader:
                     yield reader

@@ -22,6 +22,10 @@ from ..sharding.team import ALONE, Team
 from ..source import Contents, Fill, ReadOptions
 from ..writing import ShardWriter, delete_quietly
 
+# Up to this much memory is reserved on the word of a remote manifest, which spares a round trip.
+# None of it is touched until bytes arrive.
+_RESERVED_ON_TRUST = 1 << 30
+
 
 class Destination:
     """Where one save goes: a folder of its own, unless a subclass says otherwise."""
@@ -139,8 +143,9 @@ class NativeSource(PieceSource):
         size = sum(sum(part.size[rows].tolist()) for *_, part, rows in found)
         if size > sum({(shard.name, shard.pooled): shard.size for shard in shards}.values()):
             raise self.file.damage(ValueError("its tensors are larger than their shards"))
-        pieces = (piece for *_, part, rows in found for piece in part.pieces(rows))
-        self.look_at(shards, Users(pieces), ReadOptions())
+        if size > _RESERVED_ON_TRUST or self.location.capabilities.local:
+            pieces = (piece for *_, part, rows in found for piece in part.pieces(rows))
+            self.look_at(shards, Users(pieces), ReadOptions())
 
     def fingerprint(self, tensor: int) -> bytes:
         [pieces] = self.pieces_of([tensor])

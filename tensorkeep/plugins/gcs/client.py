@@ -35,7 +35,7 @@ class Client:
         conditional_commit=True,
         versioned_reads=True,
         request_size=8 << 20,
-        concurrency=32,
+        concurrency=48,
     )
 
     def __init__(
