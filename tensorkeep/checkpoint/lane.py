@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import contextvars
 import importlib
 import os
 import sys
@@ -9,11 +10,13 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from .sharding.team import Team
 from .snapshot import SnapshotBuffer
 from .source import Contents
+from .writing import writes_snapshot
 
 _lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
 _unreported: "set[_Save]" = set()
@@ -74,12 +77,12 @@ class Lane:
             save = self._last = _Save(what)
 
             def work() -> None:
+                writes_snapshot.set(True)
                 with team:
                     write(snapshots.pop())  # Let go of it before anyone learns that this is over.
 
-            thread = threading.Thread(
-                target=save.run, args=(work,), name="tensorkeep", daemon=False
-            )
+            run = partial(save.run, partial(contextvars.Context().run, work))
+            thread = threading.Thread(target=run, name="tensorkeep", daemon=False)
             _unreported.add(save)
             until_handed_over.pop_all()
             try:
@@ -87,7 +90,7 @@ class Lane:
                     raise RuntimeError("The interpreter is exiting, and would not wait")
                 thread.start()
             except RuntimeError:  # That, or there are no threads to be had.
-                save.run(work)
+                run()
                 save.result()
             return save
 

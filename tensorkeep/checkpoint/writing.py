@@ -4,6 +4,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from itertools import accumulate
 
 from ..filesystem import Capabilities, FileChangedError, run_parallel
@@ -19,6 +20,9 @@ _MAX_REQUESTS_PER_SHARD = 16
 _MAX_STAGING_SHARDS = 16
 _MAX_TENSORS_PER_SHARD = 100_000  # Keeps a header far below its limit.
 _log = logging.getLogger("tensorkeep.checkpoint")
+
+writes_snapshot = ContextVar("tensorkeep_writes_snapshot", default=False)
+"""True in a background save, whose memory nobody else can change, so that one hash is enough."""
 
 
 def plan_shards(payloads: Sequence[Payload], limits: Capabilities) -> list[list[Payload]]:
@@ -105,12 +109,14 @@ def write_payloads(
     in between would make a checkpoint that cannot be loaded.
     """
     views = [payload.view for payload in payloads if payload.view is not None]
+    twice = not writes_snapshot.get()
     # A file that is published by this write has to be checked before its commit.
     if location.store.plugin.write_file and len(views) == len(payloads) and expected is None:
         chunk_sizes = [payload.chunk_size for payload in payloads]
         digests = all_digests(views, chunk_sizes)
         location.write([memoryview(head), *filter(len, views)], if_absent=if_absent)
-        _confirm(payloads, digests, all_digests(views, chunk_sizes))
+        if twice:
+            _confirm(payloads, digests, all_digests(views, chunk_sizes))
         if meter:
             meter.advance(sum(map(len, views)))
         return digests
@@ -123,7 +129,7 @@ def write_payloads(
         with _Tally(meter) as tally, location.create(if_absent=if_absent) as writer:
             writer.append(memoryview(head))
             if expected is None:
-                return _stream_and_hash(writer, payloads, tally)
+                return _stream_and_hash(writer, payloads, tally, twice=twice)
             _confirm(payloads, expected, _stream_and_hash(writer, payloads, tally, twice=False))
             return expected
 
@@ -137,7 +143,7 @@ def write_payloads(
 
 
 def _stream_and_hash(
-    writer: Writer, payloads: list[Payload], tally: "_Tally", *, twice: bool = True
+    writer: Writer, payloads: list[Payload], tally: "_Tally", *, twice: bool
 ) -> list[bytes]:
     """Hash each batch just as it is written, while it is in the processor's cache."""
     digests: list[bytes] = []

@@ -151,6 +151,7 @@ def run_script(body, *args):
 
 EXIT_AT_ONCE = """
     from concurrent.futures import ThreadPoolExecutor
+    tensorkeep.configure(sys.argv[1].partition(":")[0], endpoint=sys.argv[2])
     exiting, pool = threading.Event(), ThreadPoolExecutor()
     faults.before(lambda call: exiting.wait() and pool.submit(int).result())
     future = tensorkeep.CheckpointManager(faults.mount(sys.argv[1])).save_async(1, state)
@@ -161,7 +162,8 @@ EXIT_AT_ONCE = """
 @pytest.mark.parametrize("backend", ["gcs", pytest.param("s3", marks=pytest.mark.interop)])
 def test_exit_waits_while_clients_and_executors_still_work(request, backend):
     root = request.getfixturevalue(f"{backend}_root")
-    ended = run_script(EXIT_AT_ONCE, root)
+    endpoint = request.getfixturevalue("moto_endpoint" if backend == "s3" else "gcs_server")
+    ended = run_script(EXIT_AT_ONCE, root, endpoint if backend == "s3" else endpoint.url)
     assert (ended.returncode, ended.stderr) == (0, "")
     assert_same(CheckpointManager(root).restore().state, {"w": np.arange(1 << 20)})
 

@@ -10,7 +10,15 @@ from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.garbage import collect
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, SimulatedCrash
-from tests.support.runs import damage, filled, state_at, through, unused_files, whole_steps
+from tests.support.runs import (
+    damage,
+    files_in,
+    filled,
+    state_at,
+    through,
+    unused_files,
+    whole_steps,
+)
 from tests.support.stores import read_tree, write_tree
 from tests.support.trees import assert_same
 
@@ -43,7 +51,11 @@ def test_a_crash_keeps_a_whole_step_and_the_next_save_tidies_up(request, backend
         filled(root, [again], **options)
         assert_same(tensorkeep.load(f"{root}/step_{again}"), state_at(again), where)
         assert whole_steps(root) == [again], where
-        assert {n for n in unused_files(root) if "tensorkeep.run" not in n} == set(), where
+        # A half-written index or manifest does not say whose it is, so it has to grow old first.
+        assert all(n.endswith((".run", ".manifest")) for n in unused_files(root)), where
+        assert not unused_files(root) & files_in(root), where
+        collect(locate(root), min_age=0)
+        assert not unused_files(root), where
 
 
 def test_a_crash_in_the_first_save_leaves_a_first_run(memory_root):
