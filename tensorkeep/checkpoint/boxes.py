@@ -93,6 +93,10 @@ def tiles(shape: Shape, starts: Array, shapes: Array) -> bool:
     split = np.flatnonzero((shapes != extent).any(axis=0))
     if not len(split) or not extent.all():
         return len(starts) == 1 or not extent.all()
+    if len(split) == 1:  # The usual case, in which the boxes have only to meet end to end.
+        begins = starts[:, split[0]]
+        ends = np.append(begins + shapes[:, split[0]], 0)
+        return bool((np.sort(np.append(begins, extent[split])) == np.sort(ends)).all())
     if len(split) > _MAX_SPLIT_AXES:
         return False
     corners = np.vstack([starts[:, split], np.zeros(len(split), np.int64)])

@@ -41,7 +41,8 @@ def plan(
 
     Only the specs of `tensors`, and whether they are plain, are looked at.
     """
-    tables = [np.frombuffer(held, _INT).reshape(-1, 1 + 2 * _width(tensors)) for held in holdings]
+    columns = 1 + 2 * _width(tensors)
+    tables = [np.frombuffer(held, _INT).reshape(-1, columns) for held in holdings]
     firsts = np.cumsum([0, *map(len, tables)])
     rows = np.concatenate(tables)
     order = np.argsort(rows[:, 0], kind="stable")

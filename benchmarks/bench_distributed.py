@@ -1,0 +1,201 @@
+"""Sharded GPT-2 on two ranks, against torch DCP and Orbax; and planning for a thousand ranks.
+
+python -m benchmarks.bench_distributed [local] [bucket] [jax] [planning]
+
+Tensors are saved in rows and loaded in columns. ROUNDS in the environment shortens a run.
+"""
+
+import contextlib
+import itertools
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from safetensors.numpy import load_file
+
+import tensorkeep
+from tensorkeep import filesystem as fs
+
+from . import distributed_planning
+from .launch import on_jax, on_torch
+from .minio import minio_server, new_bucket
+from .proxy import shaped
+from .race import gpt2_file, race, run_parts, verdict
+
+_RANKS = 2
+
+
+class Contender(NamedTuple):
+    save: Callable[[str], object]
+    load: Callable[[str], Any]
+
+
+class Arena(NamedTuple):
+    title: str
+    root: str
+    rounds: int
+    rank: int
+    barrier: Callable[[], object]
+    check: Callable[[Any], None]
+    """Raises unless a load gave the right values, and then spoils them for the next."""
+
+
+def compete(arena: Arena, contenders: dict[str, Contender], peer: str, target: float) -> None:
+    """Every rank runs this, and a turn lasts until the slowest is done. Each save is a new one."""
+    numbers, latest, retired = itertools.count(), {}, []
+
+    def save(name: str) -> None:
+        retired.extend(filter(None, [latest.get(name)]))
+        latest[name] = f"{arena.root}/{next(numbers)}"
+        contenders[name].save(latest[name])
+        arena.barrier()
+
+    def load(name: str) -> Any:
+        loaded = contenders[name].load(latest[name])
+        arena.barrier()
+        return loaded
+
+    def prepare() -> None:
+        while retired and not arena.rank:
+            fs.rmtree(retired.pop())
+        arena.barrier()
+
+    rounds = int(os.environ.get("ROUNDS", arena.rounds))
+    with contextlib.redirect_stdout(None if arena.rank else sys.stdout):
+        for what, turn in {"save": save, "resharded load": load}.items():
+            turns = {name: partial(turn, name) for name in contenders}
+            best = race(f"{arena.title}: {what}", turns, rounds=rounds, prepare=prepare)
+            rival = min((name for name in best if name.startswith(peer)), key=best.get)
+            verdict(f"{what}, against {rival}", best[rival] / best["tensorkeep"], at_least=target)
+    for name in contenders:
+        arena.check(load(name))
+
+
+def torch_rank(title: str, root: str, endpoint: str | None, rounds: int, target: float) -> None:
+    import torch
+    from torch import distributed
+    from torch.distributed import checkpoint as dcp
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    from tensorkeep.integrations import StorageReader, StorageWriter
+
+    mesh, wholes = distributed.init_device_mesh("cpu", (_RANKS,)), load_file(gpt2_file())
+    rows, columns = (
+        {
+            name: distribute_tensor(
+                torch.from_numpy(w), mesh, [Shard(axis % w.ndim)], src_data_rank=None
+            ).clone()
+            for name, w in wholes.items()
+        }
+        for axis in (0, -1)
+    )
+
+    def check(loaded: Any) -> None:
+        for name, whole in wholes.items():
+            expected = torch.from_numpy(whole).chunk(_RANKS, -1)[distributed.get_rank()]
+            if not torch.equal(loaded[name].to_local(), expected):
+                raise AssertionError(f"{name} came back different")
+            loaded[name].zero_()
+
+    def through_dcp(writer: Any, reader: Any) -> Contender:
+        return Contender(
+            lambda uri: dcp.save(rows, storage_writer=writer(uri)),
+            lambda uri: dcp.load(columns, storage_reader=reader(uri)) or columns,
+        )
+
+    writer, reader = dcp.FileSystemWriter, dcp.FileSystemReader
+    if endpoint:
+        tensorkeep.configure(root, endpoint=endpoint)
+        writer, reader = (
+            partial(kind, endpoint_url=endpoint) for kind in (FsspecWriter, FsspecReader)
+        )
+    contenders = {
+        "tensorkeep": Contender(
+            lambda uri: tensorkeep.save(uri, rows), lambda uri: tensorkeep.load(uri, into=columns)
+        ),
+        "tensorkeep's adapter under DCP": through_dcp(StorageWriter, StorageReader),
+        "DCP": through_dcp(writer, reader),
+        "DCP, 8 writing threads": through_dcp(partial(writer, thread_count=8), reader),
+    }
+    arena = Arena(title, root, rounds, distributed.get_rank(), distributed.barrier, check)
+    compete(arena, contenders, "DCP", target)
+
+
+def jax_rank(root: str) -> None:
+    import jax
+    import orbax.checkpoint as ocp
+    from jax.experimental.multihost_utils import sync_global_devices
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+    mesh, wholes = Mesh(np.array(jax.devices()), "x"), load_file(gpt2_file())
+
+    def sharding(shape: tuple[int, ...], pick: Callable[[list[int]], int]) -> Any:
+        """JAX splits only an axis that divides evenly."""
+        axis = pick([axis for axis, size in enumerate(shape) if size % mesh.size == 0])
+        return NamedSharding(mesh, PartitionSpec(*[None] * axis, "x"))
+
+    rows = {
+        name: jax.make_array_from_callback(w.shape, sharding(w.shape, min), w.__getitem__)
+        for name, w in wholes.items()
+    }
+    columns = {
+        name: jax.ShapeDtypeStruct(w.shape, w.dtype, sharding=sharding(w.shape, max))
+        for name, w in wholes.items()
+    }
+
+    def check(loaded: Any) -> None:
+        for name, whole in wholes.items():
+            for shard in loaded[name].addressable_shards:
+                np.testing.assert_array_equal(shard.data, whole[shard.index])
+
+    with ocp.StandardCheckpointer() as orbax:
+        contenders = {
+            "tensorkeep": Contender(
+                lambda uri: tensorkeep.save(uri, rows),
+                lambda uri: jax.block_until_ready(tensorkeep.load(uri, into=dict(columns))),
+            ),
+            "Orbax": Contender(
+                lambda uri: (orbax.save(uri, rows), orbax.wait_until_finished()),
+                lambda uri: jax.block_until_ready(orbax.restore(uri, columns)),
+            ),
+        }
+        title, barrier = "GPT-2 as jax.Arrays on 2 processes", partial(sync_global_devices, "turn")
+        compete(Arena(title, root, 5, jax.process_index(), barrier, check), contenders, "Orbax", 2)
+
+
+def require_success(statuses: list[int | None]) -> None:
+    if statuses != [0] * _RANKS:
+        raise RuntimeError(f"The ranks ended with {statuses}")
+
+
+def local(scratch: Path) -> None:
+    title = "GPT-2 as DTensors on 2 ranks, local"
+    require_success(on_torch(_RANKS, torch_rank, title, str(scratch), None, 7, 1.5))
+
+
+def bucket(scratch: Path) -> None:
+    title = "GPT-2 as DTensors on 2 ranks, on MinIO at 50 MB/s a connection and 30 ms"
+    with minio_server() as server, shaped(server) as far:
+        root = f"s3://{new_bucket(server)}"
+        require_success(on_torch(_RANKS, torch_rank, title, root, far.endpoint, 1, 3))
+
+
+def jax(scratch: Path) -> None:
+    require_success(on_jax(_RANKS, jax_rank, str(scratch)))
+
+
+def planning(scratch: Path) -> None:
+    distributed_planning.measure(scratch)
+
+
+def main() -> None:
+    run_parts(local, bucket, jax, planning)
+
+
+if __name__ == "__main__":
+    main()
