@@ -15,17 +15,16 @@ from .tree import LITERALS
 def is_stateful(value: object) -> bool:
     """Whether `value` is a module, an optimizer, or anything else that keeps its state so."""
     methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
-    return all(map(callable, methods))
+    # A runtime knows its own best: a Keras layer may be a torch module too.
+    return all(map(callable, methods)) and _runtime_container(value) is None
 
 
 def unpack(value: Any) -> Container | None:
     """The parts of a mapping, a list, a tuple, a dataclass or a runtime's own container."""
     if type(value) is Container:
         return value
-    if type(value) not in (dict, list, tuple):
-        for runtime in runtimes_in_use():
-            if runtime.unpack and (container := runtime.unpack(value)) is not None:
-                return container
+    if type(value) not in (dict, list, tuple) and (container := _runtime_container(value)):
+        return container
     if isinstance(value, Mapping):
         return Container(list(value), list(value.values()), partial(_rebuild_mapping, value))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -62,6 +61,10 @@ def holds_tensors(value: object) -> bool:
         elif codec_of(value):  # A namespace, say.
             waiting += getattr(value, "__dict__", {}).values()
     return False
+
+
+def _runtime_container(value: object) -> Container | None:
+    return next(filter(None, (ops.unpack(value) for ops in runtimes_in_use() if ops.unpack)), None)
 
 
 def _rebuild_mapping(original: Any, keys: Any, values: Sequence[Any]) -> object:

@@ -1,7 +1,7 @@
 """`into=`: pairing a stored tree with the user's objects, before anything is changed."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -46,6 +46,7 @@ class Matching:
         self._filled_by: dict[Hashable, Stored] = {}
         self._in_place: set[int] = set()
         self._finishers: dict[Hashable, Finisher] = {}
+        self._finished: dict[Hashable, Any] = {}
         self._targets: list[object] = []  # An identity is an address, which must not be reused.
 
     def run(self, tree: Node, target: Any) -> Finisher:
@@ -53,8 +54,7 @@ class Matching:
 
         def finish() -> Any:
             # Tensors first: an optimizer looks at its parameters, wherever they are in the tree.
-            for finish_tensor in self._finishers.values():
-                finish_tensor()
+            self._finished.update({key: finisher() for key, finisher in self._finishers.items()})
             return restore()
 
         return finish
@@ -207,7 +207,8 @@ class Matching:
         self._targets.append(target)
         if landing.identity is not None:
             self._in_place.add(id(target))
-        return self._finishers.setdefault((id(target), memory), cache(landing.finish))
+        self._finishers.setdefault(key := (id(target), memory), landing.finish)
+        return partial(self._finished.__getitem__, key)
 
     def _is_filled(self, target: object) -> bool:
         """Whether it is tied to one that is. Other tools store only one name of a tied weight."""

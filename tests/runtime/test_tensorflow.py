@@ -1,4 +1,7 @@
 import importlib
+import os
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -166,3 +169,20 @@ def test_devices(tf, saved, device):
     variable = load(saved(tf.Variable([1.0, 2.0])), device=device)
     assert device.upper() in variable.device
     assert load(saved(variable), framework="numpy").tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_keras_on_another_backend_loads_the_same_checkpoint(keras, local_root, backend):
+    original = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    tensorkeep.save(f"{local_root}/out", original)
+    code = f"""if True:
+        import sys
+        sys.modules["tensorflow"] = None  # It is slow to import, and must not be needed.
+        import keras, tensorkeep
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        tensorkeep.load({local_root!r} + "/out", into=model)
+        tensorkeep.save({local_root!r} + "/back", model)
+    """
+    environment = os.environ | {"KERAS_BACKEND": backend}
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+    assert_same(values_of(load(f"{local_root}/back").values()), values_of(original.variables))

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from ..containers import is_stateful
 from ..table import Container, Spec
 from .torch_memory import DTYPES
 
 
 def state_of(target: Any, stored: Any) -> Container | None:
-    if not isinstance(stored, dict):
+    if not isinstance(stored, dict) or not is_stateful(target):
         return None
     if isinstance(target, torch.nn.Module):
         return _module_state(target, stored)
