@@ -3,10 +3,10 @@
 import errno
 import io
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from .directories import Entry, delete_tree, make_directories
+from .directories import Entry, check_below_root, delete_tree, make_directories
 from .errors import FileChangedError
 from .files import check_names_a_file, look_up
 from .location import Location, locate
@@ -18,6 +18,8 @@ from .uri import URI, as_prefix
 
 Progress: TypeAlias = Callable[[int, int], object]
 """Told (bytes done, bytes in all), by one thread at a time."""
+
+_Job: TypeAlias = tuple[Location, Stat, Location]
 
 _MEMORY = 256 << 20
 _LARGE_FILES_AT_ONCE = 4
@@ -34,12 +36,28 @@ def copy(source: URI, target: URI, *, overwrite: bool = False) -> None:
 def copy_with_progress(
     source: URI, target: URI, *, overwrite: bool, progress: Progress | None
 ) -> None:
-    origin, destination = locate(source), locate(target)
-    stat, _ = _check_ends(origin, destination, overwrite)
-    if stat.is_directory:
-        _copy_tree(origin, list(origin.entries(recursive=True)), destination, overwrite, progress)
-    else:
-        _copy_files([(origin, stat, destination)], overwrite, progress)
+    copy_many([(locate(source), locate(target))], overwrite=overwrite, progress=progress)
+
+
+def copy_many(
+    pairs: Sequence[tuple[Location, Location]], *, overwrite: bool, progress: Progress | None
+) -> list[Stat]:
+    """`copy` each source to its target, as one transfer that any refusal precedes.
+
+    Returns the files that were copied.
+    """
+
+    def plan(pair: tuple[Location, Location]) -> list[_Job]:
+        source, target = pair
+        stat, _ = _check_ends(source, target, overwrite)
+        if stat.is_directory:
+            return _prepare_tree(source, list(source.entries(recursive=True)), target)
+        return [(source, stat, target)]
+
+    workers = max((end.capabilities.concurrency for pair in pairs for end in pair), default=1)
+    jobs = [job for planned in run_parallel(plan, pairs, workers=workers) for job in planned]
+    _copy_files(jobs, overwrite, progress)
+    return [stat for _, stat, _ in jobs]
 
 
 def rename(source: URI, target: URI, *, overwrite: bool = False) -> None:
@@ -48,6 +66,7 @@ def rename(source: URI, target: URI, *, overwrite: bool = False) -> None:
     Nothing is deleted until all has been copied, nor if the source changed meanwhile.
     """
     origin, destination = locate(source), locate(target)
+    check_below_root(origin)
     stat, replaced = _check_ends(origin, destination, overwrite)
     whole = not stat.is_directory or (origin.capabilities.real_directories and not replaced)
     if whole and _inside_store("rename", origin, destination, overwrite):
@@ -64,7 +83,7 @@ def rename(source: URI, target: URI, *, overwrite: bool = False) -> None:
         existing = dict(destination.entries(recursive=True))
         for name, listed in entries:
             _check_distinct(origin, listed, destination, existing.get(name))
-    _copy_tree(origin, entries, destination, overwrite, None)
+    _copy_files(_prepare_tree(origin, entries, destination), overwrite, None)
     now = dict(origin.entries(recursive=True))
     for name, listed in entries:
         if not listed.is_directory:
@@ -131,9 +150,7 @@ def _inside_store(slot: str, source: Location, target: Location, overwrite: bool
     return True
 
 
-def _copy_files(
-    jobs: list[tuple[Location, Stat, Location]], overwrite: bool, progress: Progress | None
-) -> None:
+def _copy_files(jobs: list[_Job], overwrite: bool, progress: Progress | None) -> None:
     total, done, lock = sum(stat.size for _, stat, _ in jobs), 0, threading.Lock()
 
     def advance(count: int) -> None:
@@ -143,10 +160,10 @@ def _copy_files(
             if progress:
                 progress(done, max(done, total))
 
-    def copy_all(batch: list[tuple[Location, Stat, Location]], workers: int) -> None:
+    def copy_all(batch: list[_Job], workers: int) -> None:
         memory = _MEMORY // max(1, min(workers, len(batch)))
 
-        def copy_one(job: tuple[Location, Stat, Location]) -> None:
+        def copy_one(job: _Job) -> None:
             source, stat, target = job
             if _inside_store("copy", source, target, overwrite):
                 advance(stat.size)
@@ -163,13 +180,8 @@ def _copy_files(
         copy_all([job for job in jobs if job[1].size <= here.request_size], workers)
 
 
-def _copy_tree(
-    source: Location,
-    entries: list[Entry],
-    target: Location,
-    overwrite: bool,
-    progress: Progress | None,
-) -> None:
+def _prepare_tree(source: Location, entries: list[Entry], target: Location) -> list[_Job]:
+    """Make the tree's empty directories, and return its files to copy."""
     files: dict[str, Stat] = {}
     directories = {""}
     for name, stat in _following_links(source, entries):
@@ -188,8 +200,7 @@ def _copy_tree(
 
     for name in sorted(directories - parents):  # The others come into being with their files.
         make_directories(target / name if name else target)
-    jobs = [(source / name, stat, target / name) for name, stat in files.items()]
-    _copy_files(jobs, overwrite, progress)
+    return [(source / name, stat, target / name) for name, stat in files.items()]
 
 
 def _following_links(top: Location, entries: Iterable[Entry], base: str = "") -> Iterator[Entry]:
