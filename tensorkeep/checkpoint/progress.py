@@ -40,7 +40,7 @@ def metering(progress: Progress, label: str) -> Iterator[Meter | None]:
 
 
 @contextlib.contextmanager
-def progress_bar(label: str) -> Iterator[Callable[[int, int], object]]:
+def progress_bar(label: str, *, transient: bool = False) -> Iterator[Callable[[int, int], object]]:
     """A bar with speed and time left, moved by calls of (bytes done, bytes in all)."""
     from rich import console, progress
 
@@ -52,6 +52,7 @@ def progress_bar(label: str) -> Iterator[Callable[[int, int], object]]:
         progress.TimeRemainingColumn(),
         console=console.Console(stderr=True),
         redirect_stdout=False,
+        transient=transient,
     ) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

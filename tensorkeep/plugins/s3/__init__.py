@@ -19,6 +19,9 @@ def table() -> fs.FilesystemOps:
         api_version=1,
         init=Client,
         cleanup=Client.close,
+        capabilities=fs.Capabilities(  # With the default options.
+            atomic_commit=True, conditional_commit=True, versioned_reads=True
+        ),
         capabilities_of=Client.capabilities,
         identity_of=Client.identity,
         stat=objects.stat,

@@ -1,0 +1,5 @@
+"""`python -m tensorkeep`."""
+
+from .cli.app import run
+
+run()

@@ -1,0 +1,1 @@
+"""Work on stored checkpoints of any format, in bounded memory and without a framework."""

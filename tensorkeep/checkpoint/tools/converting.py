@@ -1,0 +1,64 @@
+"""Storing what one source holds in another format or place, without decoding any of it."""
+
+import warnings
+
+from ...filesystem.location import Location
+from ...runtime.names import Leaves
+from ...runtime.selection import Selection
+from ...runtime.table import HostTensor, Spec
+from ...runtime.tree import Node
+from ..formats import WRITERS
+from ..placement import Placement
+from ..progress import Meter
+from ..source import Contents, Source
+from .outline import compacted, no_match, subtree
+from .paging import Pager
+
+
+def convert(
+    source: Source,
+    target: Location,
+    format: str,
+    *,
+    part: str | None = None,
+    selection: Selection | None = None,
+    dtype: str | None = None,
+    overwrite: bool = False,
+    meter: Meter | None = None,
+) -> list[Spec]:
+    """Write `source` to `target`, and return the tensors that were written.
+
+    Args:
+        part: The name of what is to become the whole tree. Names in `selection` start below it.
+    """
+    tree, tensors = compacted(_choose(source, part, selection))
+    placement = Placement(dtype=dtype)
+    olds = [source.specs[tensor] for tensor in tensors]
+    specs = [Spec(placement.dtype_of(old), old.shape, old.kind) for old in olds]
+    source.check(tensors)
+    dtypes = {tensor: spec.dtype for tensor, spec in zip(tensors, specs, strict=True)}
+    data = list(Pager(source, dtypes, target.capabilities.concurrency).tensors.values())
+    contents = Contents(tree, source.metadata, list(map(HostTensor, specs, data)))
+    WRITERS[format](target, contents, overwrite=overwrite, meter=meter)
+    if overflowed := [number for number, tensor in enumerate(data) if tensor.overflowed]:
+        name = Leaves(tree).first_names()[overflowed[0]]
+        others = f" and {len(overflowed) - 1} more" if overflowed[1:] else ""
+        warnings.warn(
+            f"Values of {name!r:.200}{others} do not fit {dtype}, and are now infinite or NaN",
+            stacklevel=2,
+        )
+    return specs
+
+
+def _choose(source: Source, part: str | None, selection: Selection | None) -> Node:
+    tree = source.tree
+    if part is not None:
+        try:
+            tree = subtree(tree, part.removesuffix("/"))
+        except KeyError:
+            raise no_match(source.location, [part]) from None
+    if selection:
+        tree, any_selected = selection.apply(tree)
+        if not any_selected:
+            raise no_match(source.location, selection.patterns)
+    return tree

@@ -1,0 +1,107 @@
+"""Reading every byte of a checkpoint or a run, and listing all that is wrong with it."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from msgspec import Struct, field
+
+from ...filesystem import FileChangedError
+from ...filesystem.location import Location
+from ...filesystem.store import Caching
+from ...runtime.dtypes import byte_size
+from ..errors import CorruptCheckpointError
+from ..formats import open_source
+from ..formats.native import NativeSource
+from ..manager.run import Run
+from ..progress import Meter
+from ..source import Fill, ReadOptions, Source
+from .streaming import Sink
+
+
+class Damage(Struct):
+    uri: str
+    problem: str
+    tensors: list[str]
+
+
+class Verdict(Struct):
+    """About one checkpoint, or the index of a run."""
+
+    uri: str
+    step: int | None = None
+    format: str | None = None
+    checksummed: bool | None = None
+    tensors: int = 0
+    bytes: int = 0
+    damage: list[Damage] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+    """Tensors of a kind that cannot be read."""
+
+    def add(self, errors: Sequence[CorruptCheckpointError]) -> None:
+        """One finding for each file and problem, however many reads met it."""
+        merged: dict[tuple[str, str], dict[str, None]] = {}
+        for error in errors:
+            merged.setdefault((error.uri, error.problem), {}).update(dict.fromkeys(error.tensors))
+        self.damage += [Damage(*key, sorted(names)) for key, names in sorted(merged.items())]
+
+
+def verify_checkpoint(location: Location, meter: Meter | None = None) -> Verdict:
+    verdict = Verdict(str(location))
+    try:
+        with open_source(location) as source:
+            refused = list(getattr(source, "refusals", ()))
+            verdict.unchecked = source.names_of(refused)
+            _read(source, sorted(set(range(len(source.specs))) - set(refused)), verdict, meter)
+    except CorruptCheckpointError as error:
+        verdict.add([error])
+    return verdict
+
+
+def verify_run(root: Location, meter: Meter | None = None) -> Iterator[Verdict]:
+    """A verdict on each step, after one on the index if that is damaged."""
+    run = Run(root)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        entries = run.file.read().steps
+    index = str(run.file.location)
+    if any(str(warning.message).startswith(index) for warning in caught or ()):
+        problem = "it cannot be read, so the steps' own folders count until the next save mends it"
+        yield Verdict(index, damage=[Damage(index, problem, [])])
+    sound: set[tuple[object, ...]] = set()  # Incremental steps share pieces, which are read once.
+
+    def read_step(verdict: Verdict, source: NativeSource) -> None:
+        keys = [
+            {(piece.shard, piece.offset, piece.digests) for _, piece in pieces}
+            for pieces in source.pieces_of(range(len(source.specs)))
+        ]
+        _read(source, [n for n, own in enumerate(keys) if not own <= sound], verdict, meter)
+        if not verdict.damage:
+            sound.update(key for own in keys for key in own if key[0].pooled)
+
+    for entry in entries:
+        verdict = Verdict(str(root / entry.folder), entry.step)
+        try:
+            run.read(entry, partial(read_step, verdict))
+        except CorruptCheckpointError as error:
+            verdict.add([error])
+        except FileChangedError:
+            if run.file.read().entry(entry.step) == entry:
+                raise
+            continue  # A live job has retired it.
+        yield verdict
+
+
+def _read(source: Source, tensors: list[int], verdict: Verdict, meter: Meter | None) -> None:
+    specs = source.specs
+    verdict.format, verdict.checksummed = source.format, source.checksummed
+    verdict.tensors = len(specs)
+    verdict.bytes = sum(byte_size(spec.dtype, spec.shape) for spec in specs)
+    errors: list[CorruptCheckpointError] = []
+    options = ReadOptions(
+        caching=Caching.REFRESH, thorough=True, meter=meter, on_damage=errors.append
+    )
+    sinks = [Sink(specs[n].dtype, specs[n].shape, lambda *window: None) for n in tensors]
+    source.read(list(map(Fill, tensors, sinks)), options)
+    verdict.add(errors)
+    if not errors:
+        source.check(tensors)

@@ -1,0 +1,1 @@
+"""The `tensorkeep` command. Its commands are supported; its Python names are not."""

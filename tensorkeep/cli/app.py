@@ -1,0 +1,90 @@
+"""From arguments to an exit status. A command's module is imported only when it is needed."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from . import problems
+from .problems import Status
+
+_COMMANDS = {
+    "Checkpoints": {
+        "inspect": "inspecting",
+        "verify": "verifying",
+        "diff": "comparing",
+        "convert": "converting",
+        "gc": "collecting",
+    },
+    "Files": {"ls": "listing", "cat": "files", "cp": "files", "rm": "files"},
+    "Setup": {"plugins": "setup", "config": "setup", "cache": "setup"},
+}
+
+
+def run() -> NoReturn:
+    """The program itself, which may change the whole process."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy starts sooner, and none is used.
+    signal.signal(signal.SIGTERM, _stop)
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError):
+            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    status = main(sys.argv[1:])
+    if status:  # Python flushes again on its way out, and would complain of the same failure.
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
+
+
+def main(arguments: Sequence[str]) -> int:
+    with problems.warnings_as_lines():
+        try:
+            status = _app(arguments)(list(arguments)) or Status.OK
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            return Status.INTERRUPTED
+        except CycloptsError as error:
+            return problems.report_usage(str(error), error.command_chain or ())
+        except Exception as error:
+            return problems.report(error)
+    return int(status)
+
+
+def _app(arguments: Sequence[str]) -> App:
+    app = App(
+        name="tensorkeep",
+        help="Inspect, verify, compare, convert and move checkpoints, at any URI.",
+        help_format="plaintext",
+        version=_version,
+        default_parameter=Parameter(negative=(), json_list=False, show_default=False),
+        print_error=False,
+        exit_on_error=False,
+        suppress_keyboard_interrupt=False,
+        result_action="return_value",
+    )
+    is_known = bool(arguments) and any(arguments[0] in group for group in _COMMANDS.values())
+    for rank, (title, commands) in enumerate(_COMMANDS.items()):
+        group = Group(title, sort_key=rank)
+        for place, (name, module) in enumerate(commands.items()):
+            if not is_known or name == arguments[0]:  # Help and suggestions need them all.
+                command = getattr(import_module(f".{module}", __package__), name)
+                app.command(command, group=group, sort_key=place)
+    options = Group("Options", sort_key=len(_COMMANDS))
+    app["--help"].group = app["--version"].group = options
+    return app
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return f"tensorkeep {version('tensorkeep')}"
+
+
+def _stop(number: int, frame: object) -> NoReturn:
+    """Unwind, so that unfinished files and uploads are withdrawn."""
+    raise SystemExit(128 + number)

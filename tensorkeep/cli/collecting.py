@@ -1,0 +1,96 @@
+"""`tensorkeep gc`."""
+
+import time
+
+from ..cache.units import parse_duration
+from ..checkpoint.garbage import DEFAULT_MIN_AGE, collect
+from ..checkpoint.manager.sweeping import Garbage
+from ..filesystem import Upload
+from ..filesystem.location import Location, locate
+from ..filesystem.uri import as_prefix
+from . import wording
+from .options import Json
+from .terminal import Cell, Line, Style, show, show_json, show_table
+
+
+def gc(
+    uri: str,
+    /,
+    *,
+    delete: bool = False,
+    min_age: str = f"{DEFAULT_MIN_AGE / 3600:g}h",
+    no_writers: bool = False,
+    all_uploads: bool = False,
+    json: Json = False,
+) -> None:
+    """Find dead writers' leftovers and abandoned uploads, and delete them if told to.
+
+    It is safe beside a running job, and touches no checkpoint and none of your own files.
+
+    Args:
+        uri: A run, a checkpoint's folder, or any other folder for its uploads.
+        delete: Delete them. Without this, it is a dry run.
+        min_age: Give up on unfinished saves that are older than this. The default is 24h.
+        no_writers: Your word that nothing is saving here, which frees what cannot be proved dead.
+        all_uploads: Also any other upload below URI that is older than --min-age, whoever began it.
+    """
+    try:
+        seconds = parse_duration(min_age)
+    except ValueError as error:
+        raise ValueError(f"--min-age {error}") from None
+    location = locate(uri)
+    garbage = collect(location, dry_run=not delete, min_age=seconds, no_writers=no_writers)
+    others = _stale_uploads(location, seconds, garbage)
+    if all_uploads:
+        garbage.uploads += others
+        if delete:
+            Garbage(uploads=others).delete(location)
+    else:
+        reason = "this old upload may be another tool's; --all-uploads gives it up"
+        garbage.spared |= {_name(location, upload): reason for upload in others}
+    # An upload's id can be a credential.
+    uploads = sorted(_name(location, upload) for upload in garbage.uploads)
+    if json:
+        show_json(
+            {
+                "uri": str(location),
+                "deleted": delete,
+                "bytes": sum(garbage.files.values()),
+                "files": garbage.files,
+                "uploads": uploads,
+                "spared": garbage.spared,
+            }
+        )
+    else:
+        _show(garbage, uploads, delete)
+
+
+def _stale_uploads(location: Location, min_age: float, known: Garbage) -> list[Upload]:
+    """Those of single files and of copies, whose names do not say who began them."""
+    before_ns, taken = (time.time() - min_age) * 1e9, set(known.uploads)
+    return [
+        upload
+        for upload in location.uploads()
+        if upload not in taken and upload.mtime_ns is not None and upload.mtime_ns < before_ns
+    ]
+
+
+def _name(location: Location, upload: Upload) -> str:
+    return upload.path.removeprefix(as_prefix(location.path))
+
+
+def _show(garbage: Garbage, uploads: list[str], is_deleted: bool) -> None:
+    rows: list[Line] = [[wording.size(size), name] for name, size in sorted(garbage.files.items())]
+    rows += [["upload", name] for name in uploads]
+    for name, reason in garbage.spared.items():
+        rows.append([Cell("kept", Style.NOTICE), f"{name}: {reason}"])
+    show_table(rows, right={0})
+    size = wording.size(sum(garbage.files.values()))
+    found = [f"{wording.counted(len(garbage.files), 'file')} ({size})"] if garbage.files else []
+    found += [wording.counted(len(uploads), "unfinished upload")] if uploads else []
+    if not found:
+        show(["Nothing to collect."])
+    elif is_deleted:
+        show([f"Deleted {' and '.join(found)}."])
+    else:
+        show([f"Would delete {' and '.join(found)}. This was a dry run: add --delete to do it."])

@@ -1,0 +1,188 @@
+"""`tensorkeep cat`, `cp` and `rm`. Each looks at all of its arguments before it acts on any."""
+
+import codecs
+import errno
+import os
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ..filesystem import rmtree, run_parallel
+from ..filesystem.files import is_directory
+from ..filesystem.location import Location
+from ..filesystem.store import Caching
+from ..filesystem.transfer import copy_many
+from ..filesystem.uri import split
+from . import wording
+from .operands import Operand, each_once, expand, locate_literally
+from .options import Json
+from .terminal import inert, is_terminal, progress, show, show_json
+
+_Uri = Annotated[str, Parameter(name="URI")]
+_Recursive = Annotated[
+    bool, Parameter(alias=["-r", "-R"], help="Take directories, with all in them.")
+]
+_FIRST_WINDOW = 64 << 10  # So that `| head` fetches little.
+_LARGEST_WINDOW = 64 << 20
+
+
+def cat(*uris: _Uri) -> None:
+    """Write files to standard output.
+
+    Pipes and files get the exact bytes. On a terminal, control characters are shown as escapes.
+
+    Args:
+        uris: Files or quoted patterns.
+    """
+    operands = _operands(uris, "cat", "Is a directory; list it with `tensorkeep ls`")
+    windows = (window for operand in operands for window in _windows(operand))
+    if is_terminal():
+        for text in codecs.iterdecode(map(bytes, windows), "utf-8", "backslashreplace"):
+            sys.stdout.write(inert(text.replace("\r\n", "\n"), keep="\n\t"))
+    else:
+        for window in windows:
+            while window:  # An unbuffered stream may take only a part.
+                window = window[sys.stdout.buffer.write(window) :]
+
+
+def _windows(operand: Operand) -> Iterator[memoryview]:
+    offset, size = 0, _FIRST_WINDOW
+    with operand.location.open(operand.stat, Caching.BULK) as reader:
+        while True:
+            window = memoryview(
+                bytearray(min(size, max(operand.stat.size - offset, 0)) or _FIRST_WINDOW)
+            )
+            filled = reader.read_parallel(offset, window)
+            yield window[:filled]
+            if filled < len(window):
+                return
+            offset, size = offset + filled, min(size * 4, _LARGEST_WINDOW)
+
+
+def cp(
+    *uris: Annotated[str, Parameter(name="SRC... DST")],
+    recursive: _Recursive = False,
+    no_clobber: Annotated[bool, Parameter(alias="-n")] = False,
+    json: Json = False,
+) -> None:
+    """Copy files between any two stores, in parallel.
+
+    If DST is a directory or ends in '/', the copies go inside it. Otherwise it is the copy's name.
+
+    Args:
+        uris: Files, directories or quoted patterns, and then where to copy them.
+        no_clobber: Fail rather than replace anything.
+    """
+    if len(uris) < 2:
+        raise ValueError("cp needs a source and a destination, as in `tensorkeep cp SRC DST`")
+    sources = _operands(uris[:-1], "cp", None if recursive else "Is a directory; add -r to copy it")
+    pairs = _pair(each_once(sources), locate_literally(uris[-1]))
+    with progress("Copying") as report:
+        copied = copy_many(pairs, overwrite=not no_clobber, progress=report)
+    size = sum(stat.size for stat in copied)
+    if json:
+        copies = [{"from": str(source), "to": str(target)} for source, target in pairs]
+        show_json({"files": len(copied), "bytes": size, "copies": copies})
+    elif is_terminal():
+        target = pairs[0][1] if len(pairs) == 1 else pairs[0][1].parent
+        show([f"Copied {wording.counted(len(copied), 'file')} ({wording.size(size)}) to {target}"])
+
+
+def _pair(sources: list[Operand], destination: Location) -> list[tuple[Location, Location]]:
+    if not (destination.uri.endswith("/") or is_directory(destination)):
+        if len(sources) > 1 or sources[0].is_match:
+            reason = "This is not a directory; end it in '/' to copy into a new one"
+            raise destination.error(errno.ENOTDIR, reason)
+        return [(sources[0].location, destination)]
+    named: dict[str, Location] = {}
+    for source, _, is_match in sources:
+        name = source.name
+        if not is_match and split(source.uri)[1] == "." and len(sources) == 1:
+            return [(source, destination)]
+        if name in ("", ".", "..") or _is_link(destination / name):
+            raise ValueError(
+                f"Nothing was copied: as {name!r}, {source} could land outside {destination}. "
+                "Copy it by itself, under another name."
+            )
+        if named.setdefault(name, source) is not source:
+            raise ValueError(
+                f"Nothing was copied: {named[name]} and {source} would both become "
+                f"{destination / name}. Copy their directories with -r instead."
+            )
+    return [(source, destination / name) for name, source in named.items()]
+
+
+def _is_link(location: Location) -> bool:
+    if not location.capabilities.real_directories:
+        return False
+    stat = location.find(Caching.REFRESH)
+    return bool(stat and stat.is_symlink)
+
+
+def rm(
+    *uris: _Uri, recursive: _Recursive = False, dry_run: bool = False, json: Json = False
+) -> None:
+    """Delete files.
+
+    Args:
+        uris: Files, directories or quoted patterns.
+        dry_run: Only list what would be deleted.
+    """
+    operands = _outermost(each_once(_operands(uris, "rm", None)))
+    trees = [it.location for it in operands if _is_tree(it)]
+    files = [it.location for it in operands if not _is_tree(it)]
+    for tree in trees:
+        if not recursive:
+            raise tree.error(errno.EISDIR, "Is a directory; add -r to delete all that is in it")
+        _refuse_if_vital(tree)
+    if not dry_run:
+        workers = max((file.capabilities.concurrency for file in files), default=1)
+        run_parallel(Location.delete, files, workers=workers)
+        for tree in trees:
+            rmtree(tree.uri)
+    names = [str(operand.location) for operand in operands]
+    if json:
+        show_json({"deleted": not dry_run, "uris": names})
+    elif dry_run or is_terminal():
+        for name in names:
+            show([f"{'Would delete' if dry_run else 'Deleted'} {name}"])
+
+
+def _is_tree(operand: Operand) -> bool:
+    return operand.stat.is_directory and not operand.stat.is_symlink
+
+
+def _outermost(operands: list[Operand]) -> list[Operand]:
+    """Without those that go with a directory, as when `**` has matched both."""
+    trees = {(it.location.store, it.location.path) for it in operands if _is_tree(it)}
+
+    def is_inside(location: Location) -> bool:
+        path = location.path
+        return any((location.store, path[:at]) in trees for at, c in enumerate(path) if c == "/")
+
+    return [operand for operand in operands if not is_inside(operand.location)]
+
+
+def _refuse_if_vital(tree: Location) -> None:
+    if tree.capabilities.real_directories:
+        home = os.path.expanduser("~")
+        is_vital = split(tree.uri)[1] in (".", "..") or tree.path in (tree.parent.path, home)
+    else:
+        is_vital = "/" not in tree.path.strip("/")
+    if is_vital:
+        raise ValueError(
+            f"Refusing to delete {tree}, which is a whole bucket, a root, your home, '.' or '..'; "
+            f"to empty it, pass '{tree / '*'}'"
+        )
+
+
+def _operands(uris: tuple[str, ...], command: str, if_directory: str | None) -> list[Operand]:
+    if not uris:
+        raise ValueError(f"{command} needs a URI; see `tensorkeep {command} --help`")
+    operands = expand(uris)
+    for operand in operands:
+        if if_directory and operand.stat.is_directory:
+            raise operand.location.error(errno.EISDIR, if_directory)
+    return operands

@@ -1,0 +1,166 @@
+"""`tensorkeep inspect`."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from ..checkpoint.formats import open_source
+from ..checkpoint.manager.inspecting import list_steps
+from ..checkpoint.source import Source
+from ..checkpoint.tools.outline import named_tensors, named_values, no_match
+from ..filesystem.location import Location, locate
+from ..runtime.names import printable
+from ..runtime.selection import Selection
+from ..runtime.tree import build
+from . import wording
+from .checkpoints import holds_run, metered, spec_report
+from .name_tree import tree_rows
+from .options import Json, Select
+from .terminal import Cell, Line, Style, is_terminal, show, show_json, show_table, symbol
+
+Report = dict[str, Any]
+
+_HEADER = ("name", "dtype", "shape", "size", "min", "max", "mean", "NaN", "inf", "")
+_UNNAMED = "(unnamed)"
+
+
+def inspect(
+    uri: str,
+    /,
+    *,
+    stats: bool = False,
+    select: Select = None,
+    flat: bool = False,
+    json: Json = False,
+) -> None:
+    """Show a checkpoint's tensors, or a run's steps, reading no tensor data.
+
+    Args:
+        uri: A checkpoint in any format, or a run.
+        stats: Read the tensors, and add their min, max, mean and NaN counts.
+        flat: One full name a line, as when the output is not a terminal.
+    """
+    location = locate(uri)
+    if holds_run(location):
+        if stats or select:
+            raise ValueError(
+                f"{location} is a run, and --stats and --select are for one checkpoint; name one "
+                f"of its steps, as in {location / 'step_N'}"
+            )
+        (show_json if json else _show_run)(_run_report(location))
+        return
+    with open_source(location) as source:
+        report = _checkpoint_report(source, Selection(select) if select else None, stats)
+    if json:
+        show_json({"uri": str(location), **report})
+    else:
+        _show_summary(location, report)
+        _show_entries(report, flat=flat or not is_terminal())
+
+
+def _checkpoint_report(source: Source, selection: Selection | None, with_stats: bool) -> Report:
+    named, values = named_tensors(source.tree, selection), named_values(source.tree, selection)
+    if selection and not (named or values):
+        raise no_match(source.location, selection.patterns)
+    firsts = {tensor: name for name, tensor in reversed(named.items())}
+    tensors = {name: spec_report(source.specs[tensor]) for name, tensor in named.items()}
+    found = {}
+    if with_stats:
+        from ..checkpoint.tools.statistics import statistics_of
+
+        with metered("Reading") as meter:
+            found = statistics_of(source, sorted(firsts), meter)
+    for name, tensor in named.items():
+        if firsts[tensor] != name:
+            tensors[name]["tied_to"] = firsts[tensor]
+        if tensor in found:
+            tensors[name]["stats"] = found[tensor]._asdict()
+    return {
+        "type": "checkpoint",
+        "format": source.format,
+        "checksummed": source.checksummed,
+        "elements": sum(math.prod(source.specs[tensor].shape) for tensor in firsts),
+        "bytes": sum(tensors[name]["bytes"] or 0 for name in firsts.values()),
+        "metadata": build(source.metadata, raw=True),
+        "tensors": tensors,
+        "values": values,
+    }
+
+
+def _show_summary(location: Location, report: Report) -> None:
+    stored = [tensor for tensor in report["tensors"].values() if "tied_to" not in tensor]
+    dtypes = Counter(tensor["dtype"] for tensor in stored)
+    facts = [
+        report["format"],
+        wording.counted(len(stored), "tensor"),
+        f"{wording.amount(report['elements'])} elements",
+        wording.size(report["bytes"]),
+        ", ".join(dtype for dtype, _ in dtypes.most_common(3)) + (", ..." * (len(dtypes) > 3)),
+    ]
+    show([Cell(str(location), Style.TITLE)], [symbol(" · ", " | ").join(filter(None, facts))])
+    for key, value in report["metadata"].items():
+        show([Cell(f"metadata {printable(key)[:200]} = ", Style.FAINT), wording.value(value)])
+    show([])
+
+
+def _show_entries(report: Report, *, flat: bool) -> None:
+    rows = {name or _UNNAMED: _tensor_cells(entry) for name, entry in report["tensors"].items()}
+    lines: list[Line] = (
+        [[name, *cells] for name, cells in rows.items()] if flat else tree_rows(rows)
+    )
+    show_table(lines, header=_HEADER, right=range(3, 9))
+    if rows and report["values"]:
+        show([])
+    show_table(
+        [[name or _UNNAMED, f"= {wording.value(v)}"] for name, v in report["values"].items()]
+    )
+
+
+def _tensor_cells(tensor: Report) -> Line:
+    cells: Line = [
+        Cell(tensor["dtype"], Style.DTYPE),
+        wording.shape(tensor["shape"]),
+        Cell("" if tensor["bytes"] is None else wording.size(tensor["bytes"]), Style.GOOD),
+    ]
+    if stats := tensor.get("stats"):
+        cells += [wording.number(stats[name]) for name in ("min", "max", "mean")]
+        cells.append(Cell(f"{stats['nan']:,}", Style.BAD if stats["nan"] else Style.FAINT))
+        cells.append(Cell(f"{stats['infinite']:,}" if stats["infinite"] else "", Style.BAD))
+    if "tied_to" in tensor:
+        cells += [""] * (len(_HEADER) - 2 - len(cells))
+        cells.append(Cell(f"tied to {tensor['tied_to']}", Style.FAINT))
+    return cells
+
+
+def _run_report(root: Location) -> Report:
+    steps = [
+        {
+            "step": step.step,
+            "uri": str(step.location),
+            "time": wording.moment(step.time_ns),
+            "metrics": step.metrics,
+        }
+        for step in list_steps(root)
+    ]
+    return {"uri": str(root), "type": "run", "steps": steps}
+
+
+def _show_run(report: Report) -> None:
+    steps = report["steps"]
+    latest = f"; the latest is {steps[-1]['uri']}" if steps else ""
+    show(
+        [Cell(report["uri"], Style.TITLE)],
+        [f"A run of {wording.counted(len(steps), 'step')}{latest}"],
+    )
+    metrics = list(dict.fromkeys(name for step in steps for name in step["metrics"]))
+    rows: list[Line] = [
+        [
+            Cell(str(step["step"]), Style.TITLE),
+            wording.local_time(step["time"]),
+            *(Cell(wording.number(step["metrics"].get(name), 6), Style.DTYPE) for name in metrics),
+        ]
+        for step in steps
+    ]
+    if rows:
+        show([])
+        show_table(rows, header=["step", "saved", *metrics], right={0, *range(2, 2 + len(metrics))})

@@ -1,0 +1,11 @@
+"""Options that several commands take."""
+
+from typing import Annotated
+
+from cyclopts import Parameter
+
+Json = Annotated[bool, Parameter(help="Report as JSON.")]
+Select = Annotated[
+    list[str] | None,
+    Parameter(help="Only the names that match this pattern, such as 'encoder*'. Repeatable."),
+]

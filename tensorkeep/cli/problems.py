@@ -1,0 +1,103 @@
+"""Errors and warnings as a line or two on standard error, and the exit status of each."""
+
+import contextlib
+import enum
+import errno
+import logging
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+
+from .terminal import Cell, Style, show
+
+_LONGEST_MESSAGE = 2000
+# The library's remedies name its keywords, and people here have options.
+_REWORDED = {
+    ", and overwrite is False": "; pass --overwrite to replace it",
+    "allow overwriting, and keep": "pass --overwrite, and keep",
+    "; pass overwrite=True to replace it": "; leave out --no-clobber to replace it",
+    "with select=": "with --select",
+    ", or use CheckpointManager(uri).restore()": "; `tensorkeep inspect` lists them",
+    "pass the model's state alone": "choose the model's weights with --subtree or --select",
+    "load the checkpoint's folder": "name the checkpoint's folder",
+}
+_REMEDIES = {
+    errno.ENOENT: "check the name with `tensorkeep ls`",
+    errno.EACCES: "check its permissions, and your credentials with `tensorkeep config`",
+    errno.ENOSPC: "free some space, or choose another destination",
+}
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    FOUND = 1
+    """Damage, or a difference."""
+    FAILED = 2
+    INTERRUPTED = 130
+    CLOSED_PIPE = 141
+    """As a shell reports any program that SIGPIPE ends."""
+
+
+def report(error: Exception) -> Status:
+    from ..checkpoint.errors import CorruptCheckpointError
+
+    if isinstance(error, BrokenPipeError) and error.filename is None:  # A store's names its URI.
+        return Status.CLOSED_PIPE
+    if sys.flags.dev_mode:
+        raise error
+    if isinstance(error, CorruptCheckpointError):
+        say("error", str(error))
+        return Status.FOUND
+    say("error", describe(error))
+    return Status.FAILED
+
+
+def report_usage(message: str, command: Sequence[str]) -> Status:
+    say("error", " ".join(message.split()).replace("Unused Tokens", "Too many arguments"))
+    with contextlib.suppress(OSError):
+        show([f"See `{' '.join(['tensorkeep', *command])} --help`."], file=sys.stderr)
+    return Status.FAILED
+
+
+def describe(error: Exception) -> str:
+    from ..filesystem import PluginError
+
+    if isinstance(error, OSError) and error.strerror:
+        message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        if ";" not in error.strerror and (remedy := _REMEDIES.get(error.errno or 0)):
+            message = f"{message.rstrip('.')}; {remedy}"
+    elif isinstance(error, OSError | ValueError | ImportError | PluginError):
+        message = str(error)
+    else:
+        message = f"{type(error).__name__}: {error}; run with PYTHONDEVMODE=1 for a traceback"
+    for theirs, ours in _REWORDED.items():
+        message = message.replace(theirs, ours)
+    return message
+
+
+def say(level: str, message: str) -> None:
+    from ..filesystem.errors import redact
+
+    if len(message := redact(message)) > _LONGEST_MESSAGE:  # The remedy is at the end.
+        message = f"{message[: _LONGEST_MESSAGE // 2]}...{message[-_LONGEST_MESSAGE // 2 :]}"
+    style = Style.BAD if level == "error" else Style.NOTICE
+    with contextlib.suppress(OSError):  # Nobody is listening, and the status still has to be right.
+        show([Cell(f"{level}: ", style), message], file=sys.stderr)
+
+
+class _LogLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say("warning", record.getMessage())
+
+
+@contextlib.contextmanager
+def warnings_as_lines() -> Iterator[None]:
+    """Without a handler, the libraries below would print tracebacks and unescaped names."""
+    handler = _LogLines(logging.WARNING)
+    logging.root.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say("warning", str(message))
+            yield
+    finally:
+        logging.root.removeHandler(handler)

@@ -1,0 +1,73 @@
+"""Numbers, times and stored values, as people read them and as JSON can hold them."""
+
+import json
+import math
+from datetime import UTC, datetime
+from typing import Any
+
+_LONGEST_VALUE = 72
+_LARGEST_DECIMAL_BITS = 10_000  # Python refuses to print integers of many more digits.
+
+
+def size(count: int) -> str:
+    """In powers of 1000, as the progress bars count."""
+    return _scaled(count, (" B", " kB", " MB", " GB", " TB", " PB"))
+
+
+def amount(count: int) -> str:
+    return _scaled(count, ("", "K", "M", "B", "T"))
+
+
+def _scaled(count: float, units: tuple[str, ...]) -> str:
+    power = 0
+    while count >= 999.95 and power < len(units) - 1:
+        count, power = count / 1000, power + 1
+    return f"{count:.{1 if power else 0}f}{units[power]}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def number(value: int | float | None, digits: int = 4) -> str:
+    return (
+        "" if value is None else f"{value:.{digits}g}" if isinstance(value, float) else str(value)
+    )
+
+
+def shape(lengths: tuple[int, ...]) -> str:
+    return str(list(lengths))
+
+
+def moment(ns: int | None) -> datetime | None:
+    return datetime.fromtimestamp(ns // 10**9, UTC) if ns else None
+
+
+def local_time(when: datetime | None) -> str:
+    return f"{when.astimezone():%Y-%m-%d %H:%M:%S}" if when else ""
+
+
+def value(stored: Any) -> str:
+    """Cut short if it is long: `--json` has all of it."""
+    try:
+        text = repr(stored)
+    except ValueError:
+        text = json.dumps(plain_data(stored))
+    return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
+
+
+def plain_data(data: Any) -> Any:
+    """Text stands in for what JSON lacks: "NaN", "Infinity", "-Infinity", bytes and the like."""
+    if data is None or isinstance(data, str):
+        return data
+    if isinstance(data, int):
+        return data if data.bit_length() < _LARGEST_DECIMAL_BITS else hex(data)
+    if isinstance(data, float):
+        return data if math.isfinite(data) else json.dumps(data)
+    if isinstance(data, dict):
+        return {str(plain_data(key)): plain_data(item) for key, item in data.items()}
+    if isinstance(data, list | tuple):
+        return list(map(plain_data, data))
+    if hasattr(data, "item") and type(item := data.item()) is not type(data):  # A NumPy scalar.
+        return plain_data(item)
+    return data.isoformat() if isinstance(data, datetime) else str(data)
