@@ -16,6 +16,9 @@ from .versions import describe
 
 _Result = TypeVar("_Result")
 _ATTEMPTS = 10
+_MOST_REMEMBERED = 4096
+_durable: dict[str, tuple[int, int]] = {}
+"""The directories whose names this process has synced, all the way up, and their identities."""
 
 
 def create_dir(store: None, path: str) -> None:
@@ -34,12 +37,27 @@ def with_parents(path: str, create: Callable[[], _Result]) -> _Result:
 
 def _make_parents(path: str) -> None:
     parent = os.path.dirname(path)
-    if not os.path.exists(parent):
+    try:
+        status = os.stat(parent)
+    except FileNotFoundError:
         _make_parents(parent)
-        try:
-            create_dir(None, parent)
-        except FileExistsError:  # A rival made it, and may not have synced it yet.
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(parent)
+        sync_directory(os.path.dirname(parent))
+        _remember_durable(parent, os.stat(parent))
+        return
+    # Whoever made it, the user or a rival, may not have synced its name.
+    if _durable.get(parent) != (status.st_dev, status.st_ino):
+        if not os.path.ismount(parent):
+            _make_parents(parent)
             sync_directory(os.path.dirname(parent))
+        _remember_durable(parent, status)
+
+
+def _remember_durable(directory: str, status: os.stat_result) -> None:
+    if len(_durable) >= _MOST_REMEMBERED:
+        _durable.clear()
+    _durable[directory] = (status.st_dev, status.st_ino)
 
 
 def delete(store: None, path: str) -> None:

@@ -65,7 +65,8 @@ def sync(fd: int) -> None:
 
 def sync_directory(path: str) -> None:
     """Make the names in a directory durable. One that we may not read cannot be synced."""
-    with ignoring({errno.EACCES, errno.EBADF}), opened(path, os.O_RDONLY | os.O_DIRECTORY) as fd:
+    refusals = {errno.EACCES, errno.EPERM, errno.EBADF}
+    with ignoring(refusals), opened(path, os.O_RDONLY | os.O_DIRECTORY) as fd:
         sync(fd)
 
 

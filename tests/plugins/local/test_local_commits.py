@@ -70,6 +70,7 @@ def test_a_dead_holders_lock_is_broken(tmp_path, monkeypatch):
 
 def test_bytes_then_name_and_new_parents_are_synced(tmp_path, monkeypatch):
     target, synced = tmp_path / "a/b/file", []
+    fs.write_bytes(tmp_path / "earlier", b"")  # Which syncs the directories above, once.
     monkeypatch.setattr(system, "_F_FULLFSYNC", None)
     monkeypatch.setattr(
         os, "fsync", lambda fd: synced.append((os.fstat(fd).st_ino, target.exists()))
