@@ -108,6 +108,19 @@ def test_a_writer_that_sleeps_and_is_collected_fails(root):
     assert not unused_files(root)
 
 
+@pytest.mark.parametrize("name", ["*.safetensors", "*.manifest", "*.run"])
+def test_a_writer_whose_upload_is_aborted_learns_why(local_root, name):
+    faults = Faults()
+    manager = filled(through(faults, local_root), [1])
+    nth = 2 if name == "*.run" else 1  # The commit, which follows the claim.
+    faults.before(
+        lambda _: collect(locate(local_root), no_writers=True), slot="commit", path=name, nth=nth
+    )
+    with pytest.raises(tensorkeep.FileChangedError, match="took it for dead"):
+        manager.save(2, state_at(2))
+    assert whole_steps(local_root) == [1]
+
+
 def test_a_store_without_conditions_has_no_writer_revoked(memory_root):
     faults, pause = Faults(), Pause()
     weak = through(faults, memory_root, conditional_commit=False)

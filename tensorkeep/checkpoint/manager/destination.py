@@ -4,7 +4,7 @@ import contextlib
 import errno
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -78,21 +78,24 @@ class StepDestination(Destination):
         attempt, folder, base, borrowed = ticket
         root, stem = self._run.root, f"{attempt}-{rank}" if rank else attempt
         if not self._order.incremental:
-            return ShardWriter(root / folder, stem).write(payloads, meter)
+            with self._abortable():
+                return ShardWriter(root / folder, stem).write(payloads, meter)
         pool, kept = root / manifest.POOL, []
         if base and borrowed:
             stored = reuse.stored_pieces(root / base, set(borrowed), rank, self._ranks)
             kept = reuse.reusable(pool, payloads, stored)
         unchanged = {piece.tensor for piece in kept}
         rest = [payload for payload in payloads if payload.tensor not in unchanged]
-        return kept + ShardWriter(pool, stem, pooled=True).write(rest, meter)
+        with self._abortable():
+            return kept + ShardWriter(pool, stem, pooled=True).write(rest, meter)
 
     def commit(self, encoded: Sequence[memoryview]) -> None:
         order = self._order
         try:
             pooled = pooled_names(_shards_of(encoded)) if order.incremental else ()
             entry = replace(self._claim, metrics=order.metrics, pooled=pooled, is_complete=True)
-            index = self._publish(entry, encoded)
+            with self._abortable():
+                index = self._publish(entry, encoded)
             # A step that the user deleted must not count as one that is kept.
             is_moot = order.retention.keeps_all and not index.evidence
             gone = set() if is_moot else self._run.deleted_by_hand(index)
@@ -182,6 +185,16 @@ class StepDestination(Destination):
             return self._run.file.update(change)
         except (RevokedError, _Behind):
             raise self._overtaken() from None
+
+    @contextlib.contextmanager
+    def _abortable(self) -> Iterator[None]:
+        """Whoever revokes a claim also aborts its uploads, which the writer may notice first."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno == errno.ECANCELED:
+                raise self._overtaken() from error
+            raise
 
     def _sweep(self, index: Callable[[], Index]) -> None:
         """Tidy up, without failing a save that has committed or hiding why another did not."""

@@ -1,5 +1,6 @@
 """The stored index: read past every cache, changed only conditionally, and rebuilt if lost."""
 
+import errno
 import gzip
 import json
 import os
@@ -81,7 +82,10 @@ class IndexFile:
                     if_absent=is_conditional and seen is None,
                     if_version=seen.version if is_conditional and seen else None,
                 )
-            except (FileExistsError, FileChangedError):
+            except OSError as error:
+                has_lost = isinstance(error, FileExistsError | FileChangedError)
+                if not (has_lost or error.errno == errno.ECANCELED):  # A collector aborted it.
+                    raise
                 sleep(_jitter.uniform(0, attempt * _BACK_OFF_SECONDS))
             else:
                 return index, result

@@ -17,6 +17,7 @@ from .. import loading
 from ..errors import CorruptCheckpointError
 from ..formats.native import NativeSource, write_to
 from ..lane import Lane
+from ..manifest_file import ManifestFile
 from ..placement import Placement
 from ..progress import Progress, metering
 from ..saving import Enlistment
@@ -27,6 +28,7 @@ from ..source import Contents, ReadOptions
 from . import names
 from .destination import Order, StepDestination
 from .preemption import Preemption
+from .rebuilding import metrics_in
 from .restoring import read_latest
 from .retention import METRICS_KEY, Retention, checked_metrics
 from .run import Run
@@ -158,7 +160,7 @@ class CheckpointManager:
         selection = None if select is None else Selection(select)
         fillings = 0
 
-        def read(source: NativeSource) -> tuple[Any, Any]:
+        def read(source: NativeSource) -> tuple[Any, Any, ManifestFile]:
             nonlocal fillings
             fillings += into is not None
             with metering(progress, "Loading") as meter:
@@ -166,7 +168,7 @@ class CheckpointManager:
                 state = loading.restore(
                     source, options, placement, selection, into=into, strict=strict
                 )
-            return state, build(source.metadata)
+            return state, build(source.metadata), source.file
 
         self._note_collective(holds_shards(into))
         subject = subject_of(
@@ -187,13 +189,13 @@ class CheckpointManager:
             raise
         if found is None:
             return None
-        entry, (state, metadata) = found
+        entry, (state, metadata, file) = found
+        # A rewind replaces a step before it tells the index, and may never get that far.
+        metrics = entry.metrics if file.head.attempt == entry.attempt else metrics_in(file)
         if selection is None:  # Then every byte was checked: it may have been repaired.
             self._run.damaged.discard(entry.attempt)
         uri = (self._run.root / entry.folder).uri
-        return Restored(
-            step=entry.step, state=state, metrics=entry.metrics, metadata=metadata, uri=uri
-        )
+        return Restored(step=entry.step, state=state, metrics=metrics, metadata=metadata, uri=uri)
 
     def steps(self) -> list[int]:
         """The committed steps, in order, less any that are known to be damaged."""

@@ -48,11 +48,15 @@ def describe(root: Location, folder: str, step: int) -> Entry | None:
         pooled = pooled_names(file.shards())
     except CorruptCheckpointError:
         return Entry(step, folder, stand_in, stat.mtime_ns or 0, pooled=None)
-    metrics = {}
-    with contextlib.suppress(TypeError, ValueError):  # Somebody else's idea of metrics.
-        metrics = checked_metrics(build(file.head.metadata, raw=True).get(METRICS_KEY))
+    metrics = metrics_in(file)
     attempt = file.head.attempt if names.is_attempt(file.head.attempt) else stand_in
     return Entry(step, folder, attempt, stat.mtime_ns or 0, metrics, pooled, is_complete=True)
+
+
+def metrics_in(file: ManifestFile) -> dict[str, float]:
+    with contextlib.suppress(TypeError, ValueError):  # Somebody else's idea of metrics.
+        return checked_metrics(build(file.head.metadata, raw=True).get(METRICS_KEY))
+    return {}
 
 
 def pooled_names(shards: Iterable[Shard]) -> tuple[str, ...]:

@@ -60,11 +60,12 @@ class Run:
         try:
             if (file := ManifestFile.find(directory, Caching.REFRESH)) is None:
                 raise CorruptCheckpointError(directory / manifest.NAME, "it is missing")
+            if file.head.attempt not in entry.attempts:  # A later save's, perhaps uncommitted.
+                self._confirm_listed(entry)
             with NativeSource(directory, file) as source:
                 return reader(source)
         except CorruptCheckpointError:
-            if self.file.read().entry(entry.step) != entry:
-                raise changed(directory) from None
+            self._confirm_listed(entry)
             self.damaged.add(entry.attempt)
             raise
 
@@ -77,6 +78,10 @@ class Run:
             except FileChangedError:
                 continue
         raise changed(self.root)
+
+    def _confirm_listed(self, entry: Entry) -> None:
+        if self.file.read().entry(entry.step) != entry:
+            raise changed(self.root / entry.folder) from None
 
     def _is_intact(self, entry: Entry) -> bool:
         try:

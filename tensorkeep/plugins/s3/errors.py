@@ -71,7 +71,8 @@ def refusal(details: Mapping[str, Any], status: int) -> OSError:
     if code == "AccessDenied" or status == 403:
         return PermissionError(f"{said}; {_CREDENTIALS_HINT}")
     if code == "NoSuchUpload":
-        return NoSuchUploadError("The upload was aborted on the server; write the file again")
+        reason = "The upload was aborted on the server; write the file again"
+        return NoSuchUploadError(errno.ECANCELED, reason)
     if code == "NoSuchBucket":
         return FileNotFoundError("The bucket does not exist; create it, or check the endpoint")
     if code in ("NoSuchKey", "NotFound", "404"):

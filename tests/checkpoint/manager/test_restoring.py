@@ -12,7 +12,7 @@ from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint import manifest
 from tensorkeep.checkpoint.garbage import collect
 from tensorkeep.filesystem.location import locate
-from tensorkeep.testing import Faults
+from tensorkeep.testing import Faults, SimulatedCrash
 from tests.support.runs import damage, filled, state_at, unused_files, whole_steps
 from tests.support.stores import read_tree
 from tests.support.trees import assert_same, flip_bit, manifest_in, shards_in
@@ -170,3 +170,28 @@ def test_a_lost_index_is_rebuilt_from_the_steps(memory_root, harm):
     manager.save(8, state_at(8), metrics={"loss": 3})
     assert whole_steps(memory_root) == [1, 8]
     assert not unused_files(memory_root)
+
+
+def test_a_rewind_that_dies_midway_leaves_a_step_with_its_own_metrics(memory_root):
+    faults = Faults()
+    CheckpointManager(memory_root).save(1, state_at(1), metrics={"loss": 1.0})
+    faults.after(faults.crash, slot="commit", path="*.manifest")
+    with pytest.raises(SimulatedCrash):
+        rewinder = CheckpointManager(faults.mount(memory_root))
+        rewinder.save(1, state_at(1, author=2), metrics={"loss": 2.0}, rewind=True)
+    restored = CheckpointManager(memory_root).restore()
+    assert (restored.state["author"], restored.metrics) == (2, {"loss": 2.0})
+
+
+def test_a_slow_reader_does_not_take_an_uncommitted_save_for_the_step_it_chose(memory_root):
+    def rewind_and_die(call):
+        CheckpointManager(memory_root).save(1, state_at(1), rewind=True)
+        dying = Faults()
+        dying.after(dying.crash, slot="commit", path="*.manifest")
+        with pytest.raises(SimulatedCrash):
+            filled(dying.mount(memory_root), [2])
+
+    filled(memory_root, [2])
+    faults = Faults()
+    faults.before(rewind_and_die, slot="stat", path="*.manifest", nth=1)
+    assert CheckpointManager(faults.mount(memory_root)).restore().step == 1
