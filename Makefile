@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-interop bench minio clean
+.PHONY: demo test lint test-interop soak bench minio clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,12 @@ lint: .venv/.test
 
 test-interop: .venv/.interop minio
 	$(BIN)/pytest -q -n 2 -m interop
+
+# A campaign of faults from several processes, on local disk, a fake GCS and MinIO.
+SEED ?= 0
+FAULTS ?= 10000
+soak: .venv/.test minio
+	$(BIN)/python -m tests.soak --seed $(SEED) --faults $(FAULTS)
 
 # `make bench ONLY=local` runs one group. The peers pin versions of their own, so they live apart.
 bench: .venv-bench/.bench minio

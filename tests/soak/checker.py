@@ -1,0 +1,103 @@
+"""Judging a history: each answer needs its cause, and all must fit the model in some order."""
+
+import errno
+from functools import partial
+from typing import NamedTuple
+
+from .journal import KILLED, OK
+from .model import DAMAGED, MISSING
+from .worker import WRITES
+
+_ANSWERS = {
+    "save": {"FileExistsError"},
+    "save_step": {"ValueError"},
+    "load": {MISSING, DAMAGED},
+    "restore": {MISSING, DAMAGED},
+}
+_UNSETTLED = {KILLED, "DeadlineExceededError", "PermissionError", "OSError"}
+
+
+class _Event(NamedTuple):
+    end: float
+    start: int
+    call: object
+    effect: object
+
+
+def violations(history, model, contents):
+    """What is wrong with `history`, as sentences."""
+    for call in history.calls:
+        if call.outcome in _UNSETTLED and call.start < history.calm:
+            call.end = history.calm  # Its requests may land at any time until then.
+    wrong = [call for call in history.calls if not _has_cause(call, history)]
+    found = [f"Nothing explains: {call}" for call in wrong]
+    if not found and (call := _first_misfit(_events(history, model, contents), model.initial)):
+        found.append(f"No order of the calls allows: {call}")
+    return found
+
+
+def _has_cause(call, history):
+    faults = {kind for line, kind in history.faults if line < call.end}
+    if call.warnings and not _damage_before(call, history):
+        return False
+    if call.outcome == "ValueError":
+        return call.name == "save_step" and "whose latest step is" in call.value
+    if call.outcome == "FileExistsError":
+        return call.name == "save" and not call.arguments["overwrite"]
+    if call.outcome == OK or call.outcome in _ANSWERS.get(call.name, ()):
+        return True
+    if call.start > history.calm:
+        return False
+    others = [other for other in history.calls if other is not call and other.name in WRITES]
+    has_rival = any(other.start < call.end and call.start < other.end for other in others)
+    is_cancelled = call.name == "save" and f"[Errno {errno.ECANCELED}]" in str(call.value)
+    causes = {
+        KILLED: "kill" in faults,
+        "FileChangedError": has_rival,
+        "DeadlineExceededError": "://" in str(call.value),
+        "PermissionError": "denial" in faults,
+        "OSError": "Injected" in str(call.value) or (is_cancelled and has_rival),
+    }
+    return causes.get(call.outcome, False)
+
+
+def _damage_before(call, history):
+    return [other for other in history.calls if other.name == "damage" and other.start < call.end]
+
+
+def _events(history, model, contents):
+    def is_hurt(marks, number):
+        return not marks.isdisjoint(contents.marks(number))
+
+    events = []
+    for call in history.calls:
+        if rule := getattr(model, call.name, None):
+            marks = {mark for damage in _damage_before(call, history) for mark in damage.value}
+            effects = rule(call, partial(is_hurt, marks))
+            events += [_Event(call.end, call.start, call, effect) for effect in effects]
+    return sorted(events, key=lambda event: event.end)
+
+
+def _first_misfit(events, initial):
+    """Search for an order of instants, each within its call, that the model allows.
+
+    Returns None if there is one, and else the call at which the longest attempt got stuck.
+    """
+    everything = tuple(range(len(events)))
+    stack, seen, furthest = [(everything, initial)], set(), 0
+    while stack:
+        left, state = stack.pop()
+        if not left:
+            return None
+        furthest = max(furthest, left[0])
+        for at in reversed(left):
+            if events[at].start <= events[left[0]].end:
+                following = set(events[at].effect(state))
+                # Doing nothing can wait until the call ends.
+                if at != left[0] and events[at].call.outcome in _UNSETTLED:
+                    following.discard(state)
+                rest = tuple(other for other in left if other != at)
+                fresh = {(rest, after) for after in following} - seen
+                seen |= fresh
+                stack += sorted(fresh, key=lambda pair: pair[1] == state)
+    return events[furthest].call

@@ -1,0 +1,57 @@
+"""What goes wrong on a worker's own machine, at a system call of chance's choosing."""
+
+import errno
+import itertools
+import os
+import signal
+import time
+
+from .syscalls import FILE_CALLS
+
+_CHANCES = {"kill": 0.12, "disk error": 0.15, "bit flipped on reading": 0.3, "pause": 0.3}
+_FILLS_DISK = {"pwritev", "writev", "mkdir", "fsync"}
+
+
+class Host:
+    """Plans at most one fault of each kind for each call of the product."""
+
+    def __init__(self, random, journal, *, is_local):
+        self._random, self._journal, self._is_local = random, journal, is_local
+        self.disarm()
+
+    def arm(self, *, is_long):
+        """Faults fall among as many system calls as a read, or a long call, tends to make."""
+        reach = 160 if is_long else 30
+        self._count = itertools.count()
+        self._plan = {
+            kind: self._random.randrange(reach)
+            for kind, chance in _CHANCES.items()
+            if self._random.random() < chance
+        }
+
+    def disarm(self):
+        self._count, self._plan = itertools.count(), {}
+
+    def handle(self, name, proceed, arguments):
+        now = next(self._count)
+        if self._is_due("pause", now):  # No fault, but it lets the others overtake.
+            time.sleep(self._random.expovariate(1 / (0.01 if self._is_local else 0.05)))
+        if self._fires("kill", now):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if name in FILE_CALLS and self._fires("disk error", now):
+            code = errno.ENOSPC if name in _FILLS_DISK else errno.EIO
+            raise OSError(code, f"Injected in {name}")
+        result = proceed()
+        is_from_store = self._is_local and name == "preadv" and result
+        if is_from_store and self._fires("bit flipped on reading", now):
+            first = arguments[1][0]
+            first[self._random.randrange(min(len(first), result))] ^= 1 << self._random.randrange(8)
+        return result
+
+    def _is_due(self, kind, now):
+        return self._plan.get(kind, now + 1) <= now and self._plan.pop(kind, None) is not None
+
+    def _fires(self, kind, now):
+        if is_due := self._is_due(kind, now):
+            self._journal.note("fault", kind=kind)
+        return is_due

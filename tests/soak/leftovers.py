@@ -1,0 +1,40 @@
+"""Finding what is stored that no checkpoint needs, going by the manifests themselves."""
+
+import tensorkeep
+from tensorkeep.checkpoint.manager.index_file import IndexFile
+from tensorkeep.checkpoint.manifest import NAME, POOL
+from tensorkeep.checkpoint.manifest_file import ManifestFile
+from tensorkeep.filesystem.location import locate
+
+
+def dead_data(episode):
+    root = locate(episode.root)
+    base = len(locate(episode.folder).path) - len(root.path)
+    files = {name[base:] for name, _ in root.files()}
+    folder = locate(episode.folder)
+    if episode.subject == "run":
+        live = _live_in_run(folder, files)
+    elif episode.subject == "folder":
+        live = {NAME, *(shard.name for shard in ManifestFile.find(folder).shards())}
+    else:
+        live = {locate(episode.uri).name}
+    return sorted(files - live) + [f"an upload of {upload.path}" for upload in root.uploads()]
+
+
+def _live_in_run(root, files):
+    def inside(folder):
+        return {name for name in files if name.startswith(f"{folder}/")}
+
+    index, live = IndexFile(root).read(), {"tensorkeep.run"}
+    for entry in [*index.steps, *index.evidence]:
+        try:
+            manifest = ManifestFile.find(root / entry.folder)
+        except tensorkeep.CorruptCheckpointError:
+            manifest = None
+        live.add(f"{entry.folder}/{NAME}")
+        for shard in manifest.shards() if manifest else ():
+            live.add(f"{POOL if shard.pooled else entry.folder}/{shard.name}")
+        # Damage is kept as it was found, and a step keeps the files of an unfinished rewind to it.
+        if manifest is None or entry in index.evidence or entry.successors:
+            live |= inside(entry.folder) | {f"{POOL}/{name}" for name in entry.pooled}
+    return live
