@@ -1,10 +1,10 @@
 """What every format offers once it is open, and what every format is given to write."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from msgspec import Struct
@@ -14,7 +14,7 @@ from ..filesystem.store import Caching
 from ..runtime.dtypes import Array, cast, dtype_named
 from ..runtime.names import Leaves
 from ..runtime.table import HostTensor, Shape, Spec, Writable
-from ..runtime.tree import Node
+from ..runtime.tree import Node, build
 from .boxes import Box
 from .errors import CorruptCheckpointError
 from .progress import Meter
@@ -95,6 +95,10 @@ class Source(ABC):
         """Equal, for two tensors of one dtype and shape, only if their values are."""
         return None
 
+    def fingerprints(self, tensors: Sequence[int]) -> Sequence[bytes | None]:
+        """`fingerprint` of each, for a format that finds many faster than one at a time."""
+        return list(map(self.fingerprint, tensors))
+
     def close(self) -> None:  # noqa: B027
         """Release any open files."""
 
@@ -106,6 +110,13 @@ class Source(ABC):
         """Every name that these tensors go by."""
         wanted, leaves = set(tensors), self.leaves
         return [n for n, at in zip(leaves.names, leaves.nodes, strict=True) if at in wanted]
+
+    def build(self, node: Node, tensors: Mapping[int, Any] = {}) -> Any:
+        """The value of the tree, of a selection from it, or of the metadata."""
+        try:
+            return build(node, tensors)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot load {self.location}: {error}") from error.__cause__
 
     def read_whole(self, tensors: Sequence[int], options: ReadOptions) -> list[Array]:
         """Each tensor in a new array of its own."""

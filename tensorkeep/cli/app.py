@@ -30,9 +30,10 @@ def run() -> NoReturn:
     """The program itself, which may change the whole process."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy starts sooner, and none is used.
     signal.signal(signal.SIGTERM, _stop)
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(AttributeError):
-            stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    for name in ("stdout", "stderr"):  # Either is None if the shell has closed it.
+        stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115
+        stream.reconfigure(errors="backslashreplace")
+        setattr(sys, name, stream)
     status = main(sys.argv[1:])
     if status:  # Python flushes again on its way out, and would complain of the same failure.
         with contextlib.suppress(OSError):
@@ -48,6 +49,10 @@ def main(arguments: Sequence[str]) -> int:
             sys.stdout.flush()
         except KeyboardInterrupt:
             return Status.INTERRUPTED
+        except SystemExit as stop:
+            if isinstance(stop.__context__, BrokenPipeError):  # From rich, while it shows help.
+                return Status.CLOSED_PIPE
+            raise
         except CycloptsError as error:
             return problems.report_usage(str(error), error.command_chain or ())
         except Exception as error:

@@ -69,6 +69,13 @@ def test_differences_are_exact(diff, before, after, expected):
     assert tuple(changed["x"]["difference"].values()) == expected
 
 
+def test_equal_bytes_of_another_dtype_and_crossed_ties_differ(diff):
+    one, two = np.ones(2), np.full(2, 2.0)
+    before, after = {"a": one, "b": one, "c": two}, {"a": one, "b": two, "c": two.view(np.int64)}
+    changed = diff(before, after, "--json").json["changed"]
+    assert {name: it["difference"]["elements"] for name, it in changed.items()} == {"b": 2, "c": 2}
+
+
 def test_nans_with_other_bits_are_equal(diff):
     assert "No differences" in diff(np.array([NAN]), -np.array([NAN]), status=0).out
 

@@ -132,13 +132,13 @@ def test_inspect_imports_no_framework_and_no_cloud_client(tmp_path):
     assert not imported & {"torch", "jax", "tensorflow", "ml_dtypes", "boto3", "fsspec", "rich"}
 
 
-@pytest.mark.parametrize("command", ["ls", "cat"])
+@pytest.mark.parametrize("command", ["ls", "cat file", "--help"])
 def test_a_closed_pipe_ends_quietly(tmp_path, command):
     fs.write_bytes(tmp_path / "file", bytes(1 << 20))
     reading, writing = os.pipe()
     os.close(reading)
-    arguments = [*PROGRAM, command, tmp_path / "file"]
-    done = subprocess.run(arguments, stdout=writing, stderr=subprocess.PIPE)
+    arguments = [*PROGRAM, *command.split()]
+    done = subprocess.run(arguments, stdout=writing, stderr=subprocess.PIPE, cwd=tmp_path)
     os.close(writing)
     assert (done.returncode, done.stderr) == (141, b"")
 

@@ -11,6 +11,7 @@ from ...runtime.table import Spec
 from .. import manifest
 from ..boxes import Box
 from ..commit import Attempt
+from ..errors import CorruptCheckpointError
 from ..lookup import Lookup
 from ..manifest_file import ManifestFile
 from ..payloads import Payload
@@ -142,16 +143,21 @@ class NativeSource(PieceSource):
         }
         size = sum(sum(part.size[rows].tolist()) for *_, part, rows in found)
         if size > sum({(shard.name, shard.pooled): shard.size for shard in shards}.values()):
-            raise self.file.damage(ValueError("its tensors are larger than their shards"))
+            raise CorruptCheckpointError(self.file.location, "its tensors exceed their shards")
         if size > _RESERVED_ON_TRUST or self.location.capabilities.local:
             pieces = (piece for *_, part, rows in found for piece in part.pieces(rows))
             self.look_at(shards, Users(pieces), ReadOptions())
 
     def fingerprint(self, tensor: int) -> bytes:
-        [pieces] = self.pieces_of([tensor])
-        if len(pieces) == 1:
-            return digest(pieces[0][1].digests)
-        return digest(b"".join(repr(box).encode() + piece.digests for box, piece in pieces))
+        return self.fingerprints([tensor])[0]
+
+    def fingerprints(self, tensors: Sequence[int]) -> list[bytes]:
+        return [
+            digest(pieces[0][1].digests)
+            if len(pieces) == 1
+            else digest(b"".join(repr(box).encode() + piece.digests for box, piece in pieces))
+            for pieces in self.pieces_of(tensors)
+        ]
 
     @cached_property
     def _pool(self) -> Location:

@@ -46,7 +46,7 @@ def compare_sources(
         for name, tensor in ours.items()
         if name in theirs and first.specs[tensor].shape == second.specs[theirs[name]].shape
     }
-    unsettled = [p for p in dict.fromkeys(pairs.values()) if not _known_equal(first, second, p)]
+    unsettled = _unsettled(first, second, list(dict.fromkeys(pairs.values())))
     found = _compare_tensors(first, second, unsettled, meter)
     return compare_entries(
         {n: first.specs[t] for n, t in ours.items()} | named_values(first.tree, selection),
@@ -80,11 +80,15 @@ def _same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and bool(one == other or (one != one and other != other))
 
 
-def _known_equal(first: Source, second: Source, pair: _Pair) -> bool:
-    if first.specs[pair[0]].dtype != second.specs[pair[1]].dtype:
-        return False
-    fingerprint = first.fingerprint(pair[0])
-    return fingerprint is not None and fingerprint == second.fingerprint(pair[1])
+def _unsettled(first: Source, second: Source, pairs: list[_Pair]) -> list[_Pair]:
+    """Those that their checksums do not show to be equal."""
+    ours = first.fingerprints([tensor for tensor, _ in pairs])
+    theirs = second.fingerprints([tensor for _, tensor in pairs])
+    return [
+        (a, b)
+        for (a, b), one, other in zip(pairs, ours, theirs, strict=True)
+        if one is None or one != other or first.specs[a].dtype != second.specs[b].dtype
+    ]
 
 
 def _compare_tensors(
