@@ -31,7 +31,7 @@ _RANKS = 2
 
 class Contender(NamedTuple):
     save: Callable[[str], object]
-    load: Callable[[str], Any]
+    load: Callable[[str], Any] | None
 
 
 class Arena(NamedTuple):
@@ -46,33 +46,48 @@ class Arena(NamedTuple):
 
 def compete(arena: Arena, contenders: dict[str, Contender], peer: str, target: float) -> None:
     """Every rank runs this, and a turn lasts until the slowest is done. Each save is a new one."""
-    numbers, latest, retired = itertools.count(), {}, []
+    numbers, latest, retired, unchecked = itertools.count(), {}, [], []
 
     def save(name: str) -> None:
         retired.extend(filter(None, [latest.get(name)]))
         latest[name] = f"{arena.root}/{next(numbers)}"
-        contenders[name].save(latest[name])
+        savers[name](latest[name])
         arena.barrier()
 
-    def load(name: str) -> Any:
-        loaded = contenders[name].load(latest[name])
+    def load(name: str) -> None:
+        unchecked.append(contenders[name].load(latest[name]))
         arena.barrier()
-        return loaded
 
     def prepare() -> None:
+        while unchecked:
+            arena.check(unchecked.pop())
         while retired and not arena.rank:
             fs.rmtree(retired.pop())
         arena.barrier()
 
+    savers = {name: contender.save for name, contender in contenders.items()}
+    loaders = [name for name, contender in contenders.items() if contender.load]
+    if "://" not in arena.root:
+        share = np.random.default_rng(0).bytes(os.path.getsize(gpt2_file()) // _RANKS)
+        savers["the disk alone: one write and fsync a rank"] = partial(
+            write_bare, share, arena.rank
+        )
     rounds = int(os.environ.get("ROUNDS", arena.rounds))
     with contextlib.redirect_stdout(None if arena.rank else sys.stdout):
-        for what, turn in {"save": save, "resharded load": load}.items():
-            turns = {name: partial(turn, name) for name in contenders}
+        for what, turn, names in (("save", save, savers), ("resharded load", load, loaders)):
+            turns = {name: partial(turn, name) for name in names}
             best = race(f"{arena.title}: {what}", turns, rounds=rounds, prepare=prepare)
             rival = min((name for name in best if name.startswith(peer)), key=best.get)
             verdict(f"{what}, against {rival}", best[rival] / best["tensorkeep"], at_least=target)
-    for name in contenders:
-        arena.check(load(name))
+    prepare()
+
+
+def write_bare(data: bytes, rank: int, folder: str) -> None:
+    os.makedirs(folder, exist_ok=True)
+    with open(f"{folder}/{rank}", "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def torch_rank(title: str, root: str, endpoint: str | None, rounds: int, target: float) -> None:
@@ -105,22 +120,22 @@ def torch_rank(title: str, root: str, endpoint: str | None, rounds: int, target:
     def through_dcp(writer: Any, reader: Any) -> Contender:
         return Contender(
             lambda uri: dcp.save(rows, storage_writer=writer(uri)),
-            lambda uri: dcp.load(columns, storage_reader=reader(uri)) or columns,
+            reader and (lambda uri: dcp.load(columns, storage_reader=reader(uri)) or columns),
         )
 
     writer, reader = dcp.FileSystemWriter, dcp.FileSystemReader
     if endpoint:
         tensorkeep.configure(root, endpoint=endpoint)
-        writer, reader = (
-            partial(kind, endpoint_url=endpoint) for kind in (FsspecWriter, FsspecReader)
-        )
+        writer = partial(FsspecWriter, endpoint_url=endpoint)
+        # By default s3fs reads 50 MiB ahead for each tensor, and the load takes minutes.
+        reader = partial(FsspecReader, endpoint_url=endpoint, default_block_size=1 << 20)
     contenders = {
         "tensorkeep": Contender(
             lambda uri: tensorkeep.save(uri, rows), lambda uri: tensorkeep.load(uri, into=columns)
         ),
         "tensorkeep's adapter under DCP": through_dcp(StorageWriter, StorageReader),
         "DCP": through_dcp(writer, reader),
-        "DCP, 8 writing threads": through_dcp(partial(writer, thread_count=8), reader),
+        "DCP, 8 writing threads": through_dcp(partial(writer, thread_count=8), None),
     }
     arena = Arena(title, root, rounds, distributed.get_rank(), distributed.barrier, check)
     compete(arena, contenders, "DCP", target)
