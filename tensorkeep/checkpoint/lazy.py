@@ -11,15 +11,16 @@ import numpy as np
 from ..filesystem.location import locate
 from ..filesystem.store import Caching
 from ..filesystem.uri import URI
-from ..runtime.dtypes import Array, byte_size, dtype_named
-from ..runtime.table import Shape
-from ..runtime.tree import build
-from .boxes import Box
+from ..runtime.dtypes import RAGGED, Array, byte_size, dtype_named, item_size
+from ..runtime.table import Shape, Spec
 from .formats import open_source
+from .indexing import Picks
+from .pieces import MIN_CHUNK_SIZE, chunk_size_for
 from .placement import Placement
-from .source import Fill, ReadOptions, Source
+from .source import ReadOptions, Source
 
 _CACHED_READ_BYTES = 4 << 20  # Anything larger is unlikely to be read twice.
+_MAX_COSTLY_BOXES = 16
 
 
 def open_checkpoint(uri: URI, *, framework: str | None = None, verify: bool = True) -> "Checkpoint":
@@ -41,7 +42,7 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
     @cached_property
     def metadata(self) -> dict[Any, Any]:
         """What was passed to `save` as `metadata`."""
-        metadata: dict[Any, Any] = build(self._source.metadata)
+        metadata: dict[Any, Any] = self._source.build(self._source.metadata)
         return metadata
 
     def __getitem__(self, key: str | tuple[Any, ...]) -> "LazyTensor":
@@ -88,18 +89,20 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
     def _by_path(self) -> dict[tuple[Any, ...], int]:
         return {path: position for position, path in enumerate(self._source.leaves.paths)}
 
-    def _read(self, tensor: int, box: Box) -> Array:
+    def _read(self, tensor: int, picks: Picks) -> Array:
         source, spec = self._source, self._source.specs[tensor]
         if self._closed:
             raise ValueError(f"{source.location} is closed; read tensors inside the `with` block")
-        is_small = byte_size(spec.dtype, box.shape) <= _CACHED_READ_BYTES
-        if not is_small:
+        # That looks at all of a tensor's shards. A small read can risk its memory, and will
+        # itself check the few that it needs.
+        if byte_size(spec.dtype, picks.bounds.shape) > _CACHED_READ_BYTES:
             source.check([tensor])
-        out = np.empty(box.shape, dtype_named(spec.dtype))
-        options = ReadOptions(
-            caching=Caching.BLOCKS if is_small else Caching.BULK, verify=self._verify
-        )
-        source.read([Fill(tensor, out, None if box.shape == spec.shape else box.start)], options)
+        out = np.empty(picks.shape, dtype_named(spec.dtype))
+        gap = _gap_worth_skipping(source, spec)
+        fills = picks.fills(tensor, out, gap // item_size(spec.dtype) + 1)
+        cost = sum(byte_size(spec.dtype, fill.out.shape) + gap for fill in fills) - gap
+        caching = Caching.BLOCKS if cost <= _CACHED_READ_BYTES else Caching.BULK
+        source.read(fills, ReadOptions(caching=caching, verify=self._verify))
         return out
 
 
@@ -146,9 +149,9 @@ class LazyTensor:
     def __getitem__(self, index: Any) -> Any:
         """Any index that NumPy takes."""
         checkpoint = self._checkpoint
-        box, inner = _bounds(self.shape, index if isinstance(index, tuple) else (index,))
-        values = checkpoint._read(self._tensor, box)
-        result = values[inner]
+        picks = Picks(self.shape, index)
+        values = checkpoint._read(self._tensor, picks)
+        result = values[picks.index]
         if not isinstance(result, np.ndarray):
             element = np.asarray(result, values.dtype)
             wrapped = checkpoint._placement.wrap(checkpoint._source, self._spec, element)
@@ -158,36 +161,14 @@ class LazyTensor:
         return checkpoint._placement.wrap(checkpoint._source, self._spec, result)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.asarray(self._checkpoint._read(self._tensor, Box.whole(self.shape)), dtype)
+        return np.asarray(self._checkpoint._read(self._tensor, Picks(self.shape, ...)), dtype)
 
 
-def _bounds(shape: Shape, index: tuple[Any, ...]) -> tuple[Box, tuple[Any, ...]]:
-    """The smallest box that holds what `index` selects, and the index to apply to that box."""
-    items = [i if i is None or i is ... or isinstance(i, slice) else np.asarray(i) for i in index]
-    if any(isinstance(i, np.ndarray) and (i.dtype.kind not in "iu" or not i.size) for i in items):
-        return Box.whole(shape), index  # A mask; or nonsense, which NumPy will name.
-    spare = len(shape) - sum(item is not None and item is not ... for item in items)
-    if spare < 0 or sum(item is ... for item in items) > 1:
-        raise IndexError(f"Too many indices for a tensor of shape {shape}")
-    start, extent, inner, axis = [0] * len(shape), list(shape), [], 0
-    for item in items:
-        if item is None or item is ...:
-            inner.append(item)
-            axis += spare if item is ... else 0
-            continue
-        start[axis], extent[axis], within = _span(item, shape[axis], axis)
-        inner.append(within)
-        axis += 1
-    return Box(tuple(start), tuple(extent)), tuple(inner)
-
-
-def _span(item: slice | Array, length: int, axis: int) -> tuple[int, int, Any]:
-    if isinstance(item, slice):
-        picked = range(length)[item]
-        low, high = sorted((picked[0], picked[-1])) if picked else (0, -1)
-        return low, high + 1 - low, slice(None, None, picked.step)
-    if int(item.min()) < -length or int(item.max()) >= length:
-        raise IndexError(f"An index is out of bounds for axis {axis}, of size {length}")
-    positions = item.astype(np.int64) % length
-    low, high = int(positions.min()), int(positions.max())
-    return low, high + 1 - low, positions - low if item.ndim else 0
+def _gap_worth_skipping(source: Source, spec: Spec) -> int:
+    """In bytes. Two reads that are any closer might both have to fetch the same ones."""
+    size = byte_size(spec.dtype, spec.shape)
+    if spec.dtype in RAGGED:  # Its strings are decoded all together.
+        return size
+    if not source.cheap_slices:
+        return max(size // _MAX_COSTLY_BOXES, MIN_CHUNK_SIZE)
+    return chunk_size_for(size, item_size(spec.dtype)) if source.checksummed else MIN_CHUNK_SIZE

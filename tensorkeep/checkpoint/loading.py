@@ -12,7 +12,7 @@ from ..filesystem.uri import URI
 from ..runtime.dtypes import RAGGED, dtype_named
 from ..runtime.matching import Matching
 from ..runtime.selection import Selection
-from ..runtime.tree import Node, build, tensors_in
+from ..runtime.tree import Node, tensors_in
 from .boxes import boxes_of_range
 from .errors import CorruptCheckpointError
 from .formats import open_source
@@ -78,11 +78,7 @@ def restore(
     tensors = list(dict.fromkeys(tensors_in(tree)))
     fills, finish = placement.allocate(source, tensors)
     source.read(fills, options)
-    loaded = dict(zip(tensors, finish(), strict=True))
-    try:
-        return build(tree, loaded)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"Cannot load {source.location}: {error}") from error.__cause__
+    return source.build(tree, dict(zip(tensors, finish(), strict=True)))
 
 
 def _restore_into(
