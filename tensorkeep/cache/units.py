@@ -58,7 +58,10 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def _parse(value: object, units: Mapping[str, float], expected: str, most_terms: int) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        amount = float(value)
+        try:
+            amount = float(value)
+        except OverflowError:
+            amount = math.nan
     elif isinstance(value, str) and len(value) <= _LONGEST_TEXT:
         amount = _parse_text(value.strip().lower(), units, most_terms)
     else:

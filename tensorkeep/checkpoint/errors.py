@@ -1,6 +1,7 @@
 """What reading a checkpoint can find wrong with it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 _NAMES_SHOWN = 8
 
@@ -40,3 +41,14 @@ class NewerFormatError(ValueError):
             f"{uri} is in format version {version}, and this release reads up to version "
             f"{supported}; upgrade tensorkeep"
         )
+
+
+@contextmanager
+def parsing(uri: object) -> Iterator[None]:
+    """Takes a `ValueError` for damage to `uri`. Do no I/O inside: a store may raise one too."""
+    try:
+        yield
+    except NewerFormatError:
+        raise
+    except ValueError as error:
+        raise CorruptCheckpointError(uri, str(error)) from None

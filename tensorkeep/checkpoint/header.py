@@ -1,5 +1,7 @@
 """The header of a .safetensors file: its length, then JSON that places each tensor."""
 
+import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
 
@@ -9,6 +11,7 @@ from msgspec import Struct
 from ..runtime.dtypes import byte_size
 from ..runtime.table import Shape, Spec
 from . import limits
+from .impostors import CUT_SHORT
 
 LENGTH_SIZE = 8
 METADATA_KEY = "__metadata__"
@@ -79,7 +82,7 @@ def header_size(start: bytes, file_size: int) -> int:
     length = int.from_bytes(start[:LENGTH_SIZE], "little")
     limits.check_size("header", length, limits.MAX_HEADER_BYTES)
     if LENGTH_SIZE + length > file_size:
-        raise ValueError("it ends inside its header, as after an interrupted download or copy")
+        raise ValueError(f"it ends inside its header, {CUT_SHORT}")
     return LENGTH_SIZE + length
 
 
@@ -87,9 +90,9 @@ def decode(header: bytes) -> Header:
     """Parse a whole header. Raises `ValueError`, naming any tensor that is at fault."""
     try:
         members = msgspec.json.decode(memoryview(header)[LENGTH_SIZE:], type=dict[str, msgspec.Raw])
-        _refuse_repeats(header, members)
+        limits.check_tensor_count(len(members) - (METADATA_KEY in members))
+        _refuse_repeats(header[LENGTH_SIZE:], members)
         metadata = msgspec.json.decode(members.pop(METADATA_KEY, b"{}"), type=dict[str, str] | None)
-        limits.check_tensor_count(len(members))
         entries = msgspec.json.decode(b"[%b]" % b",".join(members.values()), type=list[Entry])
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"its header is not a valid table of tensors ({error})") from None
@@ -110,13 +113,15 @@ def decode(header: bytes) -> Header:
     return Header(metadata or {}, names, specs, offsets)
 
 
-def _refuse_repeats(header: bytes, members: dict[str, msgspec.Raw]) -> None:
-    """A JSON parser keeps the last of two equal keys, which leaves an entry unaccounted for."""
-    key = b'"data_offsets"'
-    if header.count(key) > len(members) - (METADATA_KEY in members):
-        outside_values = header.count(key) - b"".join(members.values()).count(key)
-        if outside_values > sum(name.endswith("data_offsets") for name in members):
-            raise ValueError("its header lists a tensor twice")
+def _refuse_repeats(text: bytes, members: dict[str, msgspec.Raw]) -> None:
+    """A JSON parser keeps the last of two equal keys, and other readers might keep the first."""
+    # A member that was dropped leaves a colon over, unless a name spells its own as an escape.
+    colons = len(members) + "".join(members).count(":") + b"".join(members.values()).count(b":")
+    if text.count(b":") != colons or b"\\u003" in text:
+        pairs = json.loads(text, object_pairs_hook=list, parse_int=str)
+        for name, count in Counter(name for name, _ in pairs).items():
+            if count > 1:
+                raise ValueError(f"its header lists {name!r:.200} twice")
 
 
 def _describe(name: str, entry: Entry) -> tuple[Spec, int]:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..runtime.dtypes import RAGGED, Array, byte_size, item_size
 from .boxes import Box, tiles
+from .errors import parsing
 from .manifest import Layout, Part
 from .manifest_file import ManifestFile
 
@@ -44,12 +45,11 @@ class Lookup:
     def find(self, tensors: Sequence[int], boxes: Mapping[int, Box] = {}) -> list[Rows]:
         """The pieces of `tensors`; at the positions in `boxes`, only those that may touch it."""
         indices = np.array(tensors, np.int64)
-        try:
+        with parsing(self._file.location):
             queries = list(self._queries(self.layout_numbers[indices], boxes))
-            parts = self._file.parts(query.part for query in queries)
+        parts = self._file.parts(query.part for query in queries)
+        with parsing(self._file.location):
             return [_answer(query, parts[query.part], indices) for query in queries]
-        except ValueError as error:
-            raise self._file.damage(error) from None
 
     def _queries(self, numbers: Array, boxes: Mapping[int, Box]) -> Iterator[_Query]:
         head = self._file.head
@@ -74,6 +74,8 @@ class _Tiling:
 
     def __init__(self, layout: Layout, part_count: int) -> None:
         rank = len(layout.shape)
+        if len(layout.boxes) % (8 + 16 * rank):
+            raise ValueError("the boxes of a tensor disagree with its shape")
         rows = np.frombuffer(layout.boxes, "<i8").reshape(-1, 1 + 2 * rank)
         self._dtype = layout.dtype
         self._parts, self._starts, self._shapes = rows[:, 0], *np.hsplit(rows[:, 1:], [rank])
@@ -81,12 +83,15 @@ class _Tiling:
             raise ValueError("the pieces of a tensor overlap or leave a gap")
         if ((self._parts < 0) | (self._parts >= part_count)).any():
             raise ValueError("a piece belongs to no part")
+        order = np.argsort(self._parts, kind="stable")
+        by_part = self._parts[order]
+        self._ordinals = np.empty_like(order)
+        self._ordinals[order] = np.arange(len(order)) - np.searchsorted(by_part, by_part)
 
     def queries(self, positions: Array, wanted: Box | None) -> Iterator[_Query]:
         for piece in range(len(self._parts)) if wanted is None else self._touching(wanted):
             box = Box(tuple(self._starts[piece].tolist()), tuple(self._shapes[piece].tolist()))
-            part = int(self._parts[piece])
-            ordinal = int(np.count_nonzero(self._parts[:piece] == part))
+            part, ordinal = int(self._parts[piece]), int(self._ordinals[piece])
             yield _Query(positions, box, part, ordinal, np.array([_needs(self._dtype, box.shape)]))
 
     def _touching(self, box: Box) -> list[int]:

@@ -8,7 +8,7 @@ from ..filesystem import FileChangedError, Stat, run_parallel
 from ..filesystem.location import Location
 from ..filesystem.store import Caching
 from . import manifest
-from .errors import CorruptCheckpointError, NewerFormatError
+from .errors import CorruptCheckpointError, parsing
 from .manifest import Head, Part
 from .pieces import Shard
 from .reading import changed, confirm_version
@@ -66,36 +66,34 @@ class ManifestFile:
             if preamble != self._start[: manifest.PREAMBLE_SIZE]:
                 raise changed(self.location)
 
-    def damage(self, error: ValueError) -> CorruptCheckpointError:
-        return CorruptCheckpointError(self.location, str(error))
-
     def _insist(self, read: Callable[[Caching], _Result]) -> _Result:
         for caching in (self._caching, Caching.REFRESH):
             try:
                 return read(caching)
-            except NewerFormatError:
-                raise
-            except ValueError as error:
-                problem = error
+            except CorruptCheckpointError as error:
+                damage = error
         self.confirm_unchanged()
-        raise self.damage(problem)
+        raise damage
 
     def _read_head(self, caching: Caching) -> tuple[Head, list[int]]:
         size = self.stat.size
         self._start = self._fetch(
             0, size if size <= _READ_WHOLE_BYTES else _FIRST_READ_BYTES, caching
         )
-        head_size, head_digest = manifest.decode_preamble(self._start, self.location)
-        end = manifest.PREAMBLE_SIZE + head_size
-        if end > size:
-            raise ValueError("it is cut short")
-        head = manifest.decode_head(self._bytes(manifest.PREAMBLE_SIZE, end, caching), head_digest)
-        bounds = list(accumulate((part_size for part_size, _ in head.parts), initial=end))
-        if bounds[-1] != size:
-            raise ValueError(f"it has {size:,} bytes instead of {bounds[-1]:,}")
-        if self.is_in_memory:  # Finding damage now costs one pass of the hash.
-            for number, (_, expected) in enumerate(head.parts):
-                manifest.verify(self._start[bounds[number] : bounds[number + 1]], expected)
+        with parsing(self.location):
+            head_size, head_digest = manifest.decode_preamble(self._start, self.location)
+            end = manifest.PREAMBLE_SIZE + head_size
+            if end > size:
+                raise ValueError("it is cut short")
+        data = self._bytes(manifest.PREAMBLE_SIZE, end, caching)
+        with parsing(self.location):
+            head = manifest.decode_head(data, head_digest)
+            bounds = list(accumulate((part_size for part_size, _ in head.parts), initial=end))
+            if bounds[-1] != size:
+                raise ValueError(f"it has {size:,} bytes instead of {bounds[-1]:,}")
+            if self.is_in_memory:  # Finding damage now costs one pass of the hash.
+                for number, (_, expected) in enumerate(head.parts):
+                    manifest.verify(self._start[bounds[number] : bounds[number + 1]], expected)
         return head, bounds
 
     def _neighbours(self, numbers: list[int]) -> list[list[int]]:
@@ -115,9 +113,10 @@ class ManifestFile:
 
         def read(caching: Caching) -> None:
             data = self._bytes(base, bounds[numbers[-1] + 1], caching)
-            for n in numbers:
-                section = data[bounds[n] - base : bounds[n + 1] - base]
-                self._parts[n] = Part(section, self.head.parts[n][1])
+            with parsing(self.location):
+                for n in numbers:
+                    section = data[bounds[n] - base : bounds[n + 1] - base]
+                    self._parts[n] = Part(section, self.head.parts[n][1])
 
         self._insist(read)
 

@@ -22,6 +22,17 @@ class Codec:
     """(target, decoded) sets a target of `into=` in place. By default it is replaced."""
 
 
+def taking(kind: type, decode: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`decode`, for a stored tree of just this type. Given a range, `list` might never return."""
+
+    def checked(tree: Any) -> Any:
+        if type(tree) is not kind:
+            raise TypeError(f"a {type(tree).__name__} is stored in place of a {kind.__name__}")
+        return decode(tree)
+
+    return checked
+
+
 class UnknownCodecError(ValueError):
     """A tree needs a codec that this process has not registered."""
 

@@ -24,8 +24,10 @@ _ML_DTYPES = {"bfloat16": 2} | dict.fromkeys(
 )
 # A long double differs between processors, so its name says which one it is.
 _LONG = f"longdouble{np.finfo(np.longdouble).nmant}_{np.dtype(np.longdouble).itemsize}"
-_ANY_LONG = re.compile(r"(c?)longdouble\d{2,3}_(8|12|16)")
-_PARAMETRIC = re.compile(r"[SU][1-9]\d{0,8}|(datetime|timedelta)64(\[\d{0,9}[a-zA-Z]{1,2}\])?")
+_ANY_LONG = re.compile(r"(c?)longdouble\d{2,3}_(8|12|16)", re.ASCII)
+_PARAMETRIC = re.compile(
+    r"[SU][1-9]\d{0,8}|(datetime|timedelta)64(\[([1-9]\d{0,8})?[a-zA-Z]{1,2}\])?", re.ASCII
+)
 
 RAGGED = frozenset({"str", "bytes", "StringDType"})
 """Elements of any length: object arrays of `str` or of `bytes`, and NumPy's string dtype."""

@@ -7,6 +7,8 @@ from .tree import MAPPINGS, Node, all_of_type, build, children, without_codecs
 
 Path: TypeAlias = tuple[Any, ...]
 
+_MAX_PREFIX = 1024  # Each item repeats its container's name, so a long one could fill the memory.
+
 
 class Leaves:
     """The names, paths and nodes of a tree's tensors, in order; or of all of its other leaves."""
@@ -33,6 +35,8 @@ class Leaves:
                 self.paths.append(path)
                 self.nodes.append(node)
             return
+        if len(name) > _MAX_PREFIX:
+            name = f"{name[:_MAX_PREFIX]}..."
         prefix = f"{name}/" if path else ""
         labels = _labels(node[1]) if node[0] in MAPPINGS else list(map(str, keys))
         if self._tensors and all_of_type(int, nodes):
@@ -48,7 +52,14 @@ class Leaves:
 def _labels(keys: list[Node]) -> list[str]:
     if all_of_type(str, keys):
         return keys
-    return [printable(build(without_codecs(key), raw=True)) for key in keys]
+    return list(map(_label, keys))
+
+
+def _label(key: Node) -> str:
+    try:
+        return printable(build(without_codecs(key), raw=True))
+    except ValueError:  # A scalar that only another processor has.
+        return "..."
 
 
 def printable(key: object) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from .codecs import Codec
+from .codecs import Codec, taking
 from .registry import runtimes_in_use
 from .table import Job
 from .tree import Node
@@ -22,7 +22,7 @@ class PerRank(Generic[_Value]):
     value: _Value
 
 
-PER_RANK = Codec(PerRank, "tensorkeep.per_rank", lambda own: [own.value], list)
+PER_RANK = Codec(PerRank, "tensorkeep.per_rank", lambda own: [own.value], taking(list, list))
 
 
 def current_job() -> Job | None:

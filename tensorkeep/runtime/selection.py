@@ -2,10 +2,10 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from .names import Leaves, Path
-from .tree import SKIPPED, Node, children
+from .names import Leaves
+from .tree import SKIPPED, Node, items_of, without_codecs
 
 
 class Selection:
@@ -16,12 +16,14 @@ class Selection:
         if not all(isinstance(pattern, str) for pattern in self.patterns):
             raise TypeError("select takes patterns over names, such as ['encoder/*']")
         self._literal = set(self.patterns)
+        self._longest = max(map(len, self.patterns), default=0)
         wild = [fnmatch.translate(p) for p in self.patterns if re.search(r"[*?\[]", p)]
         self._wild = re.compile("|".join(wild) or "(?!)")
 
     def matches(self, name: str) -> bool:
         if self._wild.match(name):
             return True
+        name = name[: self._longest + 1]  # Or a name full of slashes takes quadratic time.
         while name not in self._literal:
             name, slash, _ = name.rpartition("/")
             if not slash:
@@ -33,19 +35,21 @@ class Selection:
 
         A codec needs its whole value, so that is kept if any part of it is.
         """
-        kept: set[Path] = set()
-        for leaves in (Leaves(tree), Leaves(tree, tensors=False)):
-            for name, path in zip(leaves.names, leaves.paths, strict=True):
-                if self.matches(name):
-                    kept.update(path[:length] for length in range(len(path) + 1))
-        return _prune(tree, (), kept) if kept or children(tree) else SKIPPED, bool(kept)
+        tensors, others = (
+            map(self.matches, Leaves(tree, tensors=kind).names) for kind in (True, False)
+        )
+        pruned = _prune(tree, tensors, others)
+        if pruned is SKIPPED and (items := items_of(tree)) is not None:
+            return [*tree[:-1], [SKIPPED] * len(items)], False
+        return pruned, pruned is not SKIPPED
 
 
-def _prune(node: Node, path: Path, kept: set[Path]) -> Node:
-    if (inside := children(node)) is None:
-        return node
-    nodes = [
-        _prune(child, (*path, key), kept) if (*path, key) in kept else SKIPPED
-        for key, child in zip(*inside, strict=True)
-    ]
-    return [*node[:-1], nodes]
+def _prune(node: Node, tensors: Iterator[bool], others: Iterator[bool]) -> Node:
+    """The iterators say, for the two kinds of leaf in order, whether each is kept."""
+    inner = without_codecs(node)
+    if not (items := items_of(inner)):
+        return node if next(tensors if type(inner) is int else others) else SKIPPED
+    pruned = [_prune(item, tensors, others) for item in items]
+    if all(item is SKIPPED for item in pruned):
+        return SKIPPED
+    return [*node[:-1], pruned] if inner is node else node

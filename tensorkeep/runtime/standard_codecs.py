@@ -10,29 +10,47 @@ import random
 import types
 import uuid
 import zoneinfo
-from operator import attrgetter
+from operator import attrgetter, index
 from typing import Any
 
 import numpy as np
 
-from .codecs import Codec
+from .codecs import Codec, taking
 from .dtypes import dtype_named, name_of_dtype
 from .ranks import PER_RANK
 
 _FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo", "fold")
+_MAX_BITS = 1 << 16  # Making a range or a fraction takes time with the square of this.
+_POSITIONS = {"pos": 624, "buffer_pos": 4}
 
 
 def _by_position(cls: type, name: str, *attributes: str) -> Codec:
-    return Codec(cls, name, attrgetter(*attributes), lambda arguments: cls(*arguments))
+    return Codec(cls, name, attrgetter(*attributes), taking(tuple, lambda values: cls(*values)))
+
+
+def _of_integers(cls: type, name: str, *attributes: str) -> Codec:
+    def checked(numbers: tuple[Any, ...]) -> tuple[Any, ...]:
+        if any(index(number).bit_length() > _MAX_BITS for number in numbers):
+            raise ValueError(f"a {name} is limited to integers of {_MAX_BITS:,} bits")
+        return numbers
+
+    parts = attrgetter(*attributes)
+    return Codec(
+        cls, name, lambda value: checked(parts(value)), taking(tuple, lambda n: cls(*checked(n)))
+    )
+
+
+def _as_text(cls: type, name: str) -> Codec:
+    return Codec(cls, name, str, taking(str, cls))
 
 
 def _by_keyword(cls: type, name: str, *attributes: str) -> Codec:
     def encode(value: Any) -> dict[str, Any]:
         return {a: getattr(value, a) for a in attributes} if attributes else dict(vars(value))
 
-    return Codec(cls, name, encode, lambda arguments: cls(**arguments))
+    return Codec(cls, name, encode, taking(dict, lambda values: cls(**values)))
 
 
 def _in_order(items: Any) -> list[Any]:
@@ -48,7 +66,8 @@ def _encode_defaultdict(value: collections.defaultdict[Any, Any]) -> dict[str, A
 
 
 def _decode_defaultdict(tree: dict[str, Any]) -> object:
-    return collections.defaultdict(tree["factory"] and _FACTORIES[tree["factory"]], tree["items"])
+    factory = tree["factory"] and _FACTORIES[tree["factory"]]
+    return collections.defaultdict(factory, taking(dict, dict)(tree["items"]))
 
 
 def _decode_random(state: Any) -> random.Random:
@@ -70,7 +89,19 @@ def _without_arrays(state: Any) -> Any:
     return state.tolist() if isinstance(state, np.ndarray) else state
 
 
+def _check_state(state: Any, key: object = None) -> None:
+    """NumPy trusts a generator's state, and would read other memory at a wrong position."""
+    if type(state) not in (dict, list, str, int, float):
+        raise TypeError(f"its state holds a {type(state).__name__}")
+    if isinstance(key, str) and key in _POSITIONS and state not in range(_POSITIONS[key] + 1):
+        raise ValueError(f"its {key} is out of range")
+    if isinstance(state, dict | list):
+        for name, item in state.items() if isinstance(state, dict) else enumerate(state):
+            _check_state(item, name)
+
+
 def _decode_bit_generator(state: Any) -> Any:
+    _check_state(state)
     name = _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])]
     bits = getattr(np.random, name)()
     bits.state = state
@@ -88,32 +119,32 @@ def _decode_random_state(state: Any) -> np.random.RandomState:
 
 
 CODECS = (
-    Codec(set, "set", _in_order, set),
-    Codec(frozenset, "frozenset", _in_order, frozenset),
-    Codec(bytearray, "bytearray", bytes, lambda data: bytearray(memoryview(data))),
+    Codec(set, "set", _in_order, taking(list, set)),
+    Codec(frozenset, "frozenset", _in_order, taking(list, frozenset)),
+    Codec(bytearray, "bytearray", bytes, taking(bytes, bytearray)),
     _by_position(complex, "complex", "real", "imag"),
-    _by_position(range, "range", "start", "stop", "step"),
+    _of_integers(range, "range", "start", "stop", "step"),
     _by_position(slice, "slice", "start", "stop", "step"),
-    Codec(collections.Counter, "Counter", dict, lambda counts: collections.Counter(dict(counts))),
+    Codec(collections.Counter, "Counter", dict, taking(dict, collections.Counter)),
     Codec(collections.defaultdict, "defaultdict", _encode_defaultdict, _decode_defaultdict),
     Codec(
         collections.deque,
         "deque",
         lambda value: {"items": list(value), "maxlen": value.maxlen},
-        lambda tree: collections.deque(list(tree["items"]), tree["maxlen"]),
+        lambda tree: collections.deque(taking(list, list)(tree["items"]), tree["maxlen"]),
     ),
-    Codec(type(pathlib.Path()), "Path", str, pathlib.Path),
-    Codec(pathlib.PurePosixPath, "PurePosixPath", str, pathlib.PurePosixPath),
-    Codec(pathlib.PureWindowsPath, "PureWindowsPath", str, pathlib.PureWindowsPath),
-    Codec(decimal.Decimal, "Decimal", str, decimal.Decimal),
-    _by_position(fractions.Fraction, "Fraction", "numerator", "denominator"),
-    Codec(uuid.UUID, "UUID", str, uuid.UUID),
+    _as_text(type(pathlib.Path()), "Path"),
+    _as_text(pathlib.PurePosixPath, "PurePosixPath"),
+    _as_text(pathlib.PureWindowsPath, "PureWindowsPath"),
+    _as_text(decimal.Decimal, "Decimal"),
+    _of_integers(fractions.Fraction, "Fraction", "numerator", "denominator"),
+    _as_text(uuid.UUID, "UUID"),
     _by_position(datetime.date, "date", "year", "month", "day"),
     _by_keyword(datetime.time, "time", *_CLOCK),
     _by_keyword(datetime.datetime, "datetime", "year", "month", "day", *_CLOCK),
     _by_position(datetime.timedelta, "timedelta", "days", "seconds", "microseconds"),
     Codec(datetime.timezone, "timezone", lambda zone: zone.utcoffset(None), datetime.timezone),
-    Codec(zoneinfo.ZoneInfo, "ZoneInfo", str, zoneinfo.ZoneInfo),
+    _as_text(zoneinfo.ZoneInfo, "ZoneInfo"),
     _by_keyword(types.SimpleNamespace, "SimpleNamespace"),
     _by_keyword(argparse.Namespace, "Namespace"),
     PER_RANK,

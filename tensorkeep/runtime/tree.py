@@ -55,6 +55,8 @@ def check(node: Node, tensor_count: int, depth: int = 0) -> None:
         case ["scalar", str(name), bytes(data)] if name not in RAGGED:
             if len(data) != item_size(name):
                 raise ValueError("a scalar in its tree disagrees with its dtype")
+            if name.startswith("U"):
+                data.decode("utf-32-le", "surrogatepass")
         case ["list" | "tuple", list(items)]:
             _check_all(items, tensor_count, depth)
         case ["dict" | "OrderedDict", list(keys), list(values)] if len(keys) == len(values):
@@ -122,7 +124,8 @@ def _decode(name: str, payload: Any) -> Any:
     try:
         return decode(payload)
     except Exception as error:
-        raise ValueError(f"the codec {name!r} failed to decode its value: {error!r}") from error
+        problem = f"the codec {name!r} failed to decode its value: {error!r:.300}"
+        raise ValueError(problem) from error
 
 
 _SCALARS: dict[str, Callable[..., Any]] = {
@@ -151,6 +154,12 @@ def children(node: Node) -> tuple[Sequence[Any], list[Node]] | None:
     return None
 
 
+def items_of(node: Node) -> list[Node] | None:
+    """The nodes of `children`, without the cost of building the keys."""
+    is_container = type(node) is list and (node[0] in MAPPINGS or node[0] in SEQUENCES)
+    return node[-1] if is_container else None
+
+
 def without_codecs(node: Node) -> Node:
     """The tree that the codecs at the top of `node`, if any, wrap."""
     while type(node) is list and node[0] == "codec":
@@ -163,9 +172,9 @@ def tensors_in(node: Node) -> Iterator[int]:
     node = without_codecs(node)
     if type(node) is int:
         yield node
-    elif type(node) is list and (node[0] in MAPPINGS or node[0] in SEQUENCES):
-        if all_of_type(int, node[-1]):
-            yield from node[-1]
+    elif items := items_of(node):
+        if all_of_type(int, items):
+            yield from items
         else:
-            for child in node[-1]:
-                yield from tensors_in(child)
+            for item in items:
+                yield from tensors_in(item)

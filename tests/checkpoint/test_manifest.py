@@ -1,35 +1,25 @@
 """Manifests whose checksums hold, but whose contents no writer of ours would produce."""
 
-import struct
 import tracemalloc
 
-import msgspec
 import numpy as np
 import pytest
-from xxhash import xxh3_128_digest as digest
 
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint import limits, manifest_file
+from tensorkeep.testing.faults import Faults
+from tests.support.manifests import preamble, sealed, unsealed
 from tests.support.trees import assert_same, manifest_in
 
 STATE = {"a": np.arange(6.0).reshape(2, 3), "b": np.arange(6.0).reshape(2, 3)}
 
 
-def preamble(version, head_size, head_digest):
-    fields = struct.pack("<8sIQ16s", b"\x89TKEEP\r\n", version, head_size, head_digest)
-    return fields + digest(fields)
-
-
 def rewrite(uri, *, head=None, part=None, version=1):
-    data = fs.read_bytes(manifest_in(uri))
-    end = 52 + int.from_bytes(data[12:20], "little")
-    new_part = msgspec.msgpack.encode(msgspec.msgpack.decode(data[end:]) | (part or {}))
-    listed = {"parts": [(len(new_part), digest(new_part))]}
-    new_head = msgspec.msgpack.encode(msgspec.msgpack.decode(data[52:end]) | listed | (head or {}))
-    start = preamble(version, len(new_head), digest(new_head))
-    fs.write_bytes(manifest_in(uri), start + new_head + new_part)
+    old_head, [old_part] = unsealed(fs.read_bytes(manifest_in(uri)))
+    new = sealed(old_head | (head or {}), [old_part | (part or {})], version=version)
+    fs.write_bytes(manifest_in(uri), new)
 
 
 def column(dtype, *values):
@@ -135,3 +125,23 @@ def test_one_tensor_among_many_takes_four_requests(gcs_root):
     with tensorkeep.open_checkpoint(gcs_root) as checkpoint:
         assert checkpoint["t4321"][:].tolist() == [4321] * 4
     assert tensorkeep.metrics()["gs"]["requests"] - before <= 4
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_a_stores_own_value_error_is_never_taken_for_damage(memory_root, monkeypatch, name):
+    monkeypatch.setattr(manifest_file, "_READ_WHOLE_BYTES", 100)
+    monkeypatch.setattr(manifest_file, "_FIRST_READ_BYTES", 60)
+    state = {f"t{n}": np.ones(1) for n in range(1500)}  # Its header takes a second read.
+    tensorkeep.save(f"{memory_root}/{name}", state)
+    faults = Faults()
+    uri = faults.mount(f"{memory_root}/{name}")
+
+    def expire(call):
+        if sum(call.slot == "read" for call in faults.calls) > good_reads:
+            raise ValueError("The token has expired")
+
+    for good_reads in range(3 if name == "folder" else 2):  # noqa: B007
+        faults.reset()
+        faults.before(expire, slot="read")
+        with pytest.raises(ValueError, match="expired"):
+            tensorkeep.load(uri)

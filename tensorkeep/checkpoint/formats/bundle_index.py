@@ -17,6 +17,7 @@ _MAGIC = bytes.fromhex("57fb808b247547db")
 _FOOTER_SIZE = 48
 _TRAILER_SIZE = 5
 _VERSION = 1
+_MAX_KEY_EXPANSION = 64  # TensorFlow spells out every 16th key.
 _MASK_DELTA = 0xA282EAD8
 
 
@@ -95,7 +96,7 @@ def _table(data: bytes) -> dict[bytes, bytes]:
     footer = data[-_FOOTER_SIZE:]
     _, at = varint(footer, varint(footer, 0)[1])  # Past the handle of an unused block.
     table: dict[bytes, bytes] = {}
-    floor, budget = 0, [limits.MAX_SECTION_BYTES]
+    floor, budget = 0, [min(_MAX_KEY_EXPANSION * len(data), limits.MAX_SECTION_BYTES)]
     for _, handle in _block(data, footer[at:], 0, budget)[0]:
         pairs, floor = _block(data, handle, floor, budget)
         table.update(pairs)

@@ -113,11 +113,12 @@ class ShardedFolder(Source):
         workers = self.location.capabilities.concurrency
         stats = run_parallel(find_file, locations, workers=workers)
         if missing := [file for file, stat in zip(files, stats, strict=True) if stat is None]:
+            lost = set(missing)
             others = f", as are {len(missing) - 1} more of {len(files)}" if missing[1:] else ""
             raise CorruptCheckpointError(
                 self.location / missing[0],
                 f"this shard is missing{others}, though {index.name} names it",
-                [name for name, file in homes.items() if file in set(missing)],
+                [name for name, file in homes.items() if file in lost],
             )
         pairs = list(zip(locations, filter(None, stats), strict=True))
         if not all(file.endswith(safetensors.SUFFIX) for file in files):

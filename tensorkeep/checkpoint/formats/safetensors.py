@@ -2,12 +2,13 @@
 
 import base64
 import errno
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 from msgspec import Struct
 
-from ...filesystem import Stat, run_parallel
+from ...filesystem import FileChangedError, Stat, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...runtime import tree
@@ -16,15 +17,16 @@ from ...runtime.flatten import flatten_metadata
 from ...runtime.names import Leaves
 from ...runtime.table import Spec
 from .. import header, limits
-from ..commit import exists, refuse_unsafe
-from ..errors import CorruptCheckpointError, NewerFormatError
+from ..commit import lost, refuse_unsafe
+from ..errors import CorruptCheckpointError, NewerFormatError, parsing
 from ..header import Header
+from ..impostors import CUT_SHORT
 from ..payloads import Payload, aligned, whole_payloads
 from ..pieces import DIGEST_SIZE, Piece, Shard, digest
 from ..progress import Meter
 from ..reading import Found, PieceSource, confirm_version, read_exactly
 from ..source import Contents, Fill
-from ..writing import plan_shards, write_payloads
+from ..writing import begins_with, plan_shards, write_payloads
 
 SUFFIX = ".safetensors"
 VERSION = 1
@@ -65,10 +67,22 @@ def write(location: Location, contents: Contents, *, overwrite: bool, meter: Met
     head = _encode_header(contents, payloads, digests)
     if meter:
         meter.expect(sum(payload.size for payload in payloads))
+    # A request can arrive after it was given up and sent again, and must not undo a later save.
+    is_fenced = location.capabilities.conditional_commit and not location.capabilities.local
     try:
-        write_payloads(location, head, payloads, meter, expected=digests, if_absent=not overwrite)
-    except FileExistsError:
-        raise exists(location) from None
+        write_payloads(
+            location,
+            head,
+            payloads,
+            meter,
+            expected=digests,
+            if_absent=not overwrite or (is_fenced and seen is None),
+            if_version=seen.version if is_fenced and seen else None,
+        )
+    except (FileExistsError, FileChangedError):
+        # Ranks that all save the same state to one name have all got what they asked for.
+        if not (overwrite and begins_with(location, memoryview(head))):
+            raise lost(location, overwrite=overwrite) from None
 
 
 def _hash(payloads: list[Payload], location: Location) -> list[bytes]:
@@ -118,16 +132,14 @@ class SafetensorsFile(PieceSource):
         self.location, self._stat = location, stat
         for caching in (Caching.BULK, Caching.REFRESH):
             try:
-                self._parse(self._read_header(caching, start))
+                head = self._read_header(caching, start)
+                with parsing(location):
+                    self._parse(head)
                 return
             except header.UnsupportedDtypeError as error:
                 raise ValueError(f"{location} cannot be loaded: {error}") from None
-            except NewerFormatError:
-                raise
             except CorruptCheckpointError as error:
                 damage, start = error, None
-            except ValueError as error:
-                damage, start = CorruptCheckpointError(location, str(error)), None
         self.confirm_unchanged()
         raise damage
 
@@ -151,7 +163,8 @@ class SafetensorsFile(PieceSource):
         with self.location.open(self._stat, caching) as reader:
             if start is None:
                 start = bytes(read_exactly(reader, 0, min(size, FIRST_READ_BYTES)))
-            end = header.header_size(start, size)
+            with parsing(self.location):
+                end = header.header_size(start, size)
             return start[:end] + read_exactly(reader, len(start), max(end - len(start), 0))
 
     def _parse(self, head: bytes) -> None:
@@ -184,11 +197,13 @@ class SafetensorsFile(PieceSource):
             ends = zip(parsed.names, parsed.offsets, strict=True)
             raise CorruptCheckpointError(
                 self.location,
-                f"it lacks its last {needed - size:,} bytes, as after an interrupted download",
+                f"it lacks its last {needed - size:,} bytes, {CUT_SHORT}",
                 [name for name, (_, end) in ends if end > size],
             )
 
     def _adopt_index(self, parsed: Header, index: _Index) -> None:
+        if len(index.entries) != len(parsed.offsets):
+            raise ValueError("its index and its header list different tensors")
         specs = [Spec(*described) for described in index.specs]
         for spec in specs:
             limits.check_spec(spec)
@@ -219,8 +234,10 @@ class SafetensorsFile(PieceSource):
 
 
 def _decode_index(metadata: dict[str, str], location: Location) -> _Index:
-    if (version := int(metadata.get(_VERSION_KEY, "0"))) > VERSION:
-        raise NewerFormatError.about(location, version, VERSION)
+    if not re.fullmatch("[0-9]{1,9}", version := metadata.get(_VERSION_KEY, "")):
+        raise ValueError("it does not say which version of the format it is in")
+    if int(version) > VERSION:
+        raise NewerFormatError.about(location, int(version), VERSION)
     try:
         return msgspec.msgpack.decode(base64.b64decode(metadata[_INDEX_KEY]), type=_Index)
     except (KeyError, msgspec.DecodeError, RecursionError, OverflowError, TypeError) as error:

@@ -43,11 +43,11 @@ def open_archive(archive: Archive, caching: Caching) -> Source:
     try:
         state = _load(torch, skeleton, "meta")
     except MalformedError:  # Some kinds of tensor cannot be made without their data.
-        return open_whole(archive.location, archive.stat, caching)
+        return _open_verified(archive, caching)
     walk = _Walk(torch, state, lambda storage: getattr(storage, "_checkpoint_offset", None))
     # An older torch does not say where a storage is, and only torch can apply these two flags.
     if any(at not in extents or t.is_conj() or t.is_neg() for t, at in walk.found):
-        return open_whole(archive.location, archive.stat, caching)
+        return _open_verified(archive, caching)
     source = _TorchArchive(archive.location, archive.stat)
     source.tree, source.specs = walk.tree, walk.specs
     source.stored = [
@@ -55,6 +55,16 @@ def open_archive(archive: Archive, caching: Caching) -> Source:
         for spec, (tensor, at) in zip(walk.specs, walk.found, strict=True)
     ]
     source.checksummed = all(extent.crc is not None for extent in extents.values())
+    return source
+
+
+def _open_verified(archive: Archive, caching: Caching) -> Source:
+    """Let torch load it all. Since torch ignores the CRCs, they take a pass of their own."""
+    members = archive.members(with_starts=False)
+    for member in members:
+        archive.read(member, member.extent.size)
+    source = open_whole(archive.location, archive.stat, caching)
+    source.checksummed = all(member.extent.crc is not None for member in members)
     return source
 
 

@@ -55,6 +55,9 @@ def decode(data: memoryview, uri: object) -> Index:
             raise ValueError("it names a folder that is not a run's")
         if not all(map(names.attempt_of, entry.pooled or ())):
             raise ValueError("it names a shard that is not a run's")
+    steps = [entry.step for entry in index.steps]
+    if steps != sorted(set(steps)) or steps != [names.step_of(e.folder) for e in index.steps]:
+        raise ValueError("its steps are out of order, or in another step's folder")
     return index
 
 

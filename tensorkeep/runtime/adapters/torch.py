@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from ..codecs import Codec
+from ..codecs import Codec, taking
 from ..dtypes import Array, dtype_named, name_of
 from ..table import Block, HostTensor, Landing, RuntimeOps, Spec
 from .torch_distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of
@@ -155,7 +155,7 @@ def _encode_generator(generator: Any) -> dict[str, Any]:
 
 
 def _decode_generator(tree: dict[str, Any]) -> Any:
-    state = torch.frombuffer(bytearray(tree["state"]), dtype=torch.uint8)
+    state = torch.frombuffer(taking(bytes, bytearray)(tree["state"]), dtype=torch.uint8)
     return torch.Generator(tree["device"]).set_state(state)
 
 
@@ -169,7 +169,7 @@ OPS = RuntimeOps(
     spans_ranks=is_dtensor,
     job=job,
     codecs=(
-        Codec(torch.Size, "torch.Size", list, torch.Size),
+        Codec(torch.Size, "torch.Size", list, taking(list, torch.Size)),
         Codec(torch.dtype, "torch.dtype", lambda d: str(d).removeprefix("torch."), _dtype_named),
         Codec(torch.device, "torch.device", str, torch.device),
         Codec(

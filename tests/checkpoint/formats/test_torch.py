@@ -168,6 +168,17 @@ def test_a_later_pickle_protocol_is_not_called_damage(memory_root):
         tensorkeep.load(memory_root)
 
 
+def test_a_torch_that_does_not_say_where_storages_are(memory_root, monkeypatch):
+    twins = {"one": torch.ones(3), "other": torch.zeros(3)}
+    fs.write_bytes(memory_root, saved(VIEWS | twins))
+    hidden = property(lambda storage: object().absent, lambda storage, offset: None)
+    monkeypatch.setattr(torch.UntypedStorage, "_checkpoint_offset", hidden, raising=False)
+    assert_same(tensorkeep.load(memory_root), EXPECTED | {k: t.numpy() for k, t in twins.items()})
+    flip_bit(memory_root, fs.read_bytes(memory_root).index(BASE.numpy().tobytes()))
+    with pytest.raises(CorruptCheckpointError, match="checksum"):
+        tensorkeep.load(memory_root)
+
+
 def test_without_torch(memory_root, monkeypatch):
     fs.write_bytes(memory_root, saved(VIEWS))
     monkeypatch.setitem(sys.modules, "torch", None)
