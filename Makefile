@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-interop soak bench minio clean
+.PHONY: demo test lint test-interop soak bench minio fuzz clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -32,6 +32,11 @@ bench: .venv-bench/.bench minio
 minio:
 	command -v minio || test -x .tools/minio/bin/minio || \
 		micromamba create -q -y -p $(CURDIR)/.tools/minio --override-channels -c conda-forge minio-server
+
+# `make fuzz SECONDS=600 ONLY=native` spends that long on each target, or on one. It needs Linux.
+SECONDS = 60
+fuzz: .venv/.fuzz
+	$(BIN)/python -m tests.fuzz --seconds $(SECONDS) $(ONLY)
 
 clean:
 	rm -rf .venv .venv-bench .tools

@@ -22,8 +22,10 @@ from .single_file import SingleFileSource
 
 _MAGIC = b"\x93NUMPY"
 _SUFFIX = ".npy"
+# NumPy takes a time unit of zero, and then crashes the process by dividing by it.
+_CODE = rb"[<>|=]?[a-zA-Z]\d{0,9}(?:\[(?:[1-9]\d{0,8})?[a-zA-Z]{1,2}\])?"
 # The header is a Python literal, of which writers vary the quotes, the spaces and the order.
-_DESCR = re.compile(rb"""['"]descr['"]\s*:\s*(?:\[|['"]([<>|=]?[a-zA-Z]\d{0,9}(?:\[\w+\])?)['"])""")
+_DESCR = re.compile(rb"""['"]descr['"]\s*:\s*(?:\[|['"](%b)['"])""" % _CODE)
 _ORDER = re.compile(rb"""['"]fortran_order['"]\s*:\s*(True|False)""")
 _SHAPE = re.compile(rb"""['"]shape['"]\s*:\s*\(((?:\s*\d{1,19}L?\s*,)*(?:\s*\d{1,19}L?)?)\s*\)""")
 

@@ -1,0 +1,87 @@
+"""Fuzz the parsers with atheris: `python -m tests.fuzz [--seconds N] [TARGET ...]`.
+
+Each target keeps its corpus in build/fuzz/TARGET, and its findings beside that. To see a finding
+again, call the target with the file's bytes.
+"""
+
+import argparse
+import os
+import random
+import resource
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+FOLDER = Path("build/fuzz")
+SPARE_ADDRESS_SPACE = 200 << 20
+SECONDS_PER_INPUT = 10
+PLUMBING = ["tensorkeep.plugins", "tensorkeep.filesystem.layers", "tensorkeep.filesystem.config"]
+
+
+def fuzz(name, seconds):
+    """Never returns. It goes on after a finding, unless that is a hang or a crash."""
+    import atheris
+
+    # Stored names can ask for a framework, which would not fit under the cap.
+    sys.modules.update(dict.fromkeys(["torch", "jax", "tensorflow", "keras"]))
+    with atheris.instrument_imports(include=["tensorkeep"], exclude=PLUMBING):
+        from tests.fuzz.targets import TARGETS
+
+        TARGETS[name](b"")  # It imports the rest of what it needs.
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + SPARE_ADDRESS_SPACE,) * 2)
+
+    def run(data):
+        try:
+            TARGETS[name](data)
+        except Exception as error:
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            place = f"{type(error).__name__}-{Path(frame.filename).stem}-{frame.lineno}"
+            if not (finding := FOLDER / f"{name}.finding-{place}").exists():
+                finding.write_bytes(data)
+                traceback.print_exc()
+
+    (corpus := FOLDER / name).mkdir(exist_ok=True)
+    for seed in range(32):
+        (corpus / f"seed-{seed}").write_bytes(random.Random(seed).randbytes(64))
+    limits = [f"-max_total_time={seconds}", f"-timeout={SECONDS_PER_INPUT}", "-max_len=128"]
+    output = [f"-artifact_prefix={corpus}.finding-", "-print_final_stats=1"]
+    atheris.Setup([name, *limits, *output, str(corpus)], run)
+    atheris.Fuzz()
+
+
+def supervise(name, seconds):
+    """Fuzz one target in a process of its own. Returns whether all was well."""
+    for old in FOLDER.glob(f"{name}.finding-*"):
+        old.unlink()
+    command = [sys.executable, "-m", "tests.fuzz", "--worker", f"--seconds={seconds}", name]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+    with (log := FOLDER / f"{name}.log").open("w") as file:
+        status = subprocess.run(command, stdout=file, stderr=file, env=environment).returncode
+    count = log.read_text(errors="replace").partition("executed_units:")[2].split()[:1] or ["?"]
+    findings = sorted(FOLDER.glob(f"{name}.finding-*"))
+    verdict = f"FAILED, see {log}" if status or findings else "ok"
+    print(f"{name:14}{count[0]:>9} runs, {len(findings)} findings: {verdict}", flush=True)
+    return not (status or findings)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("targets", nargs="*")
+    parser.add_argument("--seconds", type=int, default=60, help="for each target")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    if options.worker:
+        fuzz(options.targets[0], options.seconds)
+    from tests.fuzz.targets import TARGETS
+
+    if unknown := set(options.targets) - TARGETS.keys():
+        parser.error(f"there is no target {min(unknown)}; choose from {', '.join(TARGETS)}")
+    results = [supervise(name, options.seconds) for name in options.targets or TARGETS]
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""What must hold of reading any files at all, however they were spoilt."""
+
+import contextlib
+import itertools
+import tracemalloc
+import warnings
+from unittest import mock
+
+import numpy as np
+
+import tensorkeep
+from tensorkeep import filesystem as fs
+from tensorkeep.checkpoint.errors import NewerFormatError
+from tests.support.trees import assert_same
+
+ROOT = "memory://fuzz"
+DOCUMENTED = (tensorkeep.CorruptCheckpointError, ValueError, NewerFormatError)
+
+_FREE_BYTES = 16 << 20
+_BYTES_PER_STORED_BYTE = 4000  # A deflate stream alone can give 1,032.
+_empty = np.empty
+
+
+@contextlib.contextmanager
+def stored(files):
+    """Put `files` below `ROOT`, and allow no more memory than their bytes can account for.
+
+    That takes tracemalloc, which is too slow for atheris. There the address space is capped.
+    """
+    for name, data in files.items():
+        fs.write_bytes(f"{ROOT}/{name}", data)
+    allowed = _FREE_BYTES + _BYTES_PER_STORED_BYTE * sum(map(len, files.values()))
+    tracemalloc.clear_traces()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+        peak = tracemalloc.get_traced_memory()[1]
+        assert peak < allowed, f"{peak:,} bytes were allocated"
+    finally:
+        fs.rmtree(ROOT)
+
+
+def attempt(function, *args, **options):
+    """The result, or None after a documented error that names its file and is safe to print."""
+    try:
+        return function(*args, **options)
+    except DOCUMENTED as error:
+        text = str(error)
+        is_clear = "memory://" in text and "\x1b" not in text and len(text) < 4000
+        if type(error) not in DOCUMENTED or not is_clear or "MemoryError" in text:
+            raise
+        return None
+
+
+def read_every_way(files, name=""):
+    """Load, select from and slice a checkpoint. Returns whether it loaded."""
+    uri = f"{ROOT}/{name}"
+    with stored(files):
+        checkpoint = attempt(tensorkeep.open_checkpoint, uri, framework="numpy", verify=False)
+        if checkpoint is None:
+            return False
+        with checkpoint:
+            attempt(getattr, checkpoint, "metadata")
+            for key in itertools.islice(attempt(iter, checkpoint) or (), 6):
+                _slice(checkpoint[key])
+        attempt(tensorkeep.load, uri, framework="numpy", select=["a", "*/1"])
+        return attempt(lambda: [tensorkeep.load(uri, framework="numpy")]) is not None
+
+
+def _slice(tensor):
+    """Memory that is never filled shows as a difference, since each read finds other dirt in it."""
+    with _dirty_memory(0xA5):
+        whole = attempt(tensor.read)
+    indices = [..., *([np.s_[1:], np.s_[..., ::-2], [-1, 0]] if min(tensor.shape or [0]) else [])]
+    with _dirty_memory(0x5A):
+        for index in indices:
+            if whole is not None:
+                assert_same(tensor[index], whole[index])
+            else:
+                attempt(tensor.__getitem__, index)
+
+
+def _dirty_memory(byte):
+    def empty(*args, **options):
+        array = _empty(*args, **options)
+        if array.dtype.kind not in "OT" and 0 < array.nbytes < _FREE_BYTES:
+            array.reshape(-1).view(np.uint8)[:] = byte
+        return array
+
+    return mock.patch.object(np, "empty", empty)

@@ -1,0 +1,177 @@
+"""Targets for our own formats. Checksums are made to hold, so that what they guard is reached."""
+
+import argparse
+import base64
+import collections
+import datetime
+import decimal
+import fractions
+import gzip
+import json
+import pathlib
+import random
+import types
+import uuid
+from functools import cache
+
+import msgspec
+import numpy as np
+from xxhash import xxh3_128_digest as digest
+
+import tensorkeep
+from tensorkeep import filesystem as fs
+from tensorkeep.checkpoint import manifest
+from tensorkeep.checkpoint.boxes import Box
+from tensorkeep.checkpoint.pieces import Piece, Shard, digests_of
+from tensorkeep.runtime.flatten import flatten
+from tensorkeep.runtime.table import Spec
+from tests.fuzz.choices import Choices
+from tests.fuzz.oracle import ROOT, attempt, read_every_way, stored
+from tests.support.manifests import sealed, unsealed
+from tests.support.stores import read_tree
+
+_TIED = np.arange(6.0).reshape(2, 3)
+STATES = [
+    {"a": _TIED, "b": [np.arange(3, dtype="u1"), _TIED], "c": np.zeros((0, 2)), "d": np.array(1)},
+    {"a": np.array([["x", ""], ["é", "yz"]], object), (1, "k"): np.array(["ab", "c"])},
+    {"a": [1 << 70, "\ud800", np.float32(1)], np.str_("k"): (None, np.ones(2)), 7: {}},
+]
+CODED = [
+    *({1, 2}, frozenset("a"), bytearray(b"ab"), 1j, range(1, 9, 2), slice(None, 2)),
+    *(collections.Counter("a"), collections.defaultdict(list, a=[1]), collections.deque([1], 3)),
+    *(pathlib.Path("a"), pathlib.PurePosixPath("a"), pathlib.PureWindowsPath("a")),
+    *(decimal.Decimal("1.5"), fractions.Fraction(1, 3), uuid.UUID(int=5), np.dtype("f4")),
+    *(datetime.date(2020, 1, 2), datetime.time(1), datetime.timedelta(1), datetime.UTC),
+    *(datetime.datetime(2020, 1, 2, tzinfo=datetime.UTC), tensorkeep.PerRank(1)),
+    *(types.SimpleNamespace(a=1), argparse.Namespace(a=1), random.Random(0)),
+    np.random.RandomState(0),
+    *(
+        np.random.Generator(getattr(np.random, name)(0))
+        for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+    ),
+]
+_COSTLY = [range(1 << 60), decimal.Decimal("1e999999999"), ("1e999999999",), 1 << 40_000, -1]
+NODES = [
+    *(flatten(value)[0] for value in (*_COSTLY, [], {}, None, 0.5, "a", b"a", {1}, np.str_("a"))),
+    *(0, 1, ["scalar", "U1", b"\xff" * 4], ["scalar", "datetime64[0s]", bytes(8)]),
+]
+
+
+def native(data):
+    choices = Choices(data)
+    files = choices.one_of([*map(_saved, range(len(STATES))), _in_boxes(), _in_boxes()])
+    head, parts = unsealed(files[manifest.NAME])
+    match choices.below(4):
+        case 0:
+            head["tree"], head["metadata"] = _pair(choices, head["tree"], head["metadata"], NODES)
+        case 1:
+            head = choices.edit(head)
+        case _:
+            head["layouts"], parts = _pair(choices, head["layouts"], parts)
+    encoded = sealed(head, parts, lambda section: _offline(choices.perhaps_scramble(section)))
+    shards = {name: choices.perhaps_scramble(content) for name, content in files.items()}
+    return read_every_way(shards | {manifest.NAME: encoded})
+
+
+def codecs(data):
+    choices = Choices(data)
+    node = choices.edit(flatten(choices.one_of(CODED))[0], NODES)
+    return read_every_way(with_tree(["dict", [choices.one_of(["a", "a", node])], [node]], node))
+
+
+def with_tree(tree, metadata=None):
+    """The files of a checkpoint that has this tree, and whose tensors are those of a state."""
+    head, parts = unsealed(_saved(0)[manifest.NAME])
+    head |= {"tree": tree, "metadata": ["dict", ["m"], [metadata]]}
+    return _saved(0) | {manifest.NAME: sealed(head, parts, _offline)}
+
+
+def single_file(data):
+    choices = Choices(data)
+    content = _saved(choices.below(len(STATES)), "m.safetensors")["m.safetensors"]
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    ours = header.pop("__metadata__")
+    index = msgspec.msgpack.decode(base64.b64decode(ours["tensorkeep.index"]))
+    if choices.below(4):
+        index = choices.edit(index, choices.one_of([(), NODES]))
+    else:
+        header, ours["tensorkeep.version"] = _pair(choices, header, ours["tensorkeep.version"])
+    packed = _offline(choices.perhaps_scramble(msgspec.msgpack.encode(index)))
+    ours["tensorkeep.index"] = base64.b64encode(packed).decode()
+    members = b"%b,%b" % tuple(
+        msgspec.json.encode(m)[1:-1] for m in ({"__metadata__": ours}, header)
+    )
+    text = b"{\t\r \t%b\t\r \t}" % members
+    head = len(text).to_bytes(8, "little") + text
+    at = head.index(ours["tensorkeep.digest"].encode())
+    head = head[:at] + digest(head[:at] + head[at + 32 :]).hex().encode() + head[at + 32 :]
+    files = {"m.safetensors": head + choices.perhaps_scramble(content[end:])}
+    return read_every_way(files, "m.safetensors")
+
+
+def run_index(data):
+    choices, files = Choices(data), _run()
+    fields = choices.edit(json.loads(gzip.decompress(files["tensorkeep.run"])))
+    text = choices.perhaps_scramble(json.dumps(fields).encode())
+    with stored(files | {"tensorkeep.run": choices.perhaps_scramble(gzip.compress(text, mtime=0))}):
+        return bool(attempt(_use_run))
+
+
+def _use_run():
+    with tensorkeep.CheckpointManager(ROOT, keep_best=1, best_metric="loss") as manager:
+        steps = manager.steps()
+        assert steps == sorted(set(steps))
+        assert manager.best_step() in (None, *steps)
+        return manager.restore()
+
+
+def _pair(choices, first, second, grafts=()):
+    """Two values, edited as one."""
+    edited = choices.edit([first, second], grafts)
+    return (*edited, None, None)[:2]
+
+
+def _offline(section):
+    """A time zone's name is looked up on disk, where no fuzzed name is to go."""
+    return section.replace(b"ZoneInfo", b"timezone")
+
+
+def _files_after(write):
+    write()
+    files = read_tree(ROOT)
+    fs.rmtree(ROOT)
+    return files
+
+
+@cache
+def _saved(state, name=""):
+    return _files_after(lambda: tensorkeep.save(f"{ROOT}/{name}", STATES[state], metadata={"m": 1}))
+
+
+@cache
+def _run():
+    def write():
+        with tensorkeep.CheckpointManager(ROOT, incremental=True) as manager:
+            for step in (1, 2):
+                manager.save(step, STATES[0], metrics={"loss": 1 / step})
+
+    return _files_after(write)
+
+
+@cache
+def _in_boxes():
+    """One tensor in a grid of boxes from two writers, in chunks of two elements."""
+    values = np.arange(24, dtype="u2").reshape(4, 3, 2)
+    boxes = [Box((row, column, 0), (2, 1, 2)) for row in (0, 2) for column in range(3)]
+    files, parts = {}, []
+    for part in range(2):
+        blocks = [values[box.slices].tobytes() for box in boxes[part::2]]
+        shard = Shard(f"{part}.safetensors", 32, 8, digest(bytes(8)))
+        files[shard.name] = bytes(8) + b"".join(blocks)
+        pieces = [Piece(0, shard, 8 + 8 * n, 8, 4, digests_of(b, 4)) for n, b in enumerate(blocks)]
+        parts.append(manifest.encode_part(pieces))
+    homes = [(n % 2, box) for n, box in enumerate(boxes)]
+    layout = manifest.Layout.of(Spec("uint16", values.shape), homes)
+    sections = manifest.encode("id", ["dict", ["a"], [0]], ["dict", [], []], [layout], parts)
+    return files | {manifest.NAME: b"".join(sections)}

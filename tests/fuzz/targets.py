@@ -1,0 +1,12 @@
+"""Every target: a function of bytes that raises on a finding, and says if the input was taken."""
+
+from tests.fuzz import ours, texts, theirs
+
+TARGETS = {
+    target.__name__: target
+    for target in (
+        *(ours.native, ours.codecs, ours.single_file, ours.run_index),
+        *(theirs.safetensors, theirs.huggingface, theirs.bundle),
+        *(theirs.numpy_file, theirs.numpy_archive, texts.uri, texts.glob, texts.amounts),
+    )
+}

@@ -1,0 +1,122 @@
+"""Inputs that once took hours or gigabytes, or got past the documented errors."""
+
+import decimal
+import fractions
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+import tensorkeep
+from tensorkeep import CorruptCheckpointError
+from tensorkeep.cache.units import parse_duration, parse_size
+from tensorkeep.checkpoint.manager import index_file
+from tensorkeep.runtime.flatten import flatten
+from tests.fuzz.oracle import ROOT, read_every_way, stored
+from tests.fuzz.ours import with_tree
+from tests.fuzz.theirs import bundle_table
+from tests.support.formats import npy
+
+pytestmark = pytest.mark.usefixtures("traced")
+
+# Enough to fail the test, and not the machine.
+MANY = range(5_000_000)
+
+
+def state_of(name, **changes):
+    state = getattr(np.random, name)(0).state
+    state["state"] = {key: np.asarray(item).tolist() for key, item in state["state"].items()}
+    if "buffer" in state:
+        state["buffer"] = state["buffer"].tolist()
+    (state["state"] if "pos" in changes else state).update(changes)
+    return state
+
+
+@pytest.mark.parametrize(
+    ("codec", "payload"),
+    [
+        *((name, MANY) for name in ("set", "frozenset", "tensorkeep.per_rank", "date", "range")),
+        ("deque", {"items": MANY, "maxlen": None}),
+        ("Fraction", ("1e100000",)),
+        ("Fraction", (decimal.Decimal("1e100000"),)),
+        ("Fraction", (3**50_000, 7**50_000)),
+        ("Decimal", 1 << 100_000),
+        ("numpy.Generator", state_of("MT19937", pos=1 << 30)),
+        ("numpy.Generator", state_of("Philox", buffer_pos=-(1 << 30))),
+        ("numpy.Generator", state_of("SFC64", state={"state": MANY})),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_codec_takes_only_what_it_would_store(codec, payload):
+    node = ["codec", codec, flatten(payload)[0]]
+    with stored(with_tree(node)), pytest.raises(ValueError, match=f"the codec '{codec}' failed"):
+        tensorkeep.load(ROOT)
+
+
+def test_a_number_that_would_not_load_is_not_saved(memory_root):
+    with pytest.raises(ValueError, match="limited to integers of 65,536 bits"):
+        tensorkeep.save(memory_root, fractions.Fraction(1, 3**50_000))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        ["codec", "unregistered", None],
+        ["codec", "range", None],
+        ["dict", [["codec", "set", ["list", []]]], [None]],
+        ["scalar", "U1", b"\xff" * 4],
+        ["scalar", "datetime64[0s]", bytes(8)],
+        ["scalar", "longdouble99_16", bytes(16)],
+    ],
+)
+def test_a_value_that_cannot_be_built_is_refused_by_name_of_its_file(node):
+    assert not read_every_way(with_tree(node, node))
+    assert not read_every_way(with_tree(["dict", [["codec", "deque", node]], [0]]))
+
+
+def test_a_time_unit_of_zero_does_not_crash_the_process():
+    sound = npy(np.zeros(2, "M8[10s]"))
+    assert read_every_way({"m.npy": sound}, "m.npy")
+    assert not read_every_way({"m.npy": sound.replace(b"[10s]", b"[00s]")}, "m.npy")
+
+
+def test_a_long_key_is_not_repeated_in_every_name_below_it():
+    key = "k/" * 50_000
+    with stored(with_tree(["dict", [key], [["list", [0] * 10_000]]])):
+        assert len(tensorkeep.load(ROOT, select="k")[key]) == 10_000
+        with tensorkeep.open_checkpoint(ROOT) as checkpoint:
+            assert len(set(checkpoint)) == 10_000
+            assert checkpoint[key, 9_999].shape == (2, 3)
+
+
+def test_select_on_a_name_of_millions_of_slashes():
+    with stored(with_tree(["dict", ["/" * 4_000_000, "a"], [0, 0]])):
+        assert list(tensorkeep.load(ROOT, select="a")) == ["a"]
+
+
+def test_select_keeps_a_key_that_is_not_equal_to_itself(memory_root):
+    tensorkeep.save(memory_root, {np.float32("nan"): 1, "other": 2})
+    assert list(tensorkeep.load(memory_root, select="nan").values()) == [1]
+
+
+def test_a_small_bundle_cannot_spell_huge_names():
+    rows = [(0, b"", b""), (0, b"k" * 16_000, b"")]
+    rows += [(16_000, b"%d" % n, b"") for n in range(2000)]
+    files = {"m.index": bundle_table(rows)}
+    with stored(files), pytest.raises(CorruptCheckpointError, match="impossibly long"):
+        tensorkeep.open_checkpoint(f"{ROOT}/m")
+
+
+@pytest.mark.parametrize("places", [[(2, 2), (1, 1)], [(1, 1), (1, 1)], [(1, 2)]])
+def test_a_runs_steps_are_in_order_and_in_their_own_folders(places):
+    steps = [{"step": n, "folder": f"step_{at}", "attempt": f"run-{n:020}"} for n, at in places]
+    data = gzip.compress(json.dumps({"version": 1, "steps": steps}).encode())
+    with pytest.raises(ValueError, match="out of order"):
+        index_file.decode(memoryview(data), ROOT)
+
+
+@pytest.mark.parametrize("parse", [parse_size, parse_duration])
+def test_an_amount_past_any_float(parse):
+    with pytest.raises(ValueError, match="must be a"):
+        parse(10**400)

@@ -1,0 +1,18 @@
+"""A seeded slice of `make fuzz`, without its guidance by coverage."""
+
+import random
+
+import pytest
+
+from tests.fuzz.targets import TARGETS
+
+RUNS = 80
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_spoilt_input_is_taken_or_refused_as_documented(name, request):
+    target, inputs = TARGETS[name], random.Random(name)
+    target(b"")  # What it imports must not count as allocated.
+    request.getfixturevalue("traced")
+    taken = [target(inputs.randbytes(96)) for _ in range(RUNS)]
+    assert 0 < sum(taken) < RUNS, "The target no longer reaches both sides of its parser"

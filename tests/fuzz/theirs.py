@@ -1,0 +1,153 @@
+"""Targets for other tools' formats."""
+
+import io
+import json
+import zipfile
+
+import numpy as np
+
+from tensorkeep.checkpoint.formats.crc import CRC32C
+from tests.fuzz.choices import Choices
+from tests.fuzz.oracle import read_every_way
+from tests.support.formats import npy, numbered, sharded
+
+_ARRAYS = [
+    *(numbered(2, 3), numbered(3, 2, dtype=">i2").T, np.array(["ab", "c"]), np.zeros((0, 2))),
+    np.array(5, "M8[s]"),
+]
+_DESCRIPTIONS = [
+    "|O",
+    "|V2",
+    "<U999999999",
+    "|S0",
+    "<M8[0s]",
+    ">f16",
+    ">c32",
+    "<m8",
+    "<M8[999999999Y]",
+    "<M8[as]",
+    "|b1",
+    [],
+    0,
+]
+_SHARDED = sharded({"a": numbered(2, 3), "b": numbered(2)})
+
+
+def safetensors(data):
+    choices = Choices(data)
+    header = {
+        "__metadata__": {"format": "pt"},
+        "a": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]},
+        "b:0": {"dtype": "BF16", "shape": [], "data_offsets": [24, 26]},
+        "c": {"dtype": "U8", "shape": [0, 2], "data_offsets": [26, 26]},
+    }
+    text = choices.perhaps_scramble(json.dumps(choices.edit(header)).encode())
+    content = choices.perhaps_scramble(len(text).to_bytes(8, "little") + text + bytes(range(26)))
+    return read_every_way({"m.safetensors": content}, "m.safetensors")
+
+
+def huggingface(data):
+    choices, name = Choices(data), "model.safetensors.index.json"
+    text = json.dumps(choices.edit(json.loads(_SHARDED[name])))
+    index = text.encode(choices.one_of(["utf-8", "utf-8", "utf-8-sig", "utf-16"]))
+    return read_every_way(_SHARDED | {name: choices.perhaps_scramble(index)})
+
+
+def numpy_file(data):
+    return read_every_way({"m.npy": _npy(Choices(data))}, "m.npy")
+
+
+def numpy_archive(data):
+    choices, file = Choices(data), io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name in ("a.npy", "b.npy"):
+            entry = zipfile.ZipInfo(name)
+            entry.compress_type = choices.one_of([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+            with archive.open(entry, "w", force_zip64=bool(choices.below(2))) as member:
+                member.write(_npy(choices) if choices.below(4) == 3 else npy(_ARRAYS[0]))
+    content = choices.scramble(file.getvalue()) if choices.below(4) else file.getvalue()
+    return read_every_way({"m.npz": content}, "m.npz")
+
+
+def _npy(choices):
+    array = choices.one_of(_ARRAYS)
+    fields = np.lib.format.header_data_from_array_1_0(array) | {"shape": list(array.shape)}
+    fields = choices.edit(fields, _DESCRIPTIONS)
+    if isinstance(fields.get("shape"), list):
+        fields["shape"] = tuple(fields["shape"])
+    text = choices.perhaps_scramble(repr(fields).encode())
+    start = b"\x93NUMPY\1\0" + len(text).to_bytes(2, "little")
+    return choices.perhaps_scramble(start + text + array.tobytes("A"))
+
+
+def bundle(data):
+    """Messages are dicts by field number, and a list is a repeated field."""
+    choices = Choices(data)
+    floats, lengths = numbered(2, 3).tobytes(), np.array([1, 2], "<u4").tobytes()
+    strings = _masked(lengths).to_bytes(4, "little") + b"abc"
+
+    def entry(dtype, shape, offset, size, covered):
+        return {1: dtype, 2: {2: [{1: n} for n in shape]}, 4: offset, 5: size, 6: _masked(covered)}
+
+    slices = [{1: [{1: row, 2: 1}, {}]} for row in (0, 1)]
+    entries = {
+        b"": {1: 1, 2: 0, 3: {1: 1}},
+        b"\0p\0\1\1\2\x80\x81\x80\x7f": entry(1, (1, 3), 0, 12, floats[:12]),
+        b"\0p\0\1\1\2\x81\x81\x80\x7f": entry(1, (1, 3), 12, 12, floats[12:]),
+        b"a": entry(1, (2, 3), 24, 24, floats) | {3: 0},
+        b"p": {1: 1, 2: {2: [{1: 2}, {1: 3}]}, 7: slices},
+        b"s": entry(7, (2,), 48, 9, lengths + strings),
+    }
+    rows = [(0, key, _message(value)) for key, value in choices.edit(entries).items()]
+    files = {
+        "m.index": choices.perhaps_scramble(bundle_table(rows, choices.perhaps_scramble)),
+        "m.data-00000-of-00001": choices.perhaps_scramble(floats * 2 + b"\1\2" + strings),
+        "checkpoint": choices.perhaps_scramble(b'model_checkpoint_path: "C:\\\\run\\\\\\155"\n'),
+    }
+    return read_every_way(files)
+
+
+def bundle_table(rows, alter=bytes):
+    """A LevelDB table of (bytes shared with the last key, the rest of the key, value)."""
+
+    def block(rows):
+        pairs = (
+            _varints(shared, len(key), len(value)) + key + value for shared, key, value in rows
+        )
+        content = alter(b"".join(pairs) + bytes(4) + b"\1\0\0\0") + b"\0"
+        return content + _masked(content).to_bytes(4, "little")
+
+    first = block(rows)
+    index = block([(0, b"\xff", _varints(0, len(first) - 5))])
+    footer = _varints(0, 0, len(first), len(index) - 5).ljust(40, b"\0")
+    return first + index + footer + bytes.fromhex("57fb808b247547db")
+
+
+def _message(value):
+    if not isinstance(value, dict):
+        return str(value).encode()
+    encoded = b""
+    for number, items in value.items():
+        for item in items if isinstance(items, list) else [items]:
+            if not isinstance(number, int):
+                encoded += number
+            elif isinstance(item, int):
+                encoded += _varints(number << 3, item % (1 << 64))
+            else:
+                encoded += _varints(number << 3 | 2, len(inner := _message(item))) + inner
+    return encoded
+
+
+def _varints(*numbers):
+    encoded = bytearray()
+    for number in numbers:
+        while number > 0x7F:
+            encoded.append(number & 0x7F | 0x80)
+            number >>= 7
+        encoded.append(number)
+    return bytes(encoded)
+
+
+def _masked(data):
+    crc = CRC32C.of(data)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
