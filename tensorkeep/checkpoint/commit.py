@@ -44,6 +44,14 @@ def exists(location: Location) -> OSError:
     )
 
 
+def lost(location: Location, *, overwrite: bool) -> OSError:
+    """The error for a save whose commit a rival forestalled."""
+    if not overwrite:
+        return exists(location)
+    reason = "Another writer changed the checkpoint during this save, and won; save again"
+    return FileChangedError(errno.ESTALE, reason, str(location))
+
+
 class Attempt:
     """One try at saving to a directory. Making it looks at the directory and writes nothing."""
 
@@ -99,10 +107,7 @@ class Attempt:
         return [shard.name for shard in shards if not shard.pooled]
 
     def _lost(self) -> OSError:
-        if not self._overwrite:
-            return exists(self.directory)
-        reason = "Another writer changed the checkpoint during this save, and won; save again"
-        return FileChangedError(errno.ESTALE, reason, str(self.directory))
+        return lost(self.directory, overwrite=self._overwrite)
 
 
 def _stat(location: Location) -> Stat | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from itertools import accumulate
 
-from ..filesystem import Capabilities, FileChangedError, run_parallel
+from ..filesystem import Capabilities, FileChangedError, Version, run_parallel
 from ..filesystem.handles import Writer
 from ..filesystem.location import Location
 from ..filesystem.store import Caching
@@ -102,6 +102,7 @@ def write_payloads(
     *,
     expected: list[bytes] | None = None,
     if_absent: bool = False,
+    if_version: Version | None = None,
 ) -> list[bytes]:
     """Write one file, and return each payload's digests, which must equal any `expected`.
 
@@ -126,7 +127,8 @@ def write_payloads(
     def attempt() -> list[bytes]:
         nonlocal attempts
         attempts += 1
-        with _Tally(meter) as tally, location.create(if_absent=if_absent) as writer:
+        writer = location.create(if_absent=if_absent, if_version=if_version)
+        with _Tally(meter) as tally, writer:
             writer.append(memoryview(head))
             if expected is None:
                 return _stream_and_hash(writer, payloads, tally, twice=twice)
@@ -135,7 +137,7 @@ def write_payloads(
 
     try:
         return location.store.retry.run(attempt)
-    except FileExistsError:
+    except (FileExistsError, FileChangedError):
         # After a lost reply it may be our own, which its header, with every checksum, would show.
         if attempts > 1 and expected is not None and begins_with(location, memoryview(head)):
             return expected

@@ -6,11 +6,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import tensorkeep
+from benchmarks.meddler import meddling
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, Pause
@@ -215,3 +217,22 @@ def test_shards_without_a_manifest_are_no_model(root):
         tensorkeep.load(root)
     with pytest.raises(ValueError, match="one shard of a checkpoint"):
         tensorkeep.load(shards_in(root)[0])
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_request_that_arrives_late_undoes_no_later_save(gcs_server, gcs_root, name, is_first):
+    def hold(exchange):
+        held.append(partial(exchange.forward, exchange.receive()))
+        exchange.hang_up()
+
+    uri, held = f"{gcs_root}/{name}", []
+    if not is_first:
+        tensorkeep.save(uri, version(0))
+    with meddling(gcs_server.url) as proxy:
+        tensorkeep.configure("gs", endpoint=proxy.endpoint)
+        proxy.on("POST", "manifest" if name == "folder" else name, hold, times=1)
+        tensorkeep.save(uri, version(1))
+        tensorkeep.save(uri, version(2))
+        held.pop()()
+        assert_same(tensorkeep.load(uri), version(2))

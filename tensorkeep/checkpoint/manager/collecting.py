@@ -50,11 +50,11 @@ def collect_run(
     for claim in index.claims:
         garbage.spared[claim.folder] = "a save of this step may still be under way"
     if not dry_run:
-        garbage.delete(root)
+        is_settled = garbage.delete(root)
         emptied = {name.partition("/")[0] for name in garbage.files}
         prune(root, locked | (emptied - {claim.folder for claim in index.claims}))
         if may_decide:
-            run.file.update(lambda now: now.finish_sweep(collector, index.trash))
+            run.file.update(lambda now: now.finish_sweep(collector, index.trash, unlock=is_settled))
     return garbage
 
 

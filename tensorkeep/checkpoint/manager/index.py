@@ -145,9 +145,10 @@ class Index(Struct, omit_defaults=True):
         """Valid only for the index that `collector` wrote or found after `lock_trash`."""
         return {folder for folder, holder in self.locks.items() if holder in (collector, NOBODY)}
 
-    def finish_sweep(self, collector: str, swept: Collection[Entry]) -> None:
+    def finish_sweep(self, collector: str, swept: Collection[Entry], *, unlock: bool) -> None:
         self.trash = [entry for entry in self.trash if entry not in swept]
-        self.locks = {folder: who for folder, who in self.locks.items() if who != collector}
+        if unlock:
+            self.locks = {folder: who for folder, who in self.locks.items() if who != collector}
 
 
 class Holdings:

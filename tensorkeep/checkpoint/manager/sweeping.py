@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 
 from ...filesystem import FileChangedError, Upload, run_parallel
+from ...filesystem.counters import counters_for
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from .. import manifest
@@ -25,11 +26,16 @@ class Garbage(Struct):
     spared: dict[str, str] = field(default_factory=dict)
     """Relative names that no checkpoint uses, but that have to stay, and why."""
 
-    def delete(self, root: Location) -> None:
+    def delete(self, root: Location) -> bool:
+        """Returns False if a request to delete a manifest was given up, and so may yet arrive."""
         manifests = {name for name in self.files if name.endswith(manifest.NAME)}
+        counters = counters_for(root.store.scheme)
+        retries = counters.snapshot()["retries"]
         root.delete_files(sorted(manifests))  # First, so that no manifest ever lacks a shard.
+        is_settled = counters.snapshot()["retries"] == retries
         root.delete_files(sorted(self.files.keys() - manifests))
         run_parallel(root.abort_upload, self.uploads, workers=root.capabilities.concurrency)
+        return is_settled
 
 
 def sweep(file: IndexFile, index: Index, collector: str) -> None:
@@ -37,9 +43,9 @@ def sweep(file: IndexFile, index: Index, collector: str) -> None:
     if not index.trash:
         return
     folders = index.sweepable(collector)
-    trash_of(file.root, index, folders).delete(file.root)
+    is_settled = trash_of(file.root, index, folders).delete(file.root)
     prune(file.root, folders)
-    file.update(lambda now: now.finish_sweep(collector, index.trash))
+    file.update(lambda now: now.finish_sweep(collector, index.trash, unlock=is_settled))
 
 
 def trash_of(root: Location, index: Index, locked: set[str]) -> Garbage:

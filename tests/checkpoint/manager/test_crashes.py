@@ -123,3 +123,20 @@ def test_a_lost_reply_to_any_write_is_made_good(memory_root, nth):
     assert lost
     assert whole_steps(memory_root) == [4]
     assert not unused_files(memory_root)
+
+
+@pytest.mark.parametrize("deleter", ["save", "collector"])
+def test_a_delete_that_arrives_late_harms_no_step_of_the_same_number(memory_root, deleter):
+    faults = Faults()
+    uri = faults.mount(memory_root)
+    if deleter == "collector":
+        faults.before(PermissionError(), slot="delete", path="*.manifest", nth=1)
+        filled(uri, [1, 2], keep_last=1)
+    faults.before(ConnectionError(), slot="delete", path="*.manifest", nth=1)
+    if deleter == "collector":
+        collect(locate(uri))
+    else:
+        filled(uri, [1, 2], keep_last=1)
+    CheckpointManager(memory_root).save(1, state_at(1), rewind=True)
+    locate(memory_root).delete_files(["step_1/tensorkeep.manifest"])
+    assert whole_steps(memory_root) == [1]
