@@ -19,6 +19,7 @@ from .journal import OK
 BACKENDS = {"local": 4, "gcs": 2, "minio": 1}
 """How many episodes each gets in a round, so that all take about as long."""
 SUBJECTS = ("run", "folder", "run", "file", "run")
+_EPISODES_PER_REPORT = 20
 
 
 class Tally:
@@ -57,6 +58,8 @@ def run(seed, faults, *, backends=tuple(BACKENDS), subjects=SUBJECTS, patience=1
             history, violations = _play(f"{seed}-{number}", subject, *servers[backend])
             tally.add(backend, history)
             tally.violations += bool(violations)
+            if number % _EPISODES_PER_REPORT == _EPISODES_PER_REPORT - 1:
+                print(f"{tally.faults.total()} faults so far", file=sys.stderr, flush=True)
     return tally
 
 

@@ -11,6 +11,7 @@ from .worker import WRITES
 _ANSWERS = {
     "save": {"FileExistsError"},
     "save_step": {"ValueError"},
+    "collect": {MISSING},
     "load": {MISSING, DAMAGED},
     "restore": {MISSING, DAMAGED},
 }

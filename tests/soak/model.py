@@ -20,10 +20,17 @@ def requires(holds):
     return lambda state: [state] if holds(state) else []
 
 
-class CheckpointModel:
-    """The state is the number of the save that stands."""
+class Model:
+    """Has a method for each kind of call, which gives its effects."""
 
     initial = None
+
+    def collect(self, call, is_hurt):
+        return [requires(lambda state: state == self.initial)] if call.outcome == MISSING else []
+
+
+class CheckpointModel(Model):
+    """The state is the number of the save that stands."""
 
     def save(self, call, is_hurt):
         def commit(state):
@@ -47,7 +54,7 @@ class CheckpointModel:
         return [requires(answers[call.outcome])] if call.outcome in answers else []
 
 
-class RunModel:
+class RunModel(Model):
     """The state is the steps in order, each as (step, saves).
 
     The last of the saves is what the step holds. There are several only after a rewind to that

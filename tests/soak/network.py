@@ -39,6 +39,7 @@ class Network(Meddler):
     def serve_until(self, stopped):
         threading.Thread(target=self.serve_forever, args=(0.01,)).start()
         stopped.wait()
+        self.closing.set()
         self.shutdown()
         self.server_close()
 
@@ -71,10 +72,10 @@ class Network(Meddler):
         exchange.hang_up()
 
     def _deliver_late(self, exchange):
-        """The server gets it after the client has given up on it, and perhaps moved on."""
+        """The server gets it after the client has given up on it, or after all have left."""
         body = exchange.receive()
         exchange.hang_up()
-        time.sleep(self._random.uniform(0, _LATEST_SECONDS))
+        self.closing.wait(self._random.choice([None, self._random.uniform(0, _LATEST_SECONDS)]))
         exchange.forward(body)
 
     def _stay_silent(self, exchange):

@@ -1,6 +1,7 @@
 """The processes that use the product, and write down what it said."""
 
 import contextlib
+import io
 import os
 import traceback
 import warnings
@@ -10,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorkeep
-from tensorkeep.checkpoint import garbage
+from tensorkeep.cli.collecting import gc
 from tensorkeep.filesystem.location import locate
 from tensorkeep.filesystem.store import Caching
 from tests.support.trees import assert_same
@@ -45,7 +46,7 @@ class Worker:
                 if draw < 0.45:
                     self.write(number)
                 elif draw < 0.55:
-                    self.call(self.collect, min_age=self.random.choice([0, 3600]))
+                    self.call(self.collect, min_age=self.random.choice(["0s", "1h"]))
                 else:
                     self.read()
                 if self.random.random() < self.episode.rot:
@@ -57,10 +58,10 @@ class Worker:
         """With no faults and no rivals, everything must work, and leave nothing dead."""
         self.connect(self.episode.server)
         self.survey()
-        self.call(self.collect, no_writers=True)
+        self.call(self.collect, min_age="0s", no_writers=True)
         self.survey()
         self.write(number, is_last=True)
-        self.call(self.collect, no_writers=True)
+        self.call(self.collect, min_age="0s", no_writers=True)
         self.survey()
         self.call(self.audit)
 
@@ -95,8 +96,9 @@ class Worker:
         return value if outcome == OK else None
 
     def collect(self, **options):
-        with contextlib.suppress(FileNotFoundError):  # No save has got as far as a folder.
-            garbage.collect(locate(self.episode.folder), **options)
+        is_file = self.episode.subject == "file"  # Whose uploads could be any program's.
+        with contextlib.redirect_stdout(io.StringIO()):
+            gc(self.episode.folder, delete=True, json=True, all_uploads=is_file, **options)
 
     def audit(self):
         if dead := leftovers.dead_data(self.episode):
