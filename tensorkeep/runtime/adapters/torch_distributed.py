@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, product
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -89,17 +90,20 @@ def job() -> Job | None:
     if not (distributed.is_available() and distributed.is_initialized()):
         return None
     if (world := distributed.group.WORLD) not in _jobs:
-        store = _Store(distributed.distributed_c10d._get_default_store())
-        _jobs.setdefault(world, Job(distributed.get_rank(), distributed.get_world_size(), store))
+        _jobs.setdefault(world, Job(distributed.get_rank(), distributed.get_world_size(), _Store()))
     return _jobs[world]
 
 
 class _Store:
-    def __init__(self, store: Any) -> None:
+    def __init__(self) -> None:
         # torchrun's store outlives its workers, and still has the keys of those that died.
         self._prefix = f"restart-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
-        # A connection of our own, since the training may block on its one.
-        self._store = self._call(store.clone) if hasattr(store, "clone") else store
+
+    @cached_property
+    def _store(self) -> Any:
+        """Our own connection, as training may block on its one. A lone save never makes it."""
+        store = torch.distributed.distributed_c10d._get_default_store()
+        return self._call(store.clone) if hasattr(store, "clone") else store
 
     def get(self, key: str) -> bytes | None:
         # Unlike `get`, this does not wait. For a missing key it returns what was expected.

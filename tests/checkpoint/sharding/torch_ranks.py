@@ -140,6 +140,8 @@ def die_while_saving(root, victim):
         )
     with pytest.raises((TimeoutError, ConnectionError), match=f"rank {victim}"):
         tensorkeep.save(uri, {name: tensor + 1 for name, tensor in state.items()})
+    if distributed.get_rank() == 1:  # A last save of its own needs nobody.
+        tensorkeep.save(f"{root}/rescued", total)
     os._exit(0)  # The process group cannot be shut down in order.
 
 
