@@ -26,6 +26,10 @@ def parse_folder(value: object) -> str | None:
     text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else ""
     if not text or "://" in text or "\0" in text:
         raise ValueError("must be the path of a local folder, such as ~/.cache/tensorkeep")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:  # In an ASCII locale, choose the folder that a UTF-8 one would.
+        text = os.fsdecode(text.encode(errors="surrogateescape"))
     return os.path.abspath(os.path.expanduser(text))
 
 

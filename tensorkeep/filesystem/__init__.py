@@ -13,19 +13,22 @@ from .ops import (
     Version,
     WritableFileOps,
 )
-from .parallel import check_cancelled, run_parallel
+from .parallel import BackgroundCall, check_cancelled, run_parallel
 from .registry import register, schemes
 from .retry import RetryPolicy
+from .rope import Rope
 from .transfer import copy, rename
 from .uri import join
 
 __all__ = [
+    "BackgroundCall",
     "Capabilities",
     "FileChangedError",
     "FilesystemOps",
     "PluginError",
     "RandomAccessFileOps",
     "RetryPolicy",
+    "Rope",
     "Stat",
     "Upload",
     "Version",

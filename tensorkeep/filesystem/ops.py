@@ -149,6 +149,9 @@ class FilesystemOps(metaclass=_Extensible):
     environment: Mapping[str, tuple[str, str]] = field(default_factory=dict)
     """Other tools' variables that set our options: {variable: (option, template)}, for instance
     {"ACME_BLOCK_MB": ("cache.block_size", "{}MiB")}."""
+    aliases: Sequence[str] = ()
+    """Schemes of this plugin that mean the same, such as ("acme", "acmefs"). They share their
+    settings, store and cache, and count under the first."""
 
     create_dir: Callable[[Any, str], object] | None = None
     """(store, path). Like `os.mkdir`. The default writes an empty marker file, `path/`."""

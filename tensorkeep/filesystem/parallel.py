@@ -5,13 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
-from typing import TypeVar
+from functools import partial
+from typing import Generic, TypeVar
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.05
 
-# The failures of each `run_parallel` that this call is nested in.
+# The failures of each `run_parallel` or `BackgroundCall` that this call is nested in.
 _scopes: contextvars.ContextVar[tuple[list[BaseException], ...]] = contextvars.ContextVar(
     "tensorkeep_scopes", default=()
 )
@@ -88,3 +89,44 @@ def run_parallel(
         # An interrupt outranks the errors that it may have caused.
         raise next((e for e in failures if not isinstance(e, Exception)), failures[0])
     return [results[index] for index in range(len(jobs))]
+
+
+class BackgroundCall(Generic[_Result]):
+    """`function()` on a thread of its own, where `check_cancelled` answers to `cancel` alone.
+
+    It outlives the op that starts it, so it must not use that op's buffers.
+    """
+
+    def __init__(self, function: Callable[[], _Result]) -> None:
+        self._cancelled: list[BaseException] = []
+        self._ended = threading.Event()
+        self._error: BaseException | None = None
+        run, work = contextvars.Context().run, partial(self._run, function)
+        try:
+            threading.Thread(target=run, args=(work,), name="tensorkeep", daemon=True).start()
+        except RuntimeError:  # Out of threads, or the interpreter is exiting.
+            run(work)
+
+    def cancel(self) -> None:
+        """Ask it to stop, without waiting."""
+        self._cancelled.append(CancelledError())
+
+    def wait(self, timeout: float) -> bool:
+        """Whether it has ended, or does so within `timeout` seconds."""
+        return self._ended.wait(max(timeout, 0))
+
+    def result(self) -> _Result:
+        """What it returns or raises. The wait ends early through `check_cancelled`."""
+        while not self.wait(_POLL_SECONDS):
+            check_cancelled()
+        if self._error:
+            raise self._error
+        return self._result
+
+    def _run(self, function: Callable[[], _Result]) -> None:
+        _scopes.set((self._cancelled,))
+        try:
+            self._result = function()
+        except BaseException as error:
+            self._error = error
+        self._ended.set()

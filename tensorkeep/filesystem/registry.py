@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .errors import PluginError, redact
@@ -52,6 +53,18 @@ def table_for(scheme: str) -> FilesystemOps:
     table = _tables.get(scheme) or validated(scheme, found)
     with _lock:
         return _tables.setdefault(scheme, table)
+
+
+def spellings_of(scheme: str) -> Sequence[str]:
+    """The schemes that mean the same as `scheme`, itself included, with the usual one first."""
+    aliases = table_for(scheme).aliases
+    return aliases if scheme in aliases else (scheme,)
+
+
+def respelt(uri: str, spellings: Sequence[str]) -> str:
+    """`uri` under the first of `spellings`, if it is under any of them."""
+    scheme, mark, rest = uri.partition("://")
+    return spellings[0] + mark + rest if mark and scheme in spellings else uri
 
 
 @functools.cache

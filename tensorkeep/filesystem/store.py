@@ -20,7 +20,7 @@ from .layers.caching import Caching, cached
 from .layers.metering import metered
 from .layers.retrying import retrying
 from .ops import FilesystemOps
-from .registry import table_for
+from .registry import spellings_of, table_for
 
 __all__ = ["Caching", "Store", "store_for"]
 
@@ -99,6 +99,7 @@ def store_for(scheme: str, uri: str) -> Store:
     store = _current.get(settings.scope)
     if store is not None and store.settings is settings:
         return store
+    scheme = spellings_of(scheme)[0]
     with _starting.setdefault(settings.scope, threading.RLock()):
         store = _current.get(settings.scope)
         if store is None or store.settings != settings:

@@ -20,6 +20,7 @@ from .ops import (
     RandomAccessFileOps,
     WritableFileOps,
 )
+from .uri import SCHEME
 
 _REQUIRED = {
     *("stat", "list", "delete", "new_random_access_file", "new_writable_file"),
@@ -50,7 +51,8 @@ def validated(scheme: str, ops: object) -> FilesystemOps:
     subtables: dict[str, Any] = {
         name: _copy(kind, getattr(ops, name)) for name, kind in _SUBTABLES.items()
     }
-    return _copy(FilesystemOps, ops, environment=dict(ops.environment), **subtables)
+    data = {"environment": dict(ops.environment), "aliases": tuple(ops.aliases)}
+    return _copy(FilesystemOps, ops, **data, **subtables)
 
 
 def _refusal(scheme: str, problems: list[str]) -> PluginError:
@@ -96,6 +98,8 @@ def _check_contents(ops: FilesystemOps) -> Iterator[str]:
         yield "init is not callable"
     if not isinstance(ops.environment, Mapping):
         yield "environment must be a mapping"
+    if not isinstance(ops.aliases, tuple | list) or not all(map(_is_scheme, ops.aliases)):
+        yield "aliases must be a tuple of schemes in lower case"
     for limit in ("request_size", "concurrency"):
         value = getattr(ops.capabilities, limit)
         if type(value) is not int or value < 1:
@@ -106,6 +110,10 @@ def _check_contents(ops: FilesystemOps) -> Iterator[str]:
         yield "new_appendable_file needs writable_file.flush"
     if bool(ops.list_uploads) != bool(ops.abort_upload):
         yield "list_uploads and abort_upload need each other"
+
+
+def _is_scheme(name: object) -> bool:
+    return isinstance(name, str) and name.islower() and bool(SCHEME.fullmatch(name))
 
 
 def _check_slots(table: object, slots: Mapping[str, str]) -> Iterator[str]:

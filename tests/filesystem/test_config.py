@@ -109,6 +109,48 @@ def test_a_store_lasts_until_its_own_settings_change(scheme, variable):
     assert store(scheme) is not first
 
 
+def test_aliases_share_their_settings_and_their_store(register, tmp_path, monkeypatch):
+    table = replace(memory.OPS, init=init, aliases=("usual", "other"))
+    for name in table.aliases:
+        fs.register(name, table)
+    (tmp_path / "settings.toml").write_text('["other://bucket"]\nworkers = 9')
+    monkeypatch.setenv("TENSORKEEP_CONFIG", str(tmp_path / "settings.toml"))
+    monkeypatch.setenv("TENSORKEEP_OTHER_TOKEN", "t")
+    configure("usual", endpoint="one")
+    configure("other://bucket", part_size=7)
+    assert store("other") is store("usual")
+    expected = {"workers": 9, "token": "t", "endpoint": "one", "part_size": 7}
+    assert store("other").settings.options == expected
+    configure("other", endpoint=None)
+    assert store("usual").handle["endpoint"] is None
+    assert store(register(table)).settings.options == {}
+
+
+def test_gcs_is_another_spelling_of_gs(gcs_server):
+    configure("gs://aliased", cache={"max_staleness": 7})
+    fs.write_bytes("gs://aliased/a", b"data")
+    assert store("gcs", "aliased/a").settings.cache.max_staleness == 7
+    assert fs.glob("gcs://aliased/*") == ["gcs://aliased/a"]
+    with pytest.raises(ValueError, match="onto or inside itself"):
+        fs.rename("gs://aliased/a", "gcs://aliased/a", overwrite=True)
+
+
+def test_a_folder_with_accents_works_in_an_ascii_locale(config_file, tmp_path):
+    config_file('[cache]\ndisk_dir = "caf\xe9"')
+    program = "from tensorkeep.filesystem.config.report import *; import os\n"
+    program += "os.mkdir(disk_cache_dir('memory://'))"
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    subprocess.run([sys.executable, "-c", program], env=os.environ | ascii_locale, check=True)
+    assert "caf\xe9".encode() in os.listdir(os.fsencode(tmp_path))
+
+
+def test_a_python_that_cannot_pass_calls_to_children_says_so(scheme, monkeypatch):
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="do not inherit"):
+        patch.setattr("multiprocessing.current_process", object)
+        configure(scheme, token="t")
+    assert store(scheme).handle["token"] == "t"
+
+
 def test_tensorflows_variables_set_the_gcs_cache(monkeypatch):
     monkeypatch.setenv("GCS_READ_CACHE_BLOCK_SIZE_MB", "16")
     monkeypatch.setenv("GCS_READ_CACHE_MAX_SIZE_MB", "64")
@@ -256,7 +298,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    "method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.interop)]
+)
 def test_children_and_grandchildren_inherit_calls(tmp_path, method):
     (tmp_path / "main.py").write_text(CHILDREN)
     assert subprocess.call([sys.executable, tmp_path / "main.py", method], env=os.environ) == 0

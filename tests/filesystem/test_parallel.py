@@ -42,12 +42,31 @@ def test_a_failure_cancels_nested_work_and_waits_for_it():
     fs.check_cancelled()
 
 
+def test_a_background_call_outlives_a_failure_around_it_and_stops_when_cancelled():
+    calls, go = [], threading.Event()
+
+    def start_and_fail(_):
+        calls.append(fs.BackgroundCall(lambda: go.wait(60) and fs.check_cancelled() is None))
+        calls.append(fs.BackgroundCall(lambda: sleep(60)))
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        fs.run_parallel(start_and_fail, [0], workers=1)
+    assert not calls[0].wait(0)
+    go.set()
+    calls[1].cancel()
+    assert calls[0].result() is True
+    with pytest.raises(CancelledError):
+        calls[1].result()
+
+
 def test_it_makes_do_without_threads(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't start new thread")
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     assert fs.run_parallel(str, range(3), workers=3) == ["0", "1", "2"]
+    assert fs.BackgroundCall(list).result() == []
 
 
 def test_an_interrupt_while_a_thread_starts_leaves_no_call_running(monkeypatch):

@@ -10,6 +10,7 @@ import pytest
 from tensorkeep import configure
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
+from tensorkeep.plugins import memory
 from tensorkeep.testing import Faults, Pause
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -46,6 +47,17 @@ def test_children_forked_in_the_middle_of_a_read(root, register):
             run_children("fork", child, count=4)
         assert reading.result() == DATA
         assert inherited.read() == DATA[1:]
+
+
+def test_a_forked_child_has_its_own_store_behind_a_mount(register):
+    scheme = register(replace(memory.OPS, init=lambda: os.getpid()))
+    uri = Faults().mount(f"{scheme}://bucket")
+
+    def child():
+        assert locate(uri).store.handle == os.getpid()
+
+    child()
+    run_children("fork", child)
 
 
 @pytest.mark.parametrize("root", ["local", "gcs"], indirect=True)

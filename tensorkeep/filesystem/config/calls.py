@@ -2,10 +2,12 @@
 
 import os
 import threading
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from ..errors import redact
+from ..registry import respelt, spellings_of
 from ..uri import SCHEME, as_prefix, parse
 from .options import GROUPS, Options, Setting, flatten
 from .resolved import Untransferable, resolve
@@ -31,6 +33,7 @@ def configure(target: str, /, **options: Any) -> None:
     open keep the settings that they were opened with.
     """
     scheme, scope = scope_of(target)
+    scope = respelt(scope, spellings_of(scheme))
     known = Options(scheme)
     source = f"configure({redact(target)!r})"
     with state.lock:
@@ -74,7 +77,16 @@ def _bequeath() -> None:
     """
     from multiprocessing import current_process  # Slow to import.
 
-    current_process()._config["tensorkeep"] = _Bequest()  # type: ignore[attr-defined]
+    heirlooms = getattr(current_process(), "_config", None)
+    if isinstance(heirlooms, dict):
+        heirlooms["tensorkeep"] = _Bequest()
+    else:  # It is private to multiprocessing, so a later Python may drop it.
+        warnings.warn(
+            "On this Python, spawned processes do not inherit tensorkeep.configure; call it in "
+            "each of them, or set TENSORKEEP_* variables",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 class _Bequest:

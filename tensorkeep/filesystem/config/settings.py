@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..registry import respelt, spellings_of
 from ..uri import as_prefix
 from .calls import state
 from .file import EVERY_SCHEME, from_file
@@ -23,6 +24,7 @@ def scope_for(scheme: str, uri: str) -> str:
 
 
 def _plan_of(scheme: str) -> "_Plan":
+    scheme = spellings_of(scheme)[0]
     plan = _plans.get(scheme)
     if plan is None or plan.calls is not state.calls or plan.environment != _raw_environment():
         plan = _plans[scheme] = _Plan(scheme)
@@ -41,7 +43,10 @@ class _Plan:
         self._options = Options(scheme)
         self.calls, self.environment = state.calls, dict(_raw_environment())
         self._root = f"{scheme}://"
-        self._file = from_file()
+        self._spellings = spellings_of(scheme)
+        self._file: dict[str, list[Setting]] = {}
+        for scope, settings in from_file().items():
+            self._file.setdefault(respelt(scope, self._spellings), []).extend(settings)
         self._variables = list(from_variables(self._options))
         prefixes = {s for s in (*self.calls, *self._file) if s.startswith(self._root)}
         self._prefixes = sorted(prefixes - {self._root}, key=len, reverse=True)
@@ -51,6 +56,7 @@ class _Plan:
         root = self._root
         if not self._prefixes:
             return root
+        uri = respelt(uri, self._spellings)
         inside = as_prefix(uri if uri.startswith(root) else root + os.path.abspath(uri))
         return next(filter(inside.startswith, self._prefixes), root)
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from ..registry import schemes, table_for
+from ..registry import schemes, spellings_of, table_for
 from .options import CORE_OPTIONS, GROUPS, Options, Setting, suggest_option
 
 FILE_VARIABLE = "TENSORKEEP_CONFIG"
@@ -21,16 +21,16 @@ def from_variables(options: Options) -> Iterator[Setting]:
     for variable in ours:
         if variable in _SHARED:
             yield Setting(_SHARED[variable], text_of(variable), _source(variable))
-    own_prefix = f"{_variable(options.scheme)}_"
+    own = [f"{_variable(scheme)}_" for scheme in spellings_of(options.scheme)]
     for variable in ours:
         if variable in _SHARED:
             continue
-        owners = [f"{_variable(scheme)}_" for scheme in (options.scheme, *schemes())]
-        owner = max(filter(variable.startswith, owners), key=len, default=None)
-        if owner == own_prefix:
+        owners = own + [f"{_variable(scheme)}_" for scheme in schemes()]
+        owner = max(filter(variable.startswith, owners), key=len, default="")
+        if owner in own:
             name = _option_named(variable.removeprefix(owner).lower(), options)
             yield Setting(name, text_of(variable), _source(variable))
-        elif owner is None:
+        elif not owner:
             _refuse_if_misspelt(variable)
 
 

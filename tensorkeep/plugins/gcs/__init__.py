@@ -19,6 +19,7 @@ OPS = fs.FilesystemOps(
         "GCS_READ_CACHE_MAX_SIZE_MB": ("cache.max_bytes", "{}MiB"),
         "GCS_STAT_CACHE_MAX_AGE": ("cache.max_staleness", "{}"),
     },
+    aliases=("gs", "gcs"),
     init=Client,
     cleanup=lambda client: client.transport.close(),
     stat=objects.stat,

@@ -7,12 +7,13 @@ from tensorkeep import filesystem as fs
 from .client import Client, Resource
 from .commit import Commit, signatures_on
 from .objects import describe
-from .rope import Rope
 from .upload import upload
 from .writer import Writer
 
 
 class Appender(Writer):
+    _uses_parts = True
+
     def __init__(self, client: Client, path: str) -> None:
         super().__init__(client, path, if_absent=False, if_version=None)
         self._head = describe(client, self._commit.name)
@@ -23,19 +24,15 @@ class Appender(Writer):
             self._client.retry.run(self._extend, progress=lambda: self._head)
         self.abort()
 
-    def _send(self, data: Rope) -> Rope:
-        self._parts.add(data)
-        return Rope()
-
     def _extend(self) -> None:
         client, name, head = self._client, self._commit.name, self._head
         commit = Commit(name, str(head["generation"]) if head else "0", like=head or {})
-        held = Rope([memoryview(self._held)])
+        held = fs.Rope([memoryview(self._held)])
         try:
             if not head and not self._parts:
                 self._head = upload(client, commit, held)
                 return
-            self._send(held)
+            self._parts.add(held)
             self._release()
             self._head = self._parts.publish(commit, head)
         except (FileExistsError, FileNotFoundError, fs.FileChangedError):

@@ -25,7 +25,7 @@ Resource = dict[str, Any]
 
 _log = logging.getLogger("tensorkeep.gcs")
 _BUFFER_BYTES = 96 << 20
-_TIDY_SECONDS = 3.0
+TIDY_SECONDS = 3.0
 _MAX_ERROR_BYTES = 64 << 10
 
 
@@ -124,8 +124,8 @@ class Client:
         hurried = copy.copy(self)
         hurried.retry = replace(
             self.retry,
-            deadline=min(self.retry.deadline, _TIDY_SECONDS),
-            stall_timeout=min(self.retry.stall_timeout, _TIDY_SECONDS),
+            deadline=min(self.retry.deadline, TIDY_SECONDS),
+            stall_timeout=min(self.retry.stall_timeout, TIDY_SECONDS),
         )
         try:
             contextvars.Context().run(work, hurried)

@@ -1,18 +1,19 @@
 """Large objects as parts: uploaded side by side as hidden objects, then composed into one."""
 
+import collections
 import errno
 import itertools
+import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tensorkeep import filesystem as fs
 
 from . import objects
-from .client import Client, Resource
+from .client import TIDY_SECONDS, Client, Resource
 from .commit import Commit
 from .names import PARTS_PREFIX, Name, split
-from .rope import Rope
 from .upload import upload
 
 _MAX_SOURCES = 32
@@ -42,23 +43,43 @@ class Parts:
         self._folder = f"{PARTS_PREFIX}{uuid.uuid4().hex}/"
         self._numbers = itertools.count()
         self._landed: list[Resource] = []
+        self._flying = collections.deque[fs.BackgroundCall[list[Resource]]]()
         self._litter: set[Name] = set()  # Every part that may exist.
 
     def __bool__(self) -> bool:
-        return bool(self._landed)
+        return bool(self._landed or self._flying)
 
-    def add(self, data: Rope) -> None:
-        limits = self._client.capabilities
-        count = min(-(-len(data) // limits.request_size), _MAX_PARTS_AT_ONCE)
+    @property
+    def in_flight(self) -> bool:
+        return bool(self._flying)
 
-        def send(index: int) -> Resource:
-            part = data.cut(len(data) * index // count, len(data) * (index + 1) // count)
-            return upload(self._client, self._new_part(), part)
+    def add(self, data: fs.Rope) -> None:
+        """Send `data`, and return once it and all before it have landed."""
+        parts = self._upload(data)
+        self._land_all()
+        self._landed += parts
 
-        self._landed += fs.run_parallel(send, range(count), workers=limits.concurrency)
+    def start(self, data: fs.Rope, then: Callable[[], None]) -> None:
+        """Send `data` in the background. `then` is called once its memory is no longer needed."""
+
+        def send() -> list[Resource]:
+            try:
+                return self._upload(data)
+            finally:
+                then()
+
+        self._flying.append(fs.BackgroundCall(send))
+        while self._flying and self._flying[0].wait(0):  # So that a failure shows early.
+            self.land_oldest()
+
+    def land_oldest(self) -> None:
+        """Wait for the earliest data in flight, and raise its failure."""
+        self._landed += self._flying[0].result()
+        self._flying.popleft()
 
     def publish(self, commit: Commit, head: Resource | None = None) -> Resource:
         """Compose the parts, behind `head` if given. Parts are used up only without a head."""
+        self._land_all()
         workers = self._client.capabilities.concurrency
         while len(landed := self._landed) + bool(head) > _MAX_SOURCES:
             groups = [landed[at : at + _MAX_SOURCES] for at in range(0, len(landed), _MAX_SOURCES)]
@@ -70,9 +91,28 @@ class Parts:
         return self._merge(commit, landed)
 
     def discard(self) -> None:
+        for call in self._flying:
+            call.cancel()
+        deadline = time.monotonic() + TIDY_SECONDS
+        while self._flying:  # A part that is on its way could land after the clean-up.
+            self._flying.pop().wait(deadline - time.monotonic())
         litter, self._litter, self._landed = sorted(self._litter), set(), []
         if litter:
             self._client.tidy_up(partial(objects.delete_all, names=litter))
+
+    def _upload(self, data: fs.Rope) -> list[Resource]:
+        limits = self._client.capabilities
+        count = min(round(len(data) / limits.request_size) or bool(data), _MAX_PARTS_AT_ONCE)
+
+        def send(index: int) -> Resource:
+            part = data.cut(len(data) * index // count, len(data) * (index + 1) // count)
+            return upload(self._client, self._new_part(), part)
+
+        return fs.run_parallel(send, range(count), workers=limits.concurrency)
+
+    def _land_all(self) -> None:
+        while self._flying:
+            self.land_oldest()
 
     def _new_part(self) -> Commit:
         name = Name(self._target.bucket, f"{self._folder}{next(self._numbers)}")
@@ -85,7 +125,7 @@ class Parts:
             merged = self._compose(commit, parts, consume=True)
         except FileNotFoundError:
             reason = "The upload's parts were deleted before it finished; write the file again"
-            raise OSError(errno.EIO, reason) from None
+            raise OSError(errno.ECANCELED, reason) from None
         names = [Name(self._target.bucket, part["name"]) for part in parts]
 
         def learn(hurried: Client) -> None:

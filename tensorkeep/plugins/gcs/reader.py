@@ -7,9 +7,9 @@ from http.client import HTTPResponse
 
 from tensorkeep import filesystem as fs
 
+from .checksums import crc32c, encode_crc
 from .client import Client
 from .names import Name, object_name
-from .rope import Rope, encode_crc
 
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(-?\d+)/(\d+)")
 _CRC = re.compile(r"crc32c=([^,\s]+)")
@@ -26,7 +26,7 @@ class Reader:
         return self.read_many(offset, [out])
 
     def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        download = _Download(self._client, self._name, self._generation, offset, Rope(buffers))
+        download = _Download(self._client, self._name, self._generation, offset, fs.Rope(buffers))
         self._client.retry.run(download.advance, progress=lambda: download.furthest)
         return download.filled
 
@@ -35,7 +35,7 @@ class _Download:
     """One range of one generation: the pinned one, or else the one that its first byte is from."""
 
     def __init__(
-        self, client: Client, name: Name, pinned: str | None, offset: int, out: Rope
+        self, client: Client, name: Name, pinned: str | None, offset: int, out: fs.Rope
     ) -> None:
         self._client, self._name, self._offset, self._out = client, name, offset, out
         self._pinned = self._generation = pinned
@@ -99,7 +99,7 @@ class _Download:
     def _verify(self, reply: HTTPResponse) -> None:
         """The stored checksum covers a whole object, so only a whole read can use it."""
         stored = _CRC.search(reply.getheader("X-Goog-Hash", ""))
-        if stored and stored[1] != encode_crc(self._out.cut(0, self.filled).crc32c()):
+        if stored and stored[1] != encode_crc(crc32c(self._out.cut(0, self.filled))):
             raise self._start_again("The bytes that arrived do not have the object's CRC32C")
 
     def _start_again(self, reason: str) -> ConnectionError:

@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 
 from tensorkeep import filesystem as fs
 
+from .checksums import crc32c, encode_crc
 from .client import Client, Resource, decode
 from .commit import Commit
 from .errors import UploadDamagedError
-from .rope import Rope, encode_crc
 from .transport import Body
 
 QUANTUM = 256 << 10
@@ -20,9 +20,9 @@ QUANTUM = 256 << 10
 _ONE_REQUEST_BYTES = 16 << 20
 
 
-def upload(client: Client, commit: Commit, data: Rope) -> Resource:
+def upload(client: Client, commit: Commit, data: fs.Rope) -> Resource:
     """Publish `data`. One request saves a round trip; if that fails, a session can resume."""
-    session = Session(client, commit, encode_crc(data.crc32c()))
+    session = Session(client, commit, encode_crc(crc32c(data)))
     optimistic = len(data) <= _ONE_REQUEST_BYTES
 
     def attempt() -> Resource:
@@ -33,7 +33,7 @@ def upload(client: Client, commit: Commit, data: Rope) -> Resource:
             optimistic = len(data) <= QUANTUM
             return _upload_at_once(client, commit, data, session.resource)
         except UploadDamagedError:
-            if encode_crc(data.crc32c()) == session.crc:
+            if encode_crc(crc32c(data)) == session.crc:
                 raise
             raise RuntimeError(
                 "The data changed while it was being uploaded, so it was not published; "
@@ -47,7 +47,7 @@ def upload(client: Client, commit: Commit, data: Rope) -> Resource:
         raise
 
 
-def _upload_at_once(client: Client, commit: Commit, data: Rope, resource: Resource) -> Resource:
+def _upload_at_once(client: Client, commit: Commit, data: fs.Rope, resource: Resource) -> Resource:
     boundary = uuid.uuid4().hex
     opening = (
         f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
@@ -81,11 +81,11 @@ class Session:
     def resource(self) -> Resource:
         return self._commit.resource | ({"crc32c": self.crc} if self.crc else {})
 
-    def send(self, data: Rope, offset: int) -> None:
+    def send(self, data: fs.Rope, offset: int) -> None:
         """Store `data`, which belongs at `offset` and is not the end."""
         self._deliver(data, offset, last=False)
 
-    def finish(self, data: Rope, offset: int) -> Resource:
+    def finish(self, data: fs.Rope, offset: int) -> Resource:
         self._deliver(data, offset, last=True)
         assert self._published is not None
         return self._published
@@ -95,12 +95,12 @@ class Session:
         if target and not self._published:
             self._client.tidy_up(lambda client: client.retry.run(partial(_cancel, client, target)))
 
-    def _deliver(self, data: Rope, offset: int, *, last: bool) -> None:
+    def _deliver(self, data: fs.Rope, offset: int, *, last: bool) -> None:
         if self._target is None:
             self._start()
         end = offset + len(data)
         try:
-            stored = self._put(Rope(), "*/*") if self._stored is None else self._stored
+            stored = self._put(fs.Rope(), "*/*") if self._stored is None else self._stored
             while not self._published and (last or stored < end):
                 if not offset <= stored <= end:
                     raise OSError(errno.EIO, "GCS lost track of the upload; write the file again")
@@ -130,7 +130,7 @@ class Session:
         path = client.transport.root + location.path.removeprefix(client.transport.root)
         self._target, self._stored = f"{path}?{location.query}", 0
 
-    def _put(self, chunk: Rope, extent: str, *, last: bool = False) -> int:
+    def _put(self, chunk: fs.Rope, extent: str, *, last: bool = False) -> int:
         """Send a chunk, and return how much of the object the server holds."""
         client, target, self._stored = self._client, self._target or "", None
         headers = {"Content-Range": f"bytes {extent}"}

@@ -1,15 +1,15 @@
 """Writing a new object: whole, or as a stream of unknown length."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from tensorkeep import filesystem as fs
 
+from .checksums import crc32c, encode_crc
 from .client import Client
 from .commit import Commit, condition_for
 from .names import object_name
 from .parts import Parts, may_stage
-from .rope import Rope, encode_crc
 from .upload import QUANTUM, Session, upload
 
 _WORTH_SPLITTING_BYTES = 16 << 20
@@ -26,10 +26,10 @@ def write_file(
     if_version: fs.Version | None,
 ) -> None:
     commit = Commit(object_name(path), condition_for(if_absent, if_version))
-    _write_whole(client, commit, Rope(buffers))
+    _write_whole(client, commit, fs.Rope(buffers))
 
 
-def _write_whole(client: Client, commit: Commit, data: Rope) -> None:
+def _write_whole(client: Client, commit: Commit, data: fs.Rope) -> None:
     if len(data) <= _WORTH_SPLITTING_BYTES or not _in_parts(client, commit):
         upload(client, commit, data)
         return
@@ -46,10 +46,7 @@ def _in_parts(client: Client, commit: Commit) -> bool:
 
 
 class Writer:
-    """Gathers a batch and sends it as parallel parts, or else as a session's next chunk.
-
-    Nothing runs between calls, so a fork, an exit or an interrupt finds no work in flight.
-    """
+    """Sends each part in the background while the next fills, or else a session's next chunk."""
 
     def __init__(
         self, client: Client, path: str, *, if_absent: bool, if_version: fs.Version | None
@@ -67,16 +64,24 @@ class Writer:
 
     def append_many(self, buffers: Sequence[memoryview]) -> None:
         total = len(self._held) + sum(map(len, buffers))
-        if not self._may_hold(total):
-            buffers = self._send(Rope([memoryview(self._held), *buffers])).buffers
+        while not (fits := self._may_hold(total)):
+            if total >= _BATCH_BYTES or not self._parts.in_flight:
+                break
+            self._parts.land_oldest()
+        if not fits:
+            buffers = self._send(fs.Rope([memoryview(self._held), *buffers])).buffers
             self._release()
         for buffer in buffers:
             self._held += buffer
+        if self._holds_a_part() and self._uses_parts:
+            full, give_back = self._held, partial(self._client.allowance.give_back, self._granted)
+            self._held, self._granted = bytearray(), 0
+            self._parts.start(fs.Rope([memoryview(full)]), then=give_back)
 
     def commit(self) -> None:
-        rest, session = Rope([memoryview(self._held)]), self._session
+        rest, session = fs.Rope([memoryview(self._held)]), self._session
         if session:
-            session.crc = encode_crc(rest.crc32c(self._crc))
+            session.crc = encode_crc(crc32c(rest, self._crc))
             finish = partial(session.finish, rest, self._sent)
             self._commit.run(self._client, finish, lambda: session.furthest)
         elif self._parts:
@@ -93,8 +98,17 @@ class Writer:
         if self._session:
             self._session.cancel()
 
+    @cached_property
+    def _uses_parts(self) -> bool:
+        return _in_parts(self._client, self._commit)
+
+    def _holds_a_part(self) -> bool:
+        if self._parts:
+            return len(self._held) >= self._client.capabilities.request_size
+        return len(self._held) > _WORTH_SPLITTING_BYTES
+
     def _may_hold(self, total: int) -> bool:
-        wanted = total - _ALWAYS_HELD_BYTES - self._granted
+        wanted = total - self._granted - (0 if self._parts.in_flight else _ALWAYS_HELD_BYTES)
         if wanted > 0:
             if total >= _BATCH_BYTES or not self._client.allowance.take(wanted):
                 return False
@@ -105,11 +119,11 @@ class Writer:
         self._client.allowance.give_back(self._granted)
         self._held, self._granted = bytearray(), 0
 
-    def _send(self, data: Rope) -> Rope:
+    def _send(self, data: fs.Rope) -> fs.Rope:
         """Store `data`, but for an end that has to wait, which is returned."""
-        if not self._session and (self._parts or _in_parts(self._client, self._commit)):
+        if self._uses_parts:
             self._parts.add(data)
-            return Rope()
+            return fs.Rope()
         session = self._session = self._session or Session(self._client, self._commit)
         chunk = data.cut(0, len(data) - len(data) % QUANTUM)
         try:
@@ -117,5 +131,5 @@ class Writer:
             self._client.retry.run(send, progress=lambda: session.furthest)
         except fs.FileChangedError as refusal:
             raise self._commit.explain(refusal) from None
-        self._sent, self._crc = self._sent + len(chunk), chunk.crc32c(self._crc)
+        self._sent, self._crc = self._sent + len(chunk), crc32c(chunk, self._crc)
         return data.cut(len(chunk))

@@ -14,7 +14,7 @@ from botocore.exceptions import BotoCoreError
 
 from tensorkeep import filesystem as fs
 
-from .buffers import Body, Span
+from .buffers import Body, checksum_of
 from .errors import FAILURES, ExpiredCredentialsError, translate
 from .sockets import POLL_SECONDS, watch_sockets
 from .staging import Budget
@@ -152,7 +152,7 @@ class Client:
         if self._requester_pays:
             request.headers["x-amz-request-payer"] = "requester"
         if operation_name == "DeleteObjects":  # Older stores insist on this header.
-            md5 = Span([memoryview(request.data)]).checksum("md5")
+            md5 = checksum_of(fs.Rope([memoryview(request.data)]), "md5")
             request.headers["Content-MD5"] = md5["ContentMD5"]
         if isinstance(body := request.data, Body) and not body.tried:
             # Asking for leave to send costs a round trip, so only a second try does. By then the

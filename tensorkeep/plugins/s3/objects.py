@@ -69,6 +69,8 @@ def delete_many(client: Client, paths: Sequence[str]) -> None:
     by_bucket: dict[str, list[str]] = {}
     batches: list[list[str]] = []
     for path in paths:
+        if not split(path)[1]:  # A bucket has no marker.
+            continue
         if client.bulk_delete and not _NOT_IN_XML.search(path):
             by_bucket.setdefault(split(path)[0], []).append(path)
         else:

@@ -6,7 +6,6 @@ from typing import Any
 
 from tensorkeep import filesystem as fs
 
-from .buffers import Span
 from .client import Client, address
 from .errors import RangeError
 from .objects import head, version_of
@@ -22,7 +21,7 @@ class Reader:
         return self.read_many(offset, [out])
 
     def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        download = _Download(self._client, self._path, self._version, offset, Span(buffers))
+        download = _Download(self._client, self._path, self._version, offset, fs.Rope(buffers))
         self._client.retry.run(download.resume, progress=lambda: download.filled)
         return download.filled
 
@@ -31,11 +30,11 @@ class _Download:
     """One range. Even if it starts unpinned, it resumes only the version that it began with."""
 
     def __init__(
-        self, client: Client, path: str, version: fs.Version | None, offset: int, out: Span
+        self, client: Client, path: str, version: fs.Version | None, offset: int, out: fs.Rope
     ) -> None:
         self.filled = 0
         self._client, self._path, self._version = client, path, version
-        self._offset, self._out, self._wanted = offset, out, out.size
+        self._offset, self._out, self._wanted = offset, out, len(out)
 
     def resume(self) -> None:
         while self.filled < self._wanted:
@@ -73,7 +72,7 @@ class _Download:
             response.release_conn()
 
     def _fill(self, stream: Any, end: int) -> None:
-        for piece in self._out.pieces(self.filled, end):
+        for piece in self._out.cut(self.filled, end).buffers:
             while piece:
                 count = stream.readinto(piece)
                 if not count:

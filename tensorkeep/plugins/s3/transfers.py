@@ -8,7 +8,6 @@ from typing import Any
 
 from tensorkeep import filesystem as fs
 
-from .buffers import Span
 from .client import MAX_PART, MAX_PARTS, MIN_PART, Client, address
 from .objects import head, version_of
 from .reader import Reader
@@ -34,12 +33,12 @@ def write_file(
     if_absent: bool,
     if_version: fs.Version | None,
 ) -> None:
-    data = Span(buffers)
+    data = fs.Rope(buffers)
     upload = Upload(client, path, if_absent=if_absent, if_version=if_version)
-    if data.size <= client.request_size + _HEADROOM:
+    if len(data) <= client.request_size + _HEADROOM:
         upload.put(data)
     else:
-        step = part_size_for(data.size, client.part_size)
+        step = part_size_for(len(data), client.part_size)
         _assemble(client, upload, _sent_parts(upload, data, step))
 
 
@@ -56,7 +55,7 @@ def copy(client: Client, source: str, target: str, *, overwrite: bool) -> None:
     if size:
         _assemble(client, upload, _copied_parts(upload, source, size, step))
     else:
-        upload.put(Span([]))
+        upload.put(fs.Rope())
 
 
 def extend(client: Client, path: str, data: memoryview) -> None:
@@ -91,16 +90,19 @@ def _extend_version(
     kept = size - len(tail)
     if original:
         Reader(client, path, version=version_of(original)).read(kept, tail)
-    rest = Span([tail, data])
-    if not kept and rest.size <= step:
+    rest = fs.Rope([tail, data])
+    if not kept and len(rest) <= step:
         upload.put(rest)
     else:
         copied = _copied_parts(upload, path, kept, step)
         _assemble(client, upload, copied + _sent_parts(upload, rest, step, len(copied) + 1))
 
 
-def _sent_parts(upload: Upload, data: Span, step: int, first: int = 1) -> list[Callable[[], None]]:
-    return [partial(upload.send_part, n, part) for n, part in enumerate(data.split(step), first)]
+def _sent_parts(
+    upload: Upload, data: fs.Rope, step: int, first: int = 1
+) -> list[Callable[[], None]]:
+    starts = enumerate(range(0, len(data), step), first)
+    return [partial(upload.send_part, n, data.cut(at, at + step)) for n, at in starts]
 
 
 def _copied_parts(upload: Upload, source: str, size: int, step: int) -> list[Callable[[], None]]:

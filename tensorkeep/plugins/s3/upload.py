@@ -1,15 +1,14 @@
 """One new object on its way to S3, in one request or in parts."""
 
+import contextlib
 import logging
-import time
 import uuid
 from collections.abc import Mapping
 from typing import Any
 
 from tensorkeep import filesystem as fs
 
-from .background import Background
-from .buffers import Body, Span
+from .buffers import Body, checksum_of
 from .client import Client, address
 from .errors import ConflictError, NoSuchUploadError
 from .objects import abort_upload, head, version_of
@@ -49,7 +48,7 @@ class Upload:
         self._upload_id: str | None = None
         self._parts: dict[int, dict[str, Any]] = {}
 
-    def put(self, data: Span) -> None:
+    def put(self, data: fs.Rope) -> None:
         self._publish("put_object", self._headers() | self._body(data))
 
     def begin(self) -> None:
@@ -58,7 +57,7 @@ class Upload:
             request["ChecksumAlgorithm"] = "CRC32"
         self._upload_id = self._client.call("create_multipart_upload", **request)["UploadId"]
 
-    def send_part(self, number: int, data: Span) -> None:
+    def send_part(self, number: int, data: fs.Rope) -> None:
         body = self._body(data)
         reply = self._client.call("upload_part", **self._part(number), **body)
         crc = {name: value for name, value in body.items() if name == "ChecksumCRC32"}
@@ -82,10 +81,13 @@ class Upload:
             return
         upload, self._upload_id = fs.Upload(self._path, self._upload_id), None
         # In the background, since the caller's transfer may have been cancelled.
-        request = Background(lambda: abort_upload(self._client, upload))
-        if not request.wait_until(time.monotonic() + ABORT_SECONDS) or request.error:
-            request.cancel()
-            _log.warning("An unfinished upload of %r may remain in its bucket", self._path)
+        request = fs.BackgroundCall(lambda: abort_upload(self._client, upload))
+        with contextlib.suppress(OSError):
+            if request.wait(ABORT_SECONDS):
+                request.result()
+                return
+        request.cancel()
+        _log.warning("An unfinished upload of %r may remain in its bucket", self._path)
 
     def _publish(self, operation: str, request: dict[str, Any]) -> None:
         request |= self._address
@@ -142,5 +144,5 @@ class Upload:
     def _part(self, number: int) -> dict[str, Any]:
         return {**self._address, "UploadId": self._upload_id, "PartNumber": number}
 
-    def _body(self, data: Span) -> dict[str, Any]:
-        return {"Body": Body(data), "ContentLength": data.size, **data.checksum(self._checksum)}
+    def _body(self, data: fs.Rope) -> dict[str, Any]:
+        return {"Body": Body(data), "ContentLength": len(data), **checksum_of(data, self._checksum)}

@@ -6,8 +6,6 @@ import time
 
 from tensorkeep import filesystem as fs
 
-from .background import Background
-from .buffers import Span
 from .client import MAX_PART, MAX_PARTS, Client
 from .staging import Stage
 from .transfers import extend
@@ -27,7 +25,7 @@ class Writer:
         self._upload = Upload(client, path, if_absent=if_absent, if_version=if_version)
         self._parts = 0
         self._stage: Stage | None = None
-        self._sending: list[Background] = []
+        self._sending: list[fs.BackgroundCall[None]] = []
 
     def append(self, data: memoryview) -> None:
         while data:
@@ -50,10 +48,10 @@ class Writer:
             self._upload.complete()
         elif stage:
             stage.sending = True
-            self._upload.put(Span([stage.contents()]))
+            self._upload.put(fs.Rope([stage.contents()]))
             stage.release()
         else:
-            self._upload.put(Span([]))
+            self._upload.put(fs.Rope())
 
     def abort(self) -> None:
         if self._stage:
@@ -62,29 +60,29 @@ class Writer:
             part.cancel()
         deadline = time.monotonic() + ABORT_SECONDS
         for part in self._sending:  # A part that is in flight could outlive the abort.
-            part.wait_until(deadline)
+            part.wait(deadline - time.monotonic())
         self._upload.abort()
 
     def _send_stage(self, stage: Stage) -> None:
-        for part in [part for part in self._sending if part.done.is_set()]:
+        for part in [part for part in self._sending if part.wait(0)]:
             part.result()
             self._sending.remove(part)
         number = self._next_number()
 
         def send() -> None:
             try:
-                self._upload.send_part(number, Span([stage.contents()]))
+                self._upload.send_part(number, fs.Rope([stage.contents()]))
             finally:
                 stage.release()
 
         stage.sending, self._stage = True, None
-        self._sending.append(Background(send))
+        self._sending.append(fs.BackgroundCall(send))
 
     def _send_in_place(self, data: memoryview) -> memoryview:
         """Send the whole parts of more than could be staged, with no copy. Returns the rest."""
         parts = []
         while len(data) >= (size := self._part_size()):
-            parts.append((self._next_number(), Span([data[:size]])))
+            parts.append((self._next_number(), fs.Rope([data[:size]])))
             data = data[size:]
         workers = self._client.connections
         fs.run_parallel(lambda part: self._upload.send_part(*part), parts, workers=workers)

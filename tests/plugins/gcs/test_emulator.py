@@ -16,6 +16,7 @@ def emulator(configure):
         yield
 
 
+@pytest.mark.interop
 @pytest.mark.parametrize("parallel", [True, False])
 @pytest.mark.parametrize("size", [0, 1000, 17 << 20])
 def test_files_make_the_round_trip(emulator, configure, noise, size, parallel):

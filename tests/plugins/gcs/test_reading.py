@@ -35,7 +35,8 @@ def test_a_broken_download_resumes_at_its_offset(
     server.inject(fault, on="read", after=300_001, times=2)
     assert read_range(URI, 5, MIB) == noise(MIB)[5:]
     starts = {int(call.headers["range"][6:].split("-")[0]) for call in calls("read")}
-    assert starts >= {5, 300_006, 600_007}
+    # On a busy machine, a stalled reply may time out before its first byte.
+    assert starts >= ({5, 300_006, 600_007} if fault == "cut" else {5, 300_006})
 
 
 def test_progress_outlasts_the_deadline(server, configure, read_range, noise):

@@ -7,6 +7,7 @@ import pytest
 
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
+from tests.support.fetchers import wait_until
 
 MIB = 1 << 20
 URI = "gs://b/x"
@@ -27,6 +28,34 @@ def test_a_stream_arrives_whole_and_leaves_nothing(server, configure, noise, cal
     assert server.get("b/x") == noise(size)
     assert (server.names("b"), server.unfinished_uploads()) == (["x"], [])
     assert bool(calls("compose")) == (parallel and size > 0)
+
+
+def test_a_stream_goes_on_while_a_part_is_stuck_and_can_still_abort(server, configure, noise):
+    configure(retry=fs.RetryPolicy(stall_timeout=600))
+    server.inject("stall", on="upload")
+    data = memoryview(noise(41 * MIB))
+    with pytest.raises(ZeroDivisionError), locate(URI).create() as writer:
+        for at in range(0, len(data), MIB):
+            writer.append(data[at : at + MIB])
+        wait_until(lambda: len(server.names("b")) == 4)  # All but the one that is stuck.
+        raise ZeroDivisionError
+    assert server.names("b") == []
+
+
+def test_a_part_that_is_sent_late_keeps_its_place(server, noise):
+    def let_the_others_pass():
+        wait_until(lambda: len(server.names("b")) == 4)
+
+    server.inject("error", on="upload", then=let_the_others_pass)
+    stream(noise(41 * MIB), step=MIB)
+    assert (server.get("b/x") == noise(41 * MIB), server.names("b")) == (True, ["x"])
+
+
+def test_a_part_refused_in_the_background_fails_the_stream(server, noise):
+    server.inject("error", on="upload", status=403, skip=2)
+    with pytest.raises(PermissionError, match=URI):
+        stream(noise(41 * MIB), step=MIB)
+    assert server.names("b") == []
 
 
 def test_more_parts_than_one_compose_takes(server, noise, calls):
@@ -99,7 +128,9 @@ def test_a_resent_commit_spares_its_successor(server):
 
 
 @pytest.mark.parametrize("fault", ["cut", "stall", "short"])
-def test_a_broken_upload_resumes_at_its_offset(server, impatient, noise, calls, fault):
+def test_a_broken_upload_resumes_at_its_offset(server, configure, noise, calls, fault):
+    if fault == "stall":
+        configure(retry={"stall_timeout": 1.5})
     server.inject("cut", on="upload")
     server.inject(fault, on="put_chunk", after=MIB + 5)
     fs.write_bytes(URI, noise(MEDIUM))
@@ -108,6 +139,7 @@ def test_a_broken_upload_resumes_at_its_offset(server, impatient, noise, calls, 
     assert f"bytes {MIB}-{MEDIUM - 1}/{MEDIUM}" in ranges
 
 
+@pytest.mark.interop
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux shows its send queue draining")
 def test_a_slow_upload_is_not_a_stall(server, configure, noise):
     configure(retry=fs.RetryPolicy(stall_timeout=2, deadline=0))
@@ -202,16 +234,16 @@ def test_only_a_confined_account_is_told_that_it_has_no_leftovers(server):
 
 
 def test_open_writers_share_one_allowance(server, noise):
-    chunk = memoryview(noise(30 * MIB))
+    chunk = memoryview(noise(15 * MIB))  # Too little to be sent before its writer closes.
     tracemalloc.start()
     with contextlib.ExitStack() as stack:
         stack.callback(tracemalloc.stop)
-        for index in range(6):
+        for index in range(9):
             stack.enter_context(locate(f"{URI}{index}").create()).append(chunk)
         ours = [tracemalloc.Filter(True, "*/plugins/gcs/*")]
         held = sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
     assert 30 * MIB < held < 100 * MIB
-    assert all(server.get(f"b/x{index}") == chunk for index in range(6))
+    assert all(server.get(f"b/x{index}") == chunk for index in range(9))
 
 
 def test_an_append_sends_only_the_new_bytes(server, noise, calls):

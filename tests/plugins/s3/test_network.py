@@ -36,7 +36,14 @@ def half_then(ending):
 def test_a_broken_read_resumes_at_its_offset(bucket, proxy, ending):
     retry_with(bucket, stall_timeout=0.5)
     bucket["file"] = SMALL
-    proxy.on("GET", "", half_then(ending), times=1)
+
+    def break_unless_resumed(exchange):  # Not just once, since a busy machine may also time out.
+        if exchange.headers["Range"].startswith("bytes=0-"):
+            half_then(ending)(exchange)
+        else:
+            exchange.answer(exchange.forward())
+
+    proxy.on("GET", "", break_unless_resumed)
     assert same(bucket.read("file"), SMALL)
     assert ranges(proxy)[0] == "bytes=0-399999"
     assert ranges(proxy)[-1] == "bytes=200000-399999"

@@ -13,6 +13,7 @@ import pytest
 
 import tensorkeep
 from benchmarks.meddler import respond
+from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
 from tensorkeep.plugins import s3
 from tensorkeep.plugins.s3.client import MAX_PART, MAX_PARTS, MIN_PART
@@ -240,3 +241,8 @@ def test_reads_reuse_their_connection(bucket, proxy):
     for _ in range(3):
         assert bucket.read("file") == b"data"
     assert len(ports) == 1
+
+
+def test_rmtree_of_an_empty_bucket_does_nothing(bucket):
+    fs.rmtree(bucket.uri)
+    assert fs.isdir(bucket.uri)
