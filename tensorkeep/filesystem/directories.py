@@ -63,6 +63,7 @@ def makedirs(uri: URI, *, exist_ok: bool = True) -> None:
 def rmtree(uri: URI) -> None:
     """Delete a directory and all in it, in bulk. Links inside are removed, and never followed."""
     location = locate(uri)
+    check_below_root(location)
     real = location.capabilities.real_directories
     if real and location.stat().is_symlink:
         raise location.error(errno.ENOTDIR, "This is a symbolic link; delete it with remove")
@@ -73,6 +74,13 @@ def rmtree(uri: URI) -> None:
         for upload in list(location.uploads()):
             location.abort_upload(upload)
     delete_tree(location, entries)
+
+
+def check_below_root(location: Location) -> None:
+    """An empty variable in f"s3://{bucket}" must not cost every bucket, nor the current folder."""
+    _, mark, rest = location.uri.partition("://")
+    if mark and not rest.strip("/"):
+        raise ValueError(f"{location} stands for a whole store; name the directory to remove")
 
 
 def contents(location: Location) -> list[Entry]:

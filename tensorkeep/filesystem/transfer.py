@@ -117,7 +117,7 @@ def _check_ends(source: Location, target: Location, overwrite: bool) -> tuple[St
         raise target.error(errno.EISDIR if replaced.is_directory else errno.ENOTDIR)
     if not stat.is_directory:
         check_names_a_file(target)
-    if source.store is target.store:
+    if source.store.scheme == target.store.scheme:  # A prefix may have a store of its own.
         inside = stat.is_directory and target.path.startswith(as_prefix(source.path))
         if inside or source.path == target.path:
             raise ValueError(f"Cannot put {source} onto or inside itself, at {target}")
@@ -192,7 +192,8 @@ def _prepare_tree(source: Location, entries: list[Entry], target: Location) -> l
     names = {*files, *directories} - {""}
     parents = {parent for name in names for parent in _parents(name)}
     _check_stays_inside(source, target, names | parents - {""})
-    if source.store is target.store and source.path in {(target / name).path for name in parents}:
+    same_scheme = source.store.scheme == target.store.scheme
+    if same_scheme and source.path in {(target / name).path for name in parents}:
         raise ValueError(f"Merging {source} into {target} would write inside {source} itself")
     if target.capabilities.real_directories and (both := files.keys() & (parents | directories)):
         reason = f"The name is both a file and a directory, which {target} cannot hold"

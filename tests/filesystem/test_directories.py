@@ -123,3 +123,14 @@ def test_rmtree_takes_unfinished_files_too(local_root):
     with pytest.raises(OSError, match="deleted before its commit"):
         file.close()
     assert not os.path.exists(local_root)
+
+
+@pytest.mark.parametrize("uri", ["memory://", "memory:///", "file://"])
+def test_an_empty_name_never_removes_a_whole_store(uri, memory_root, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for root in (memory_root, tmp_path):
+        write_tree(root, FILES)
+    for remove in (fs.rmtree, lambda source: fs.rename(source, f"{memory_root}-moved")):
+        with pytest.raises(ValueError, match="whole store"):
+            remove(uri)
+    assert read_tree(memory_root) == read_tree(tmp_path) == FILES

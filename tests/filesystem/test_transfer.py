@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from tensorkeep import configure
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem import transfer
 from tensorkeep.plugins import memory
@@ -177,3 +178,12 @@ def test_a_circular_link_stops_a_copy_before_it_starts(tmp_path, memory_root):
     with pytest.raises(OSError, match="symbolic links"):
         fs.copy(tmp_path, memory_root)
     assert not fs.exists(memory_root)
+
+
+def test_a_prefix_with_settings_of_its_own_is_still_inside_its_tree(memory_root):
+    files = {"a": b"outer", "sub/a": b"inner"}
+    write_tree(memory_root, files)
+    configure(f"{memory_root}/sub", retry={"deadline": 1})
+    with pytest.raises(ValueError, match="inside itself"):
+        fs.rename(memory_root, f"{memory_root}/sub", overwrite=True)
+    assert read_tree(memory_root) == files
