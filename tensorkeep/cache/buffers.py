@@ -4,9 +4,16 @@ import io
 from collections.abc import Callable, Sequence
 
 
+class _Holder(io.BytesIO):
+    """Hands out its `bytes` to be filled, and gives them back without a copy."""
+
+    def close(self) -> None:
+        """The collector calls this, and it would fail while a traceback still holds a view."""
+
+
 def filled_bytes(size: int, fill: Callable[[memoryview], int]) -> bytes:
     """What `fill` puts into a new buffer of `size` bytes. Unless it is short, nothing is copied."""
-    stream = io.BytesIO(bytes(size))
+    stream = _Holder(bytes(size))
     count = fill(stream.getbuffer())
     return stream.getvalue()[:count]
 

@@ -4,8 +4,10 @@ import errno
 import io
 import sys
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
+from ..cache.buffers import filled_bytes
 from .location import Location
 from .ops import Stat
 from .store import Caching
@@ -77,12 +79,10 @@ class ReadableFile(io.RawIOBase):
         wanted = self._size - self._position
         while self._position < self._end:
             size = wanted if wanted > 0 else _PROBE_BYTES
-            # A BytesIO hands out its `bytes` to be filled, and gives them back without a copy.
-            holder = io.BytesIO(bytes(size))
-            filled = self._reader.read_parallel(self._position, holder.getbuffer())
-            self._position += filled
-            if filled:
-                yield holder.getvalue()[:filled]
-            if filled < size:
+            part = filled_bytes(size, partial(self._reader.read_parallel, self._position))
+            self._position += len(part)
+            if part:
+                yield part
+            if len(part) < size:
                 return
             wanted = 0

@@ -8,13 +8,14 @@ import errno
 import io
 import opcode
 import sys
+import warnings
 from types import FrameType
 from typing import Any
 
 from .handles import Writer
 
 _BUFFER_BYTES = 256 << 10
-_CALL_EXIT_WITH_EXCEPTION = opcode.opmap["WITH_EXCEPT_START"]
+_CALL_EXIT_WITH_EXCEPTION = opcode.opmap.get("WITH_EXCEPT_START")
 
 
 class _Sink(io.RawIOBase):
@@ -69,7 +70,13 @@ class WritableFile(io.BufferedWriter):
     def close(self) -> None:
         if self._wrapper_was_dropped:
             self._wrapper_was_dropped = False
-        elif sys.exception() is not self._earlier_exception and _with_block_is_failing():
+        elif self.closed or sys.exception() in (None, self._earlier_exception):
+            self._commit()
+        elif _CALL_EXIT_WITH_EXCEPTION is None:  # A later Python: never risk publishing half.
+            self.abort()
+            message = f"{self.name} was closed during an exception, so its bytes were discarded"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        elif _with_block_is_failing():
             self.abort()
         else:
             self._commit()

@@ -4,6 +4,8 @@ import gzip
 import io
 import pickle
 import random
+import subprocess
+import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -153,6 +155,15 @@ def test_a_dropped_wrapper_leaves_the_decision_to_the_files_owner(old):
     assert fs.read_bytes(old) == b"newer"
 
 
+def test_a_python_with_other_opcodes_never_publishes_half(old, monkeypatch):
+    monkeypatch.setattr("tensorkeep.filesystem.writable._CALL_EXIT_WITH_EXCEPTION", None)
+    discarded = pytest.warns(RuntimeWarning, match="discarded")
+    with discarded, pytest.raises(KeyError), contextlib.closing(fs.open(old, "w")) as file:
+        file.write(HALF)
+        raise KeyError
+    assert fs.read_bytes(old) == b"old"
+
+
 def test_a_deliberate_close_publishes_while_an_exception_is_handled(root):
     file = fs.open(f"{root}/results", "w")
     try:
@@ -297,3 +308,22 @@ def test_names_are_literal(root, name):
     fs.rename(f"{root}/{name}.2", f"{root}/{name}.3")
     fs.remove(f"{root}/{name}")
     assert read_tree(root) == {"a": b"bystander", "A": b"bystander", f"{name}.3": b"data"}
+
+
+def test_a_failed_read_is_collected_in_silence():
+    program = """
+import gc
+from tensorkeep import filesystem as fs
+from tensorkeep.testing import Faults
+fs.write_bytes("memory://file", b"data")
+faults = Faults()
+faults.before(PermissionError(), slot="read")
+try:
+    fs.read_bytes(faults.mount("memory://file"))
+except PermissionError:
+    print("denied")
+gc.collect()
+"""
+    # Development mode reports what only later Pythons report by themselves.
+    done = subprocess.run([sys.executable, "-Xdev", "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("denied\n", "")
