@@ -170,7 +170,10 @@ def folder_at(root: str) -> Folder:
     """The handle on `root`, which is made, or made again, if need be."""
     with _opening:
         if root not in _open or not _open[root].is_current():
-            _open[root] = Folder(root)
+            try:
+                _open[root] = Folder(root)
+            except (FileNotFoundError, PermissionError):  # Perhaps it was deleted just then.
+                _open[root] = Folder(root)
         return _open[root]
 
 

@@ -84,7 +84,8 @@ def test_blocks_expire_strictly_after_their_age(files):
         assert len(files.calls) == fetches
 
 
-def test_expired_files_are_freed_whole_with_no_further_read(files):
+def test_expired_files_are_freed_whole_with_no_further_read(files, monkeypatch):
+    monkeypatch.setattr("tensorkeep.cache.ram._PRUNE_SECONDS", 0.01)
     now = [0.0]
     cache = BlockCache(files, block_size=16, max_bytes=64, max_age=10, clock=lambda: now[0])
     cache.read("a", 0, 1)

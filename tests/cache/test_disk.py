@@ -183,3 +183,13 @@ def test_a_process_that_hangs_holds_nobody_up_for_long(start_reader, read_afresh
     start_reader(hang_at=0)
     monkeypatch.setattr(disk, "_PATIENCE_SECONDS", 0.1)
     assert len(read_afresh()) == 21
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_folder_deleted_as_it_is_made_is_made_again(read_afresh, monkeypatch):
+    def delete_first(path, mode):
+        monkeypatch.undo()
+        os.rmdir(path)
+
+    monkeypatch.setattr(os, "chmod", delete_first)
+    assert read_afresh() and not read_afresh()

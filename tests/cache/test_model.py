@@ -1,5 +1,6 @@
 """The cache against a plain model: whatever happened before, a read gives its version's bytes."""
 
+import functools
 import random
 import tempfile
 from collections import OrderedDict
@@ -25,6 +26,7 @@ class Versions:
     failing = False
 
     @staticmethod
+    @functools.cache
     def bytes_of(name, version):
         return content(random.Random(f"{name}{version}").randrange(120), f"{name}{version}")
 

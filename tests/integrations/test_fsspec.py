@@ -26,7 +26,9 @@ class TestFsspecsOwnSuite(
     abstract.AbstractPipeTests,
     abstract.AbstractPutTests,
 ):
-    @pytest.fixture(params=["local", "memory", pytest.param("gcs", marks=pytest.mark.interop)])
+    @pytest.fixture(
+        params=["memory", *(pytest.param(n, marks=pytest.mark.interop) for n in ("local", "gcs"))]
+    )
     def root(self, request):
         root = request.getfixturevalue(f"{request.param}_root")
         files.makedirs(root)

@@ -122,6 +122,8 @@ class Listener(socketserver.ThreadingTCPServer):
 
     def stop(self) -> None:
         self.stopping.set()
+        with contextlib.suppress(OSError):  # Where it can, this ends the wait for a client at once.
+            self.socket.shutdown(socket.SHUT_RDWR)
         self.shutdown()
         self.server_close()
         for client in list(self._clients):
