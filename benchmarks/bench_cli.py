@@ -26,7 +26,7 @@ TOTAL = 5 * 10**9
 MEASURED = """
 import atexit, sys
 from benchmarks.race import resident_mib
-from tensorkeep.cli.app import run
+from tensorkeep.__main__ import run
 atexit.register(lambda: print(resident_mib("VmHWM"), file=sys.stderr))
 run()
 """

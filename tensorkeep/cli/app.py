@@ -1,12 +1,8 @@
 """From arguments to an exit status. A command's module is imported only when it is needed."""
 
-import contextlib
-import os
-import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
@@ -26,29 +22,13 @@ _COMMANDS = {
 }
 
 
-def run() -> NoReturn:
-    """The program itself, which may change the whole process."""
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy starts sooner, and none is used.
-    signal.signal(signal.SIGTERM, _stop)
-    for name in ("stdout", "stderr"):  # Either is None if the shell has closed it.
-        stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115
-        stream.reconfigure(errors="backslashreplace")
-        setattr(sys, name, stream)
-    status = main(sys.argv[1:])
-    if status:  # Python flushes again on its way out, and would complain of the same failure.
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    sys.exit(status)
-
-
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str], *, once_imported: Callable[[], object] = lambda: None) -> int:
     with problems.warnings_as_lines():
         try:
-            status = _app(arguments)(list(arguments)) or Status.OK
+            app = _app(arguments)
+            once_imported()
+            status = app(list(arguments)) or Status.OK
             sys.stdout.flush()
-        except KeyboardInterrupt:
-            return Status.INTERRUPTED
         except SystemExit as stop:
             if isinstance(stop.__context__, BrokenPipeError):  # From rich, while it shows help.
                 return Status.CLOSED_PIPE
@@ -88,8 +68,3 @@ def _version() -> str:
     from importlib.metadata import version
 
     return f"tensorkeep {version('tensorkeep')}"
-
-
-def _stop(number: int, frame: object) -> NoReturn:
-    """Unwind, so that unfinished files and uploads are withdrawn."""
-    raise SystemExit(128 + number)

@@ -33,7 +33,6 @@ class Status(enum.IntEnum):
     FOUND = 1
     """Damage, or a difference."""
     FAILED = 2
-    INTERRUPTED = 130
     CLOSED_PIPE = 141
     """As a shell reports any program that SIGPIPE ends."""
 

@@ -13,7 +13,7 @@ from ..boxes import Box
 from ..source import Source
 from .streaming import batches, read_slabs
 
-_PAGES_BYTES = 128 << 20  # For the pages of all threads together; and again for oversize pages.
+_PAGES_BYTES = 64 << 20  # For the pages of all threads together; and again for oversize pages.
 _MAX_PAGE_BYTES = 16 << 20
 _MAX_THREADS = 16
 _READS_AT_ONCE = 4  # Each is parallel itself.
@@ -111,23 +111,25 @@ class Paged:
         start = tuple(axis.start for axis in index)
         last = tuple(axis.stop - 1 for axis in index)
         wanted = Box(start, tuple(axis.stop - axis.start for axis in index))
-        out = np.empty(wanted.shape, self._dtype)
         first, final = (
             bisect_right(self._places, corner, key=lambda place: place[0].start) - 1
             for corner in (start, last)
         )
-        for box, number, position in self._places[first : final + 1]:
-            if common := box.overlap(wanted):
-                self._copy(
-                    common.within(box).view(self._pager.page(number)[position]),
-                    common.within(wanted).view(out),
-                )
+        if first == final:
+            out = self._part(wanted, *self._places[first])
+        else:
+            out = np.empty(wanted.shape, self._dtype)
+            for box, number, position in self._places[first : final + 1]:
+                if common := box.overlap(wanted):
+                    out[common.within(wanted).slices] = self._part(common, box, number, position)
         if all(axis.stop == length for axis, length in zip(index, self.shape, strict=True)):
             self._pager.finish_tensor()
         return out
 
-    def _copy(self, values: Array, out: Array) -> None:
+    def _part(self, wanted: Box, slab: Box, number: int, position: int) -> Array:
+        values = wanted.within(slab).view(self._pager.page(number)[position])
         with np.errstate(all="ignore"):
-            out[...] = cast(values, self._dtype)
+            out = cast(values, self._dtype)
             if values.dtype != self._dtype and not (finite := np.isfinite(out)).all():
                 self.overflowed |= bool((np.isfinite(values) & ~finite).any())
+        return out

@@ -15,8 +15,7 @@ from ..formats import open_source
 from ..formats.native import NativeSource
 from ..manager.run import Run
 from ..progress import Meter
-from ..source import Fill, ReadOptions, Source
-from .streaming import Sink
+from ..source import ReadOptions, Source
 
 
 class Damage(Struct):
@@ -100,8 +99,7 @@ def _read(source: Source, tensors: list[int], verdict: Verdict, meter: Meter | N
     options = ReadOptions(
         caching=Caching.REFRESH, thorough=True, meter=meter, on_damage=errors.append
     )
-    sinks = [Sink(specs[n].dtype, specs[n].shape, lambda *window: None) for n in tensors]
-    source.read(list(map(Fill, tensors, sinks)), options)
+    source.verify(tensors, options)
     verdict.add(errors)
     if not errors:
         source.check(tensors)
