@@ -16,7 +16,7 @@ def run() -> NoReturn:
             signal.signal(number, _stop)
     for name in ("stdout", "stderr"):  # Either is None if the shell has closed it.
         stream = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        stream.reconfigure(errors="backslashreplace")
         setattr(sys, name, stream)
     try:
         from .cli.app import main
