@@ -11,7 +11,7 @@ import numpy as np
 from ..filesystem.location import locate
 from ..filesystem.store import Caching
 from ..filesystem.uri import URI
-from ..runtime.dtypes import RAGGED, Array, byte_size, dtype_named, item_size
+from ..runtime.dtypes import RAGGED, Array, byte_size, item_size
 from ..runtime.table import Shape, Spec
 from .formats import open_source
 from .indexing import Picks
@@ -97,7 +97,7 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         # itself check the few that it needs.
         if byte_size(spec.dtype, picks.bounds.shape) > _CACHED_READ_BYTES:
             source.check([tensor])
-        out = np.empty(picks.shape, dtype_named(spec.dtype))
+        out = np.empty(picks.shape, source.dtype_named(spec.dtype))
         gap = _gap_worth_skipping(source, spec)
         fills = picks.fills(tensor, out, gap // item_size(spec.dtype) + 1)
         cost = sum(byte_size(spec.dtype, fill.out.shape) + gap for fill in fills) - gap
@@ -120,7 +120,7 @@ class LazyTensor:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return dtype_named(self._spec.dtype)
+        return self._checkpoint._source.dtype_named(self._spec.dtype)
 
     @property
     def ndim(self) -> int:

@@ -8,10 +8,10 @@ from ..filesystem import FileChangedError, Stat, run_parallel
 from ..filesystem.location import Location
 from ..filesystem.store import Caching
 from . import manifest
-from .errors import CorruptCheckpointError, parsing
+from .errors import parsing
 from .manifest import Head, Part
 from .pieces import Shard
-from .reading import changed, confirm_version
+from .reading import changed, confirm_version, read_twice_if_damaged
 
 _READ_WHOLE_BYTES = 16 << 20  # A second round trip would cost more than the rest of these.
 _FIRST_READ_BYTES = 1 << 20
@@ -67,13 +67,7 @@ class ManifestFile:
                 raise changed(self.location)
 
     def _insist(self, read: Callable[[Caching], _Result]) -> _Result:
-        for caching in (self._caching, Caching.REFRESH):
-            try:
-                return read(caching)
-            except CorruptCheckpointError as error:
-                damage = error
-        self.confirm_unchanged()
-        raise damage
+        return read_twice_if_damaged(read, self._caching, self.confirm_unchanged)
 
     def _read_head(self, caching: Caching) -> tuple[Head, list[int]]:
         size = self.stat.size

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.dtypes import Array, dtype_named, floating_name, is_floating
+from ..runtime.dtypes import Array, floating_name, is_floating
 from ..runtime.registry import runtime_named
 from ..runtime.table import Landing, RuntimeOps, Spec
 from .source import Fill, Source
@@ -41,7 +41,7 @@ class Placement:
         """
         specs = list(map(source.specs.__getitem__, tensors))
         by_spec = {
-            spec: (self._runtime_for(source, spec), dtype_named(self.dtype_of(spec)))
+            spec: (self._runtime_for(source, spec), source.dtype_named(self.dtype_of(spec)))
             for spec in set(specs)
         }
         plans = list(map(by_spec.__getitem__, specs))

@@ -4,11 +4,11 @@ import errno
 import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import compress
 from operator import call, ne
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from .source import Fill, ReadOptions, Source
 Job: TypeAlias = Callable[[], None]
 
 _MAX_OPEN_FILES = 64
+
+_Result = TypeVar("_Result")
 
 
 class Users:
@@ -196,6 +198,19 @@ def confirm_version(location: Location, stat: Stat) -> None:
     now = location.find(Caching.REFRESH)
     if now is None or (now.version, now.size) != (stat.version, stat.size):
         raise changed(location)
+
+
+def read_twice_if_damaged(
+    read: Callable[[Caching], _Result], caching: Caching, confirm_unchanged: Callable[[], None]
+) -> _Result:
+    """Damage counts only if it is there past every cache, and no overwrite explains it."""
+    with suppress(CorruptCheckpointError):
+        return read(caching)
+    try:
+        return read(Caching.REFRESH)
+    except CorruptCheckpointError:
+        confirm_unchanged()
+        raise
 
 
 def read_exactly(reader: Reader, offset: int, size: int) -> memoryview:

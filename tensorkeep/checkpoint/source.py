@@ -1,7 +1,8 @@
 """What every format offers once it is open, and what every format is given to write."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -113,10 +114,13 @@ class Source(ABC):
 
     def build(self, node: Node, tensors: Mapping[int, Any] = {}) -> Any:
         """The value of the tree, of a selection from it, or of the metadata."""
-        try:
+        with self._naming_failures():
             return build(node, tensors)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"Cannot load {self.location}: {error}") from error.__cause__
+
+    def dtype_named(self, name: str) -> np.dtype[Any]:
+        """One of its dtypes, which may be another processor's."""
+        with self._naming_failures():
+            return dtype_named(name)
 
     def read_whole(self, tensors: Sequence[int], options: ReadOptions) -> list[Array]:
         """Each tensor in a new array of its own."""
@@ -126,8 +130,28 @@ class Source(ABC):
         self.read(list(map(Fill, tensors, arrays)), options)
         return arrays
 
+    def verify(self, tensors: Sequence[int], options: ReadOptions) -> None:
+        """Read every byte of these tensors, and keep none."""
+        self.read([Fill(tensor, _Nowhere(self.specs[tensor])) for tensor in tensors], options)
+
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot load {self.location}: {error}") from error.__cause__
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class _Nowhere:
+    def __init__(self, spec: Spec) -> None:
+        self.shape = spec.shape
+        self.dtype: np.dtype[np.generic] = dtype_named(spec.dtype)
+
+    def __setitem__(self, index: tuple[slice, ...], values: Array, /) -> None:
+        pass

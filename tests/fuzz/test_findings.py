@@ -11,12 +11,14 @@ import pytest
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep.cache.units import parse_duration, parse_size
+from tensorkeep.checkpoint import manifest
 from tensorkeep.checkpoint.manager import index_file
 from tensorkeep.runtime.flatten import flatten
 from tests.fuzz.oracle import ROOT, read_every_way, stored
 from tests.fuzz.ours import with_tree
 from tests.fuzz.theirs import bundle_table
 from tests.support.formats import npy
+from tests.support.manifests import sealed, unsealed
 
 pytestmark = pytest.mark.usefixtures("traced")
 
@@ -73,6 +75,13 @@ def test_a_number_that_would_not_load_is_not_saved(memory_root):
 def test_a_value_that_cannot_be_built_is_refused_by_name_of_its_file(node):
     assert not read_every_way(with_tree(node, node))
     assert not read_every_way(with_tree(["dict", [["codec", "deque", node]], [0]]))
+
+
+def test_another_processors_tensor_is_refused_by_name_of_its_file():
+    files = with_tree(0)
+    head, parts = unsealed(files[manifest.NAME])
+    head["layouts"][0][0] = "longdouble99_8"
+    assert not read_every_way(files | {manifest.NAME: sealed(head, parts)})
 
 
 def test_a_time_unit_of_zero_does_not_crash_the_process():

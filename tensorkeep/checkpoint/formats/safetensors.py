@@ -24,7 +24,7 @@ from ..impostors import CUT_SHORT
 from ..payloads import Payload, aligned, whole_payloads
 from ..pieces import DIGEST_SIZE, Piece, Shard, digest
 from ..progress import Meter
-from ..reading import Found, PieceSource, confirm_version, read_exactly
+from ..reading import Found, PieceSource, confirm_version, read_exactly, read_twice_if_damaged
 from ..source import Contents, Fill
 from ..writing import begins_with, plan_shards, write_payloads
 
@@ -130,18 +130,16 @@ class SafetensorsFile(PieceSource):
         """`start` is the file's first bytes, if they have already been read."""
         super().__init__()
         self.location, self._stat = location, stat
-        for caching in (Caching.BULK, Caching.REFRESH):
-            try:
-                head = self._read_header(caching, start)
-                with parsing(location):
-                    self._parse(head)
-                return
-            except header.UnsupportedDtypeError as error:
-                raise ValueError(f"{location} cannot be loaded: {error}") from None
-            except CorruptCheckpointError as error:
-                damage, start = error, None
-        self.confirm_unchanged()
-        raise damage
+
+        def read(caching: Caching) -> None:
+            head = self._read_header(caching, None if caching is Caching.REFRESH else start)
+            with parsing(location):
+                self._parse(head)
+
+        try:
+            read_twice_if_damaged(read, Caching.BULK, self.confirm_unchanged)
+        except header.UnsupportedDtypeError as error:
+            raise ValueError(f"{location} cannot be loaded: {error}") from None
 
     def shard_location(self, shard: Shard) -> Location:
         return self.location

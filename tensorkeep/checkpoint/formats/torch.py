@@ -190,6 +190,8 @@ def _load(torch: Any, file: IO[bytes], device: str) -> object:
     try:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(file, map_location=device, weights_only=True, mmap=False)
+    except MemoryError:
+        raise
     except Exception as error:  # A garbled pickle can raise anything.
         if refused := _REFUSED_GLOBAL.search(str(error)):
             raise UnsupportedError(
