@@ -27,7 +27,7 @@ class Appender(Writer):
     def _extend(self) -> None:
         client, name, head = self._client, self._commit.name, self._head
         commit = Commit(name, str(head["generation"]) if head else "0", like=head or {})
-        held = fs.Rope([memoryview(self._held)])
+        held = self._held.contents()
         try:
             if not head and not self._parts:
                 self._head = upload(client, commit, held)

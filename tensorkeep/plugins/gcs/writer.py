@@ -10,6 +10,7 @@ from .client import Client
 from .commit import Commit, condition_for
 from .names import object_name
 from .parts import Parts, may_stage
+from .spool import Spool
 from .upload import QUANTUM, Session, upload
 
 _WORTH_SPLITTING_BYTES = 16 << 20
@@ -56,7 +57,7 @@ class Writer:
         self._parts = Parts(client, self._commit.name)
         self._session: Session | None = None
         self._sent = self._crc = 0  # Of what the session has stored.
-        self._held = bytearray()
+        self._held = Spool()
         self._granted = 0
 
     def append(self, data: memoryview) -> None:
@@ -69,17 +70,17 @@ class Writer:
                 break
             self._parts.land_oldest()
         if not fits:
-            buffers = self._send(fs.Rope([memoryview(self._held), *buffers])).buffers
+            buffers = self._send(fs.Rope([*self._held.contents().buffers, *buffers])).buffers
             self._release()
         for buffer in buffers:
-            self._held += buffer
+            self._held.append(buffer)
         if self._holds_a_part() and self._uses_parts:
             full, give_back = self._held, partial(self._client.allowance.give_back, self._granted)
-            self._held, self._granted = bytearray(), 0
-            self._parts.start(fs.Rope([memoryview(full)]), then=give_back)
+            self._held, self._granted = Spool(), 0
+            self._parts.start(full.contents(), then=give_back)
 
     def commit(self) -> None:
-        rest, session = fs.Rope([memoryview(self._held)]), self._session
+        rest, session = self._held.contents(), self._session
         if session:
             session.crc = encode_crc(crc32c(rest, self._crc))
             finish = partial(session.finish, rest, self._sent)
@@ -117,7 +118,7 @@ class Writer:
 
     def _release(self) -> None:
         self._client.allowance.give_back(self._granted)
-        self._held, self._granted = bytearray(), 0
+        self._held, self._granted = Spool(), 0
 
     def _send(self, data: fs.Rope) -> fs.Rope:
         """Store `data`, but for an end that has to wait, which is returned."""

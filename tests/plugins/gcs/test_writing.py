@@ -1,6 +1,5 @@
 import contextlib
 import sys
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -235,13 +234,10 @@ def test_only_a_confined_account_is_told_that_it_has_no_leftovers(server):
 
 def test_open_writers_share_one_allowance(server, noise):
     chunk = memoryview(noise(15 * MIB))  # Too little to be sent before its writer closes.
-    tracemalloc.start()
     with contextlib.ExitStack() as stack:
-        stack.callback(tracemalloc.stop)
         for index in range(9):
             stack.enter_context(locate(f"{URI}{index}").create()).append(chunk)
-        ours = [tracemalloc.Filter(True, "*/plugins/gcs/*")]
-        held = sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
+        held = 9 * len(chunk) - sum(len(server.get(f"b/{name}")) for name in server.names("b"))
     assert 30 * MIB < held < 100 * MIB
     assert all(server.get(f"b/x{index}") == chunk for index in range(9))
 
