@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-interop soak bench minio fuzz clean
+.PHONY: demo test lint test-interop soak bench chart minio fuzz clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,10 @@ soak: .venv/.test minio
 # `make bench ONLY=local` runs one group. The peers pin versions of their own, so they live apart.
 bench: .venv-bench/.bench minio
 	.venv-bench/bin/python -m benchmarks $(ONLY)
+
+# Redraws docs/benchmarks.svg from the latest `make bench`.
+chart:
+	.venv-bench/bin/python -m benchmarks.chart
 
 # The tests and benchmarks that need it start it on loopback, and stop it.
 minio:

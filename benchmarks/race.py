@@ -1,6 +1,7 @@
 """Timing contenders fairly, and saying how they did."""
 
 import gc
+import json
 import random
 import statistics
 import sys
@@ -10,6 +11,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 Timings = dict[str, list[float]]
+
+RECORD = Path(__file__).parents[1] / "build" / "races.jsonl"
+"""Each race's title and best seconds, for the chart."""
 
 
 def race(
@@ -39,7 +43,11 @@ def race(
     print(f"\n{title} ({rounds} rounds)\n{'':46}{'best ms':>10}{'median ms':>11}")
     for name, seconds in timings.items():
         print(f"  {name:44}{min(seconds) * 1e3:10.1f}{statistics.median(seconds) * 1e3:11.1f}")
-    return {name: min(seconds) for name, seconds in timings.items()}
+    best = {name: min(seconds) for name, seconds in timings.items()}
+    RECORD.parent.mkdir(exist_ok=True)
+    with RECORD.open("a") as record:
+        print(json.dumps([title, best]), file=record)
+    return best
 
 
 def verdict(

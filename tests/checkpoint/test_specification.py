@@ -43,6 +43,8 @@ def value_of(node, tensors):
             return np.frombuffer(data, dtype)[0]
         case ["list" | "tuple" as kind, items]:
             return {"list": list, "tuple": tuple}[kind](value_of(n, tensors) for n in items)
+        case ["codec", _, inner]:
+            return value_of(inner, tensors)
         case ["dict", keys, values]:
             return {
                 value_of(k, ()): value_of(v, tensors) for k, v in zip(keys, values, strict=True)
@@ -120,3 +122,9 @@ def test_what_we_write_is_what_the_specification_says(tmp_path, name, read):
     }
     tensorkeep.save(tmp_path / name, state)
     assert_same(read(tmp_path / name), state)
+
+
+@pytest.mark.parametrize("name", ["ranks", "run/step_3"])
+def test_split_and_pooled_pieces_are_as_specified(name):
+    state = read_folder(SAMPLES / name)
+    assert_same(state, tensorkeep.load(SAMPLES / name))

@@ -1,0 +1,30 @@
+site_name: tensorkeep
+site_description: Save and load tensors at any URI.
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  anchors: warn
+nav:
+  - index.md
+  - Using it:
+      - checkpoints.md
+      - frameworks.md
+      - training.md
+      - distributed.md
+      - files.md
+      - cache.md
+      - cli.md
+      - other-formats.md
+  - Stores:
+      - gcs.md
+      - s3.md
+      - plugins.md
+  - Reference:
+      - guarantees.md
+      - benchmarks.md
+      - api.md
+      - format.md
+      - run-format.md
+      - architecture.md
