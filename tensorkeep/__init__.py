@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from .checkpoint.errors import CorruptCheckpointError
     from .checkpoint.lazy import Checkpoint, LazyTensor, open_checkpoint
     from .checkpoint.loading import load
-    from .checkpoint.manager.manager import CheckpointManager, Restored
+    from .checkpoint.manager.manager import CheckpointManager
+    from .checkpoint.manager.restoring import Restored
     from .checkpoint.saving import save
     from .filesystem import FileChangedError, PluginError, RetryPolicy
     from .filesystem.config import configure
@@ -43,7 +44,7 @@ _HOMES = {
     "CacheConfig": "cache",
     "Checkpoint": "checkpoint.lazy",
     "CheckpointManager": "checkpoint.manager.manager",
-    "Restored": "checkpoint.manager.manager",
+    "Restored": "checkpoint.manager.restoring",
     "save_async": "checkpoint.background",
     "CorruptCheckpointError": "checkpoint.errors",
     "LazyTensor": "checkpoint.lazy",

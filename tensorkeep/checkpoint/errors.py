@@ -17,9 +17,6 @@ class CorruptCheckpointError(Exception):
         self._consequence = ""
         super().__init__(self.uri, self.problem, self.tensors)
 
-    def add_consequence(self, sentence: str) -> None:
-        self._consequence += f" {sentence}"
-
     def __str__(self) -> str:
         affected = ""
         if self.tensors:
@@ -52,3 +49,16 @@ def parsing(uri: object) -> Iterator[None]:
         raise
     except ValueError as error:
         raise CorruptCheckpointError(uri, str(error)) from None
+
+
+def add_to_message(error: BaseException, sentence: str) -> None:
+    """Put `sentence` in the message itself where there is one, since notes are easily lost."""
+    if isinstance(error, CorruptCheckpointError):
+        error._consequence += f" {sentence}"
+    elif isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{error.strerror.rstrip('.')}. {sentence.rstrip('.')}"
+        error.args = (error.errno, error.strerror)
+    elif isinstance(error, Exception) and len(error.args) == 1 and isinstance(error.args[0], str):
+        error.args = (f"{error.args[0].rstrip('.')}. {sentence}",)
+    else:
+        error.add_note(sentence)

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from .courtesy import in_background
 from .sharding.team import Team
 from .snapshot import SnapshotBuffer
 from .source import Contents
-from .writing import writes_snapshot
 
 _lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
 _unreported: "set[_Save]" = set()
@@ -77,7 +77,7 @@ class Lane:
             save = self._last = _Save(what)
 
             def work() -> None:
-                writes_snapshot.set(True)
+                in_background.set(True)
                 with team:
                     write(snapshots.pop())  # Let go of it before anyone learns that this is over.
 

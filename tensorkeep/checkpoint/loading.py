@@ -14,7 +14,7 @@ from ..runtime.matching import Matching
 from ..runtime.selection import Selection
 from ..runtime.tree import Node, tensors_in
 from .boxes import boxes_of_range
-from .errors import CorruptCheckpointError
+from .errors import add_to_message
 from .formats import open_source
 from .placement import Placement, fills_of
 from .progress import Progress, metering
@@ -95,16 +95,19 @@ def _restore_into(
         finish_targets = matching.run(tree, target)
     except (TypeError, ValueError) as error:
         raise ValueError(f"Cannot load {source.location}: {error}") from error
-    matching.mismatched += [
-        f"{first.name!r} and {second.name!r} differ, but their targets are tied"
-        for first, second in matching.rivals
-        if not _are_equal(source, first.tensor, second.tensor, options)
-    ]
+    for first, second in matching.rivals:
+        if not _are_equal(source, first.tensor, second.tensor, options):
+            matching.misfits.add(
+                first.name, f"and {second.name!r} differ, but their targets are tied"
+            )
     if problems := matching.problems(strict=strict):
-        remedy = "" if matching.mismatched else " (strict=False would load the rest)"
+        remedy = "" if matching.misfits.fatal else " (strict=False would load the rest)"
         raise ValueError(
             f"{source.location} does not fit into=, so nothing was changed{remedy}:{problems}"
         )
+    if matching.misfits.are_on_both_sides and not (matching.landings or matching.fresh):
+        message = f"No tensor in {source.location} has a name that into= has, so none is loaded"
+        warnings.warn(message, stacklevel=4)
     fills, finish_fresh = placement.allocate(source, list(matching.fresh))
     in_place = [fill for pair in matching.landings for fill in fills_of(*pair)]
     source.check(sorted({fill.tensor for fill in in_place if fill.start is None}))
@@ -114,7 +117,7 @@ def _restore_into(
         matching.fresh.update(zip(list(matching.fresh), finish_fresh(), strict=True))
         return finish_targets()
     except BaseException as error:
-        _say_overwritten(error)
+        add_to_message(error, _PARTLY_OVERWRITTEN)
         raise
 
 
@@ -133,16 +136,3 @@ def _are_equal(source: Source, first: int, second: int, options: ReadOptions) ->
             if a.tolist() != b.tolist() if one.dtype in RAGGED else a.tobytes() != b.tobytes():
                 return False
     return True
-
-
-def _say_overwritten(error: BaseException) -> None:
-    """Put the warning in the message itself where there is one, since notes are easily lost."""
-    if isinstance(error, CorruptCheckpointError):
-        error.add_consequence(_PARTLY_OVERWRITTEN)
-    elif isinstance(error, OSError) and error.strerror:
-        error.strerror = f"{error.strerror.rstrip('.')}. {_PARTLY_OVERWRITTEN.rstrip('.')}"
-        error.args = (error.errno, error.strerror)
-    elif isinstance(error, Exception) and len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = (f"{error.args[0].rstrip('.')}. {_PARTLY_OVERWRITTEN}",)
-    else:
-        error.add_note(_PARTLY_OVERWRITTEN)

@@ -5,11 +5,14 @@ from msgspec import Struct
 from xxhash import xxh3_128_digest
 
 from ..runtime.dtypes import Array, dtype_named
+from .courtesy import in_background, unbroken_digest
 
 DIGEST_SIZE = 16
 MIN_CHUNK_SIZE = 64 << 10
 _MAX_CHUNK_SIZE = 2 << 20
 _CHUNKS_PER_PIECE = 64
+_FULL_SPEED_CHUNK_SIZE = 256 << 10  # Below this, threads that hash keep waiting for the GIL.
+_MIN_CHUNKS_PER_PIECE = 16
 _LENGTH = np.dtype("<u8")
 
 digest = xxh3_128_digest
@@ -54,13 +57,15 @@ class UnreadableError(Exception):
 
 def chunk_size_for(size: int, item_size: int) -> int:
     """Small enough that a slice reads little else, and large enough to hash at full speed."""
-    chunk = 1 << (size // _CHUNKS_PER_PIECE | 1).bit_length() - 1
+    quick = min(size // _MIN_CHUNKS_PER_PIECE, _FULL_SPEED_CHUNK_SIZE)
+    chunk = 1 << max(size // _CHUNKS_PER_PIECE, quick, 1).bit_length() - 1
     chunk = min(max(chunk, MIN_CHUNK_SIZE), _MAX_CHUNK_SIZE)
     return max(chunk - chunk % item_size, item_size)
 
 
 def digests_of(data: memoryview, chunk_size: int) -> bytes:
-    return b"".join([digest(data[at : at + chunk_size]) for at in range(0, len(data), chunk_size)])
+    hashed = unbroken_digest if in_background.get() else digest
+    return b"".join([hashed(data[at : at + chunk_size]) for at in range(0, len(data), chunk_size)])
 
 
 def all_digests(buffers: list[memoryview], chunk_sizes: list[int]) -> list[bytes]:

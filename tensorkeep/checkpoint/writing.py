@@ -4,7 +4,6 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from itertools import accumulate
 
 from ..filesystem import Capabilities, FileChangedError, Version, run_parallel
@@ -12,6 +11,7 @@ from ..filesystem.handles import Writer
 from ..filesystem.location import Location
 from ..filesystem.store import Caching
 from . import header
+from .courtesy import in_background, workers_for
 from .payloads import WINDOW_SIZE, Payload, aligned
 from .pieces import Piece, Shard, all_digests, digest
 from .progress import Meter
@@ -20,9 +20,6 @@ _MAX_REQUESTS_PER_SHARD = 16
 _MAX_STAGING_SHARDS = 16
 _MAX_TENSORS_PER_SHARD = 100_000  # Keeps a header far below its limit.
 _log = logging.getLogger("tensorkeep.checkpoint")
-
-writes_snapshot = ContextVar("tensorkeep_writes_snapshot", default=False)
-"""True in a background save, whose memory nobody else can change, so that one hash is enough."""
 
 
 def plan_shards(payloads: Sequence[Payload], limits: Capabilities) -> list[list[Payload]]:
@@ -64,7 +61,7 @@ class ShardWriter:
                     f"{self._stem}-{job[1]:05}.safetensors", job[2], meter
                 ),
                 jobs,
-                workers=limits.concurrency,
+                workers=workers_for(limits),
             )
         except BaseException:
             self.discard()
@@ -110,7 +107,7 @@ def write_payloads(
     in between would make a checkpoint that cannot be loaded.
     """
     views = [payload.view for payload in payloads if payload.view is not None]
-    twice = not writes_snapshot.get()
+    twice = not in_background.get()
     # A file that is published by this write has to be checked before its commit.
     if location.store.plugin.write_file and len(views) == len(payloads) and expected is None:
         chunk_sizes = [payload.chunk_size for payload in payloads]

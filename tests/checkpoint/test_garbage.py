@@ -71,14 +71,14 @@ def test_an_unreadable_manifest_blocks_collection(memory_root):
 
 @pytest.mark.parametrize("loses_index", [False, True])
 def test_an_unreadable_step_keeps_its_pooled_shards(memory_root, loses_index):
-    filled(memory_root, [1], incremental=True)
+    filled(memory_root, [1, 4], incremental=True)
     flip_bit(manifest_in(f"{memory_root}/step_1"), 70)
     if loses_index:
         fs.remove(f"{memory_root}/tensorkeep.run")
-    filled(memory_root, [4], incremental=True)
+    filled(memory_root, [8], incremental=True)
     collect(locate(memory_root), no_writers=True)
     flip_bit(manifest_in(f"{memory_root}/step_1"), 70)
-    assert whole_steps(memory_root) == [1, 4]
+    assert whole_steps(memory_root) == [1, 4, 8]
 
 
 @pytest.mark.parametrize("incremental", [False, True])
@@ -141,6 +141,19 @@ def test_a_step_from_a_backup_and_a_step_on_its_own_are_left_alone(memory_root):
     for uri in (memory_root, f"{memory_root}/step_2"):
         assert collect(locate(uri), no_writers=True).files == {}
     assert CheckpointManager(memory_root).restore().step == 2
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_manifest_that_arrived_after_its_step_was_retired_goes(memory_root, incremental):
+    manager = CheckpointManager(memory_root, keep_last=1, incremental=incremental)
+    manager.save(1, {"weights": state_at(1)["fast"]})
+    late = fs.read_bytes(manifest_in(f"{memory_root}/step_1"))
+    manager.save(2, state_at(2))
+    fs.write_bytes(manifest_in(f"{memory_root}/step_1"), late)
+    assert collect(locate(memory_root), min_age=0).files == {}
+    collect(locate(memory_root), no_writers=True)
+    assert whole_steps(memory_root) == [2]
+    assert not unused_files(memory_root)
 
 
 def test_what_is_no_folder_is_refused(root):

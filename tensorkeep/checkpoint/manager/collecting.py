@@ -1,13 +1,14 @@
 """A thorough collection of one run, which lists all of it. Saves only empty the index's trash."""
 
-import copy
+from msgspec.structs import replace
 
-from ...filesystem import FileChangedError, Upload
+from ...filesystem import FileChangedError, Upload, run_parallel
 from ...filesystem.location import Location
 from .. import manifest
 from ..errors import NewerFormatError
 from . import names
-from .index import Holdings, Index
+from .index import Entry, Holdings, Index
+from .orphans import orphans
 from .rebuilding import describe
 from .run import Run
 from .sweeping import Garbage, prune, trash_of
@@ -30,6 +31,8 @@ def collect_run(
     def decide(index: Index) -> None:
         index.revoke(claim for claim in index.claims if claim.time_ns < stale_before_ns)
         index.forget(gone & {entry.attempt for entry in index.evidence})
+        if no_writers:
+            index.trash += orphans(root, index, files)
         index.lock_trash(collector)
 
     if may_decide and not dry_run:
@@ -62,15 +65,24 @@ def _strays(
     root: Location, index: Index, files: dict[str, int], spared: dict[str, str]
 ) -> dict[str, int]:
     """The run's shards that nothing holds, whether or not the trash remembers them."""
-    known = {e.folder for e in (*index.steps, *index.claims, *index.damaged, *index.trash)}
-    index = copy.deepcopy(index)
-    for folder, _, name in (path.partition("/") for path in files):
-        step = names.step_of(folder)
-        if name == manifest.NAME and step is not None and folder not in known:
-            try:  # Perhaps brought back from a backup: it holds its shards like any other.
-                index.evidence += filter(None, [describe(root, folder, step)])
-            except (NewerFormatError, FileChangedError):
-                spared[folder] = "its manifest cannot be read by this release, or is changing"
+    unsettled = {entry.folder for entry in (*index.claims, *index.damaged, *index.trash)}
+    listed = {entry.folder: entry.attempts for entry in index.steps}
+
+    def stranger_in(folder: str) -> Entry | None:
+        """Perhaps brought back from a backup: it holds its shards like any other."""
+        if (step := names.step_of(folder)) is None or folder in unsettled - listed.keys():
+            return None
+        try:
+            found = describe(root, folder, step)
+        except (NewerFormatError, FileChangedError):
+            spared[folder] = "its manifest cannot be read by this release, or is changing"
+            return None
+        return None if found and found.attempt in listed.get(folder, ()) else found
+
+    paths = (path.partition("/") for path in files)
+    folders = [folder for folder, _, name in paths if name == manifest.NAME]
+    strangers = run_parallel(stranger_in, folders, workers=root.capabilities.concurrency)
+    index = replace(index, evidence=[*index.evidence, *filter(None, strangers)])
     is_blocked = bool(spared)
     for entry in (*index.steps, *index.damaged, *index.evidence):
         if entry.pooled is None:

@@ -5,7 +5,6 @@ import errno
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -24,28 +23,21 @@ from ..writing import ShardWriter
 from . import names, reuse
 from .evidence import set_aside
 from .index import Entry, Index, RevokedError
+from .order import Order
 from .rebuilding import pooled_names
-from .retention import Retention
 from .run import ATTEMPTS, Run
-from .sweeping import sweep
+from .sweeping import is_runs_own, sweep
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger("tensorkeep.checkpoint")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    """What the user asked of one save."""
-
-    step: int
-    metrics: dict[str, float]
-    rewind: bool
-    incremental: bool
-    retention: Retention
-
-
 class _Behind(Exception):
     """The index lists a step that is not before the one to save."""
+
+
+class _Unread(Exception):
+    """This save is about to rely on a step that its manager has neither written nor read."""
 
 
 class StepDestination(Destination):
@@ -103,6 +95,7 @@ class StepDestination(Destination):
         except BaseException:
             self.abandon()
             raise
+        self._run.sound.add(self.id)
         self._sweep(lambda: index)
 
     def abandon(self) -> None:
@@ -116,16 +109,27 @@ class StepDestination(Destination):
 
     def _take_claim(self) -> tuple[Index, Entry]:
         run, order = self._run, self._order
+        # One rank could take hours over what many have written, so a team relies on its restore.
+        relies_on_base = self._ranks == 1 and (order.incremental or not order.retention.keeps_all)
 
         def claim(index: Index) -> Entry:
             index.mark_damaged(run.damaged)
             self._check_order(index)
+            base = index.base_for(order.step)
+            if relies_on_base and base and base.attempt not in run.sound:
+                raise _Unread
             return index.claim(order.step, self.id, time.time_ns(), borrow=order.incremental)
 
         for _ in range(ATTEMPTS):
-            with contextlib.suppress(_Behind):
+            try:
                 return run.file.update(claim)
-            if latest := run.intact_from(order.step):
+            except _Unread:  # Or its damage would be reused, or be kept in place of a sound step.
+                run.latest_intact(range(order.step))
+                relies_on_base = False
+                continue
+            except _Behind:
+                pass
+            if latest := run.latest_intact(range(order.step, names.MAX_STEP)):
                 raise ValueError(
                     f"Cannot save step {order.step} to {run.root}, whose latest step is "
                     f"{latest.step}; save a later one, or pass rewind=True to delete the steps "
@@ -145,9 +149,10 @@ class StepDestination(Destination):
         if index.entry(step):
             refuse_unsafe(self.directory, seen, overwrite=True)
         with contextlib.suppress(CorruptCheckpointError, FileChangedError):
-            author = ManifestFile(location, seen, Caching.REFRESH).head.attempt
+            file = ManifestFile(location, seen, Caching.REFRESH)
             is_set_aside = any(entry.step == step for entry in index.evidence)
-            if not (names.is_attempt(author) or is_set_aside or self._order.rewind):
+            if not (is_set_aside or self._order.rewind or is_runs_own(file, index)):
+                self._update(lambda now: now.claim_of(self.id))  # Or it is a successor's.
                 reason = "This checkpoint is not one of the run's; move it, or pass rewind=True"
                 raise self.directory.error(errno.EEXIST, reason)
         return seen

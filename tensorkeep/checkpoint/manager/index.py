@@ -55,6 +55,12 @@ class Index(Struct, omit_defaults=True):
     def entry(self, step: int) -> Entry | None:
         return next((entry for entry in self.steps if entry.step == step), None)
 
+    def entries(self) -> list[Entry]:
+        return [*self.steps, *self.claims, *self.damaged, *self.evidence, *self.trash]
+
+    def folders(self) -> set[str]:
+        return {entry.folder for entry in self.entries()}
+
     def is_committed(self, attempt: str) -> bool:
         return any(entry.attempt == attempt for entry in self.steps)
 

@@ -50,7 +50,7 @@ def decode(data: memoryview, uri: object) -> Index:
         index = msgspec.convert(fields, Index)
     except (zlib.error, msgspec.ValidationError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"it is malformed: {error}") from None
-    for entry in (*index.steps, *index.claims, *index.damaged, *index.evidence, *index.trash):
+    for entry in index.entries():
         if names.step_of(entry.folder) is None or not all(map(names.is_attempt, entry.attempts)):
             raise ValueError("it names a folder that is not a run's")
         if not all(map(names.attempt_of, entry.pooled or ())):

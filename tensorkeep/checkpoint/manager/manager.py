@@ -1,10 +1,7 @@
 """`CheckpointManager`."""
 
-import operator
-import warnings
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -12,41 +9,22 @@ from ...filesystem.location import locate
 from ...filesystem.uri import URI
 from ...runtime.ranks import current_job
 from ...runtime.selection import Selection
-from ...runtime.tree import build
-from .. import loading
-from ..errors import CorruptCheckpointError
-from ..formats.native import NativeSource, write_to
+from ..formats.native import write_to
 from ..lane import Lane
-from ..manifest_file import ManifestFile
 from ..placement import Placement
 from ..progress import Progress, metering
 from ..saving import Enlistment
 from ..sharding.joining import holds_shards, join, subject_of
 from ..sharding.stopping import StopVote
 from ..sharding.team import ALONE, Team
-from ..source import Contents, ReadOptions
-from . import names
-from .destination import Order, StepDestination
+from ..source import Contents
+from .destination import StepDestination
+from .order import Order, checked_step
 from .preemption import Preemption
-from .rebuilding import metrics_in
-from .restoring import read_latest
-from .retention import METRICS_KEY, Retention, checked_metrics
+from .restoring import Restoration, Restored
+from .retention import Retention, checked_metrics
 from .run import Run
 from .team_run import TeamRun
-
-_SPOILED = "A damaged step may have left the targets given as into= partly overwritten."
-
-
-@dataclass(frozen=True, kw_only=True)
-class Restored:
-    """What `CheckpointManager.restore` found."""
-
-    step: int
-    state: Any = field(repr=False)
-    metrics: dict[str, float]
-    metadata: dict[str, Any]
-    uri: str
-    """The step's folder, which is an ordinary checkpoint."""
 
 
 class CheckpointManager:
@@ -155,47 +133,19 @@ class CheckpointManager:
         It warns of each damaged step that it passes over, and raises `CorruptCheckpointError` if
         none is intact. It writes nothing. The other options are those of `load`.
         """
-        step = None if step is None else _checked_step(step)
-        placement = Placement(framework, dtype, device)
-        selection = None if select is None else Selection(select)
-        fillings = 0
-
-        def read(source: NativeSource) -> tuple[Any, Any, ManifestFile]:
-            nonlocal fillings
-            fillings += into is not None
-            with metering(progress, "Loading") as meter:
-                options = ReadOptions(thorough=selection is None, meter=meter)
-                state = loading.restore(
-                    source, options, placement, selection, into=into, strict=strict
-                )
-            return state, build(source.metadata), source.file
-
-        self._note_collective(holds_shards(into))
-        subject = subject_of(
-            "restore of" if step is None else f"restore of step {step} of", self._run.root
+        restoration = Restoration(
+            step=None if step is None else checked_step(step),
+            into=into,
+            strict=strict,
+            placement=Placement(framework, dtype, device),
+            selection=None if select is None else Selection(select),
+            progress=progress,
         )
-        # An earlier step might not overwrite all that a damaged one has spoiled.
-        verifies_first = into is not None and not strict
-        try:
-            with join(subject) if self._is_collective else ALONE as team:
-                self.wait()
-                run = TeamRun(self._run, team, verifies_first=verifies_first)
-                found = read_latest(run, step, read)
-        except Exception as error:
-            if isinstance(error, CorruptCheckpointError) and fillings and step is None:
-                error.add_consequence(_SPOILED)
-            elif fillings > 1:
-                error.add_note(_SPOILED)
-            raise
-        if found is None:
-            return None
-        entry, (state, metadata, file) = found
-        # A rewind replaces a step before it tells the index, and may never get that far.
-        metrics = entry.metrics if file.head.attempt == entry.attempt else metrics_in(file)
-        if selection is None:  # Then every byte was checked: it may have been repaired.
-            self._run.damaged.discard(entry.attempt)
-        uri = (self._run.root / entry.folder).uri
-        return Restored(step=entry.step, state=state, metrics=metrics, metadata=metadata, uri=uri)
+        self._note_collective(holds_shards(into))
+        verb = "restore of" if step is None else f"restore of step {restoration.step} of"
+        with join(subject_of(verb, self._run.root)) if self._is_collective else ALONE as team:
+            self.wait()
+            return restoration.carry_out(TeamRun(self._run, team))
 
     def steps(self) -> list[int]:
         """The committed steps, in order, less any that are known to be damaged."""
@@ -259,42 +209,16 @@ class CheckpointManager:
         enlistment = Enlistment(state, collective=self._is_collective, from_rank0=self._from_rank0)
         try:
             with enlistment:
-                order, metadata = self._order(step, metrics, metadata, rewind)
+                order = Order(
+                    step=checked_step(step),
+                    metrics=checked_metrics(metrics),
+                    rewind=rewind,
+                    incremental=self._incremental,
+                    retention=self._retention,
+                )
+                metadata = order.with_metrics(metadata)
                 verb = f"save of step {order.step} to"
                 contents = enlistment.take_apart(self._run.root, metadata, verb)
             return order, contents, enlistment.join()
         finally:
             self._note_collective(enlistment.is_collective)
-
-    def _order(
-        self,
-        step: int,
-        metrics: Mapping[str, Any] | None,
-        metadata: Mapping[str, Any] | None,
-        rewind: bool,
-    ) -> tuple[Order, Mapping[str, Any] | None]:
-        order = Order(
-            step=_checked_step(step),
-            metrics=checked_metrics(metrics),
-            rewind=rewind,
-            incremental=self._incremental,
-            retention=self._retention,
-        )
-        if order.metrics and (metadata is None or isinstance(metadata, Mapping)):
-            if metadata and METRICS_KEY in metadata:
-                raise ValueError(f"metadata cannot have {METRICS_KEY!r}, where the metrics go")
-            metadata = {**(metadata or {}), METRICS_KEY: order.metrics}
-            if (name := self._retention.best_metric) and name not in order.metrics:
-                message = f"metrics has no {name!r}, so keep_best will not keep such a step"
-                warnings.warn(message, stacklevel=4)
-        return order, metadata
-
-
-def _checked_step(step: Any) -> int:
-    try:
-        number = operator.index(None if isinstance(step, bool) else step)  # type: ignore[arg-type]
-    except TypeError:
-        raise TypeError(f"A step is a whole number, not {step!r:.60}") from None
-    if not 0 <= number < names.MAX_STEP:
-        raise ValueError(f"A step is from 0 to below {names.MAX_STEP:.0e}, and {number} is not")
-    return number

@@ -1,63 +1,152 @@
-"""Choosing the step to resume from."""
+"""Choosing the step to resume from, and reading it."""
 
 import errno
 import warnings
-from collections.abc import Callable
-from typing import TypeVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from ...filesystem import FileChangedError
-from ..errors import CorruptCheckpointError
+from ...filesystem.location import Location
+from ...filesystem.store import Caching
+from ...runtime.selection import Selection
+from .. import loading, manifest
+from ..errors import CorruptCheckpointError, add_to_message
 from ..formats.native import NativeSource
+from ..placement import Placement
+from ..progress import Progress, metering
 from ..reading import changed
+from ..source import ReadOptions
 from . import names
 from .index import Entry, Index
+from .rebuilding import metrics_in
 from .run import ATTEMPTS
 from .team_run import TeamRun
 
-_Result = TypeVar("_Result")
+_SPOILED = "A damaged step may have left the targets given as into= partly overwritten."
 
 
-def read_latest(
-    run: TeamRun, step: int | None, reader: Callable[[NativeSource], _Result]
-) -> tuple[Entry, _Result] | None:
-    """Read the latest step that is intact, or exactly `step`. None only for a run with no past."""
-    failures: dict[str, CorruptCheckpointError] = {}
-    for _ in range(ATTEMPTS):
-        index = run.index()
-        try:
-            for entry in _candidates(run, index, step):
-                if entry.attempt in failures:
-                    continue
+@dataclass(frozen=True, kw_only=True)
+class Restored:
+    """What `CheckpointManager.restore` found."""
+
+    step: int
+    state: Any = field(repr=False)
+    metrics: dict[str, float]
+    metadata: dict[str, Any]
+    uri: str
+    """The step's folder, which is an ordinary checkpoint."""
+
+
+@dataclass(kw_only=True)
+class Restoration:
+    """One call of `CheckpointManager.restore`."""
+
+    step: int | None
+    into: Any
+    strict: bool
+    placement: Placement
+    selection: Selection | None
+    progress: Progress
+    _failures: dict[str, CorruptCheckpointError] = field(default_factory=dict)
+    _is_spoiled: bool = False
+    _has_filled: bool = False
+
+    def carry_out(self, run: TeamRun) -> Restored | None:
+        for _ in range(ATTEMPTS):
+            self._is_spoiled = self._has_filled
+            try:
+                return self._read_latest(run) if self.step is None else self._read_exactly(run)
+            except FileChangedError:
+                continue
+            except Exception as error:
+                if self._is_spoiled:
+                    add_to_message(error, _SPOILED)
+                raise
+        raise changed(run.root)
+
+    def _read_exactly(self, run: TeamRun) -> Restored:
+        assert self.step is not None
+        index, gone = run.survey()
+        steps = [entry for entry in index.steps if entry.attempt not in gone]
+        if (entry := index.entry(self.step)) in steps and entry:
+            return self._read(run, entry)
+        latest = ", ".join(str(entry.step) for entry in steps[-10:])
+        has = f"the latest are {latest}" if latest else "the run has none"
+        reason = f"There is no step {self.step} here; {has}"
+        if strangers := _strangers(run, index, range(self.step, self.step + 1)):
+            reason += f". {strangers[:-1]}"
+        raise run.root.error(errno.ENOENT, reason)
+
+    def _read_latest(self, run: TeamRun) -> Restored | None:
+        index, gone = run.survey()
+        restored = None
+        for entry in reversed(index.steps):
+            if entry.attempt in gone:
+                _warn(f"Passing over step {entry.step}: {run.root / entry.folder} was deleted")
+            elif entry.attempt not in self._failures:
                 try:
-                    return entry, run.read(entry, reader)
+                    restored = self._read(run, entry)
+                    break
                 except CorruptCheckpointError as error:
-                    if step is not None:
-                        raise
-                    failures[entry.attempt] = error
-                    warnings.warn(f"Passing over step {entry.step}: {error}", stacklevel=3)
-        except FileChangedError:
-            continue
-        if not (index.steps or index.damaged or index.evidence):
-            return None
-        raise _none_intact(run, list(failures.values()))
-    raise changed(run.root)
+                    self._failures[entry.attempt] = error
+                    self._is_spoiled = self._has_filled
+                    _warn(f"Passing over step {entry.step}: {error}")
+        later = range(restored.step + 1 if restored else 0, names.MAX_STEP)
+        if strangers := _strangers(run, index, later):
+            _warn(strangers)
+        if restored:
+            return restored
+        past = {entry.attempt for entry in (*index.steps, *index.damaged, *index.evidence)}
+        if past - gone or self._failures:
+            raise _none_intact(run.root, list(self._failures.values()))
+        if (run.root / manifest.NAME).find(Caching.REFRESH):
+            _warn(f"{run.root} is one checkpoint, not a run of steps; tensorkeep.load reads it")
+        return None
+
+    def _read(self, run: TeamRun, entry: Entry) -> Restored:
+        # An earlier step might not overwrite all that a damaged one has spoiled.
+        if self.into is not None and not self.strict:
+            run.verify(entry)
+        return run.read(entry, partial(self._load, entry), is_whole=self.selection is None)
+
+    def _load(self, entry: Entry, source: NativeSource) -> Restored:
+        self._has_filled = self.into is not None
+        with metering(self.progress, "Loading") as meter:
+            options = ReadOptions(thorough=self.selection is None, meter=meter)
+            state = loading.restore(
+                source, options, self.placement, self.selection, into=self.into, strict=self.strict
+            )
+        # A rewind replaces a step before it tells the index, and may never get that far.
+        is_as_listed = source.file.head.attempt == entry.attempt
+        return Restored(
+            step=entry.step,
+            state=state,
+            metrics=entry.metrics if is_as_listed else metrics_in(source.file),
+            metadata=source.build(source.metadata),
+            uri=source.location.uri,
+        )
 
 
-def _candidates(run: TeamRun, index: Index, step: int | None) -> list[Entry]:
-    if step is None:
-        return index.steps[::-1]
-    if entry := index.entry(step):
-        return [entry]
-    latest = ", ".join(str(entry.step) for entry in index.steps[-10:])
-    has = f"the latest are {latest}" if latest else "the run has none"
-    raise run.root.error(errno.ENOENT, f"There is no step {step} here; {has}")
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=5)  # The caller of `CheckpointManager.restore`.
 
 
-def _none_intact(run: TeamRun, failures: list[CorruptCheckpointError]) -> CorruptCheckpointError:
+def _strangers(run: TeamRun, index: Index, steps: range) -> str:
+    """What to say of the checkpoints that were put among the run's by hand, if there are any."""
+    if not (folders := run.added_by_hand(index, steps)):
+        return ""
+    return (
+        f"The index of {run.root} does not list {', '.join(folders[:10])}; to have the run take "
+        f"on every folder that it has, delete {names.INDEX} while nothing is saving."
+    )
+
+
+def _none_intact(root: Location, failures: list[CorruptCheckpointError]) -> CorruptCheckpointError:
     problem = "it has had steps, and none is intact"
-    error = CorruptCheckpointError(run.root, problem, failures[0].tensors if failures else ())
+    error = CorruptCheckpointError(root, problem, failures[0].tensors if failures else ())
     if failures:
-        error.add_consequence(f"In the latest, {failures[0].uri}: {failures[0].problem}.")
+        add_to_message(error, f"In the latest, {failures[0].uri}: {failures[0].problem}.")
         error.__cause__ = failures[0]
-    error.add_consequence(f"To start over, use a new root, or delete this one with {names.INDEX}.")
+    add_to_message(error, "To start over, use a new root, or delete the steps' folders.")
     return error

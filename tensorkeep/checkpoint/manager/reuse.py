@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ...filesystem import FileChangedError, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
+from ..courtesy import workers_for
 from ..errors import CorruptCheckpointError
 from ..manifest_file import ManifestFile
 from ..payloads import Payload
@@ -33,7 +34,7 @@ def reusable(pool: Location, payloads: Sequence[Payload], stored: Sequence[Piece
     """The pieces that need no writing, each numbered as its payload is."""
     sizes = {(piece.size, piece.chunk_size) for piece in stored}
     candidates = [payload for payload in payloads if (payload.size, payload.chunk_size) in sizes]
-    workers = pool.capabilities.concurrency
+    workers = workers_for(pool.capabilities)
     pieces = match(candidates, _digests(candidates, workers), stored)
     shards = list({piece.shard for piece in pieces})
     stats = run_parallel(lambda s: (pool / s.name).find(Caching.REFRESH), shards, workers=workers)

@@ -3,19 +3,16 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import numpy as np
-
 from ...filesystem import FileChangedError
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
-from ...runtime.dtypes import Array, dtype_named
-from ...runtime.table import Spec
 from .. import manifest
 from ..errors import CorruptCheckpointError
 from ..formats.native import NativeSource
 from ..manifest_file import ManifestFile
 from ..reading import changed
-from ..source import Fill, ReadOptions
+from ..source import ReadOptions
+from . import names
 from .index import Entry, Index
 from .index_file import IndexFile
 from .rebuilding import folders_of
@@ -34,16 +31,37 @@ class Run:
         self.file = IndexFile(root)
         self.damaged: set[str] = set()
         """The attempts that were found damaged, for the next save to set aside."""
+        self.sound: set[str] = set()
+        """The attempts that were written or read through here."""
 
     def steps(self) -> list[Entry]:
         """The committed steps, less those that are known to be damaged or were deleted by hand."""
+        index, gone = self.survey()
+        passed_over = gone | self.damaged
+        return [entry for entry in index.steps if entry.attempt not in passed_over]
+
+    def survey(self) -> tuple[Index, set[str]]:
+        """The index, and those of its attempts that were deleted by hand."""
         index = self.file.read()
         for _ in range(ATTEMPTS):
             gone = self.deleted_by_hand(index)
             # Unless the index has stood still, they may just have been retired.
             if not gone or index.steps == (index := self.file.read()).steps:
-                return [entry for entry in index.steps if entry.attempt not in gone | self.damaged]
+                return index, gone
         raise changed(self.root)
+
+    def added_by_hand(self, index: Index, steps: range) -> list[str]:
+        """The checkpoints among `steps` that the run has no record of, given an earlier index."""
+        known = index.folders()
+        found = [
+            folder
+            for folder, step in folders_of(self.root).items()
+            if step in steps
+            and folder == names.step_folder(step)
+            and folder not in known
+            and (self.root / folder / manifest.NAME).find(Caching.REFRESH)
+        ]
+        return sorted(set(found) - self.file.read().folders()) if found else []
 
     def deleted_by_hand(self, index: Index) -> set[str]:
         """The attempts whose folders are gone, given an index that was read before this call."""
@@ -69,12 +87,12 @@ class Run:
             self.damaged.add(entry.attempt)
             raise
 
-    def intact_from(self, step: int) -> Entry | None:
-        """The latest step from `step` on that reads back whole."""
+    def latest_intact(self, steps: range) -> Entry | None:
+        """The latest of `steps` that reads back whole."""
         for _ in range(ATTEMPTS):
-            later = [entry for entry in self.file.read().steps if entry.step >= step]
+            listed = [entry for entry in self.file.read().steps if entry.step in steps]
             try:
-                return next(filter(self._is_intact, reversed(later)), None)
+                return next(filter(self._is_intact, reversed(listed)), None)
             except FileChangedError:
                 continue
         raise changed(self.root)
@@ -87,6 +105,7 @@ class Run:
         try:
             if entry.attempt not in self.damaged:
                 self.read(entry, verify)
+                self.sound.add(entry.attempt)
         except CorruptCheckpointError:
             return False
         return entry.attempt not in self.damaged
@@ -96,14 +115,4 @@ def verify(source: NativeSource, share: slice = slice(None)) -> None:
     """Check every byte, or those of a share of the tensors, keeping none."""
     tensors = range(len(source.specs))[share]
     source.check(tensors)
-    fills = [Fill(tensor, _Nowhere(source.specs[tensor])) for tensor in tensors]
-    source.read(fills, ReadOptions(thorough=True))
-
-
-class _Nowhere:
-    def __init__(self, spec: Spec) -> None:
-        self.shape = spec.shape
-        self.dtype: np.dtype[np.generic] = dtype_named(spec.dtype)
-
-    def __setitem__(self, index: tuple[slice, ...], values: Array, /) -> None:
-        pass
+    source.verify(tensors, ReadOptions(thorough=True))

@@ -60,7 +60,7 @@ def trash_of(root: Location, index: Index, locked: set[str]) -> Garbage:
         doomed = [n for n in files if names.attempt_of(n) in dead and not held.holds(folder, n)]
         if folder in locked and manifest.NAME in files:
             try:
-                doomed += [manifest.NAME] if _is_runs_manifest(directory) else []
+                doomed += [manifest.NAME] if _is_runs_manifest(directory, index) else []
             except NewerFormatError:
                 garbage.spared[folder] = "its manifest is in a newer format"
                 return
@@ -87,14 +87,28 @@ def prune(root: Location, folders: Iterable[str]) -> None:
             (root / folder).run("delete_dir")
 
 
-def _is_runs_manifest(directory: Location) -> bool:
+def is_runs_own(file: ManifestFile, index: Index) -> bool:
+    """Whether a writer of this run left the manifest, given an index that was read before it.
+
+    A writer that the index has forgotten has lost its shards, unlike a step that was copied in.
+    """
+    author = file.head.attempt
+    if not names.is_attempt(author):
+        return False
+    if any(author in entry.attempts for entry in index.entries()):
+        return True
+    own = {shard.name for shard in file.shards() if not shard.pooled}
+    return not (own and own <= dict(file.location.parent.files()).keys())
+
+
+def _is_runs_manifest(directory: Location, index: Index) -> bool:
     try:
         file = ManifestFile.find(directory, Caching.REFRESH)
+        return file is not None and is_runs_own(file, index)
     except CorruptCheckpointError:
         return True
     except FileChangedError:  # Another collector has just deleted it.
         return False
-    return file is not None and names.is_attempt(file.head.attempt)
 
 
 def _uploads_of(root: Location, unfinished: list[Entry], locked: set[str]) -> list[Upload]:

@@ -19,20 +19,30 @@ _Result = TypeVar("_Result")
 class TeamRun:
     """What one rank finds, all find: the same steps, and the same damage."""
 
-    def __init__(self, run: Run, team: Team, *, verifies_first: bool) -> None:
+    def __init__(self, run: Run, team: Team) -> None:
         self.root = run.root
-        self._run, self._team, self._verifies_first = run, team, verifies_first
+        self._run, self._team = run, team
 
-    def index(self) -> Index:
-        fields = self._team.lead(lambda: msgspec.to_builtins(self._run.file.read()))
-        return msgspec.convert(fields, Index)
+    def survey(self) -> tuple[Index, set[str]]:
+        found = self._team.lead(lambda: msgspec.to_builtins(self._run.survey()))
+        return msgspec.convert(found, tuple[Index, set[str]])
 
-    def read(self, entry: Entry, reader: Callable[[NativeSource], _Result]) -> _Result:
-        """As `Run.read`."""
-        if self._verifies_first:
-            share = slice(self._team.rank, None, self._team.size)
-            self._read_together(entry, lambda source: verify(source, share))
-        return self._read_together(entry, reader)
+    def added_by_hand(self, index: Index, steps: range) -> list[str]:
+        return list(self._team.lead(lambda: self._run.added_by_hand(index, steps)))
+
+    def verify(self, entry: Entry) -> None:
+        share = slice(self._team.rank, None, self._team.size)
+        self._read_together(entry, lambda source: verify(source, share))
+
+    def read(
+        self, entry: Entry, reader: Callable[[NativeSource], _Result], *, is_whole: bool
+    ) -> _Result:
+        """As `Run.read`. `is_whole` says that the ranks' readers check every byte between them."""
+        result = self._read_together(entry, reader)
+        if is_whole:
+            self._run.damaged.discard(entry.attempt)  # It may have been repaired.
+            self._run.sound.add(entry.attempt)
+        return result
 
     def _read_together(self, entry: Entry, reader: Callable[[NativeSource], _Result]) -> _Result:
         def read(source: NativeSource) -> tuple[str, _Result]:

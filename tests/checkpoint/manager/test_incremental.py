@@ -86,3 +86,21 @@ def test_a_base_with_a_file_cut_short_is_not_built_on(memory_root, state, victim
     fs.write_bytes(fs.glob(f"{memory_root}/{victim}")[0], b"cut")
     manager.save(2, state)
     assert_same(manager.restore(step=2).state, state)
+
+
+def test_a_manager_reads_a_base_that_it_has_not_seen_before_building_on_it(memory_root, state):
+    CheckpointManager(memory_root, incremental=True).save(1, state)
+    flip_bit(min(pool_of(memory_root)), -1)
+    manager = CheckpointManager(memory_root, keep_last=1, incremental=True)
+    manager.save(2, state)
+    assert_same(manager.restore().state, state)
+
+
+def test_a_base_that_was_restored_or_written_is_not_read_again(memory_root, state):
+    CheckpointManager(memory_root, incremental=True).save(1, state)
+    manager = CheckpointManager(memory_root, incremental=True)
+    manager.restore()
+    before = tensorkeep.metrics()["memory"]["bytes_read"]
+    manager.save(2, state)
+    manager.save(3, state)
+    assert tensorkeep.metrics()["memory"]["bytes_read"] - before < SIZE * len(state) / 10

@@ -195,3 +195,10 @@ def test_a_slow_reader_does_not_take_an_uncommitted_save_for_the_step_it_chose(m
     faults = Faults()
     faults.before(rewind_and_die, slot="stat", path="*.manifest", nth=1)
     assert CheckpointManager(faults.mount(memory_root)).restore().step == 1
+
+
+def test_a_manager_that_never_restored_keeps_no_damaged_step_in_place_of_a_sound_one(memory_root):
+    filled(memory_root, [10, 20])
+    damage(memory_root, 20)
+    filled(memory_root, [30], keep_last=2)
+    assert whole_steps(memory_root) == [10, 30]
