@@ -20,7 +20,6 @@ def train(root: str) -> None:
         [keras.Input((8,)), layers.Dense(32, "gelu"), layers.Dropout(0.1), layers.Dense(1)]
     )
     optimizer = keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.01, STEPS))
-    optimizer.build(model.trainable_variables)  # Its moments must exist to be restored.
     random = tf.random.Generator.from_seed(0)
     state = {"model": model, "optimizer": optimizer, "random": random}
 

@@ -14,7 +14,9 @@ from .tree import LITERALS
 
 def is_stateful(value: object) -> bool:
     """Whether `value` is a module, an optimizer, or anything else that keeps its state so."""
-    methods = (getattr(type(value), name, None) for name in ("state_dict", "load_state_dict"))
+    # A wrapper may pass these on to what it wraps, but a mapping would look them up as keys.
+    holder = type(value) if isinstance(value, Mapping | type) else value
+    methods = (_attribute(holder, name) for name in ("state_dict", "load_state_dict"))
     # A runtime knows its own best: a Keras layer may be a torch module too.
     return all(map(callable, methods)) and _runtime_container(value) is None
 
@@ -61,6 +63,13 @@ def holds_tensors(value: object) -> bool:
         elif codec_of(value):  # A namespace, say.
             waiting += getattr(value, "__dict__", {}).values()
     return False
+
+
+def _attribute(value: object, name: str) -> object:
+    try:
+        return getattr(value, name, None)
+    except Exception:  # Another library's `__getattr__` may raise anything.
+        return None
 
 
 def _runtime_container(value: object) -> Container | None:

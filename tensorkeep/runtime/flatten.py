@@ -88,6 +88,8 @@ class Flattener:
         if index == len(self.tensors):
             self.tensors.append(tensor)
             self._originals.append(value)
+        elif tensor.spec.kind.startswith(f"{self.tensors[index].spec.kind}:"):
+            self.tensors[index] = tensor  # A parameter, first met as a `state_dict`'s plain alias.
         return index
 
     def _container(self, value: object, depth: int) -> Node:

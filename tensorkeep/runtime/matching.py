@@ -1,6 +1,7 @@
 """`into=`: pairing a stored tree with the user's objects, before anything is changed."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,18 +9,17 @@ import numpy as np
 
 from .codecs import Codec, codec_of
 from .containers import entries, holds_tensors, is_stateful, unpack
-from .dtypes import RAGGED, dtype_named, is_floating, name_of_dtype
-from .names import printable
+from .dtypes import dtype_named
+from .misfits import Misfits, describe, has_tensors, is_codec, join
 from .ranks import PerRank, own_node
 from .registry import runtime_of, runtimes_in_use
 from .selection import Selection
 from .table import Block, Container, Landing, RuntimeOps, Spec
-from .tree import LITERALS, MAPPINGS, MAX_DEPTH, SKIPPED, Node, build, children, tensors_in
+from .tree import LITERALS, MAPPINGS, SKIPPED, Node, build, children, tensors_in
 
 Finisher: TypeAlias = Callable[[], Any]
 """Runs once all data has been read, and returns the restored value."""
 
-_SHOWN_PROBLEMS = 200
 _PLACEHOLDERS = (*LITERALS, int, np.generic, type(...))
 
 
@@ -38,11 +38,9 @@ class Matching:
         """The stored tensors that have none. The caller loads them, and puts them here."""
         self.rivals: list[tuple[Stored, Stored]] = []
         """Tensors that are stored apart, but whose targets are tied. Only the first is read."""
-        self.mismatched: list[str] = []
-        self._missing: list[tuple[str, object]] = []
-        self._unused: list[str] = []
-        self._unfit: list[str] = []
-        self._specs, self._selection, self._device = specs, selection, device
+        self.misfits = Misfits(selection)
+        self._specs, self._device = specs, device
+        self._root: Any = None
         self._filled_by: dict[Hashable, Stored] = {}
         self._in_place: set[int] = set()
         self._finishers: dict[Hashable, Finisher] = {}
@@ -50,6 +48,7 @@ class Matching:
         self._targets: list[object] = []  # An identity is an address, which must not be reused.
 
     def run(self, tree: Node, target: Any) -> Finisher:
+        self._root = target
         restore = self._match(tree, target, "", False)
 
         def finish() -> Any:
@@ -61,29 +60,23 @@ class Matching:
 
     def problems(self, *, strict: bool) -> str:
         """Everything that forbids the load, a line each."""
-        lines = list(self.mismatched)
-        if strict:
-            missing = [name for name, target in self._missing if not self._is_filled(target)]
-            lines += [f"{name!r} is missing from the checkpoint" for name in missing]
-            lines += [f"{name!r} is stored but has no target" for name in self._unused]
-            lines += self._unfit
-        if len(lines) > _SHOWN_PROBLEMS:
-            lines[_SHOWN_PROBLEMS:] = [f"and {len(lines) - _SHOWN_PROBLEMS} more"]
-        return "".join(f"\n  {line}" for line in lines)
+        return self.misfits.report(self._is_filled, strict=strict)
 
     def _match(self, node: Node, target: Any, name: str, owned: bool) -> Finisher:
         """`owned` marks the inside of a `state_dict`, whose owner decides what it may hold."""
+        if owned and isinstance(target, dict | list) and not is_stateful(target):
+            target = copy.copy(target)  # It may be the owner's own, which that clears to load.
         if node is SKIPPED:
             return lambda: target
         if type(target) is PerRank:
             return self._per_rank(node, target, name, owned)
-        if _is_codec(node) and (codec := codec_of(target)) and codec.name == node[1]:
+        if is_codec(node) and (codec := codec_of(target)) and codec.name == node[1]:
             return self._coded(node, codec, target, name, owned)
         if runtime := runtime_of(target):
-            return self._tensor(node, runtime, target, name)
+            return self._tensor(node, runtime, target, name, owned)
         if isinstance(target, _PLACEHOLDERS):
             return self._replace(node)
-        if type(target) not in (dict, list, tuple):
+        if type(target) not in (list, tuple):
             try:
                 state = self._state_of(target, node)
             except ValueError as error:
@@ -98,15 +91,15 @@ class Matching:
                 return self._replace(node)
             return self._container(node, container, name, owned)
         if holds_tensors(target):
-            return self._mismatch(name, f"is stored as {_describe(node)}, unlike its target")
-        if container is None and _has_tensors(node) and not codec_of(target):
+            return self._mismatch(name, f"is stored as {describe(node)}, unlike its target")
+        if container is None and has_tensors(node) and not codec_of(target):
             kind = type(target).__qualname__
             return self._mismatch(name, f"cannot be loaded into a target of type {kind}")
         return self._replace(node)
 
     def _replace(self, node: Node) -> Finisher:
         self.fresh.update(dict.fromkeys(tensors_in(node)))
-        if not _has_tensors(node):  # Now, so that a missing codec is found before any change.
+        if not has_tensors(node):  # Now, so that a missing codec is found before any change.
             value = build(node)
             return lambda: value
         return partial(build, node, self.fresh)
@@ -115,7 +108,7 @@ class Matching:
         try:
             own = own_node(node)
         except ValueError as error:
-            self._unfit.append(f"{name!r} {error}")
+            self.misfits.add_unfit(name, str(error))
             return lambda: target
         finish = self._match(own, target.value, name, owned)
 
@@ -143,14 +136,15 @@ class Matching:
     def _state_of(self, target: Any, node: Node) -> Container | None:
         hooks = [runtime.state_of for runtime in runtimes_in_use() if runtime.state_of]
         outline = self._outline(node) if hooks else None
-        return next(filter(None, (hook(target, outline) for hook in hooks)), None)
+        return next(filter(None, (hook(target, outline, self._root) for hook in hooks)), None)
 
     def _stateful(self, node: Node, target: Any, name: str) -> Finisher:
         own = target.state_dict()
-        if not isinstance(own, dict) or _is_codec(node):
+        own = copy.copy(own) if isinstance(own, dict) else own
+        if not isinstance(own, dict) or is_codec(node):
             state = self._match(node, own, name, True)
         elif type(node) is not list or node[0] not in MAPPINGS:
-            return self._mismatch(name, f"is stored as {_describe(node)}, unlike its target")
+            return self._mismatch(name, f"is stored as {describe(node)}, unlike its target")
         elif own and (container := unpack(own)):
             state = self._container(node, container, name, True)
         else:  # State that is yet to be made.
@@ -161,7 +155,7 @@ class Matching:
         if type(node) is int:
             return self._specs[node]
         if (inside := children(node)) is None:
-            return ... if node is SKIPPED else None if _is_codec(node) else build(node)
+            return ... if node is SKIPPED else None if is_codec(node) else build(node)
         parts = map(self._outline, inside[1])
         if node[0] in MAPPINGS:
             return dict(zip(inside[0], parts, strict=True))
@@ -171,38 +165,37 @@ class Matching:
         stored = dict(zip(*children(node) or (), strict=True))
         finishers = []
         for key, value in entries(target):
-            child = _join(name, key)
+            child = join(name, key)
             if key not in stored:
-                self._missing += [
-                    (leaf, tensor)
-                    for leaf, tensor in _leaves_of(value, child)
-                    if self._selection is None or self._selection.matches(leaf)
-                ]
+                self.misfits.add_missing(child, value)
             finishers.append(self._match(stored.pop(key, SKIPPED), value, child, owned))
         for key, unused in stored.items():
-            self._unused += _stored_names(unused, _join(name, key))
+            self.misfits.add_unused(join(name, key), unused)
         return lambda: target.rebuild(target.keys, [finish() for finish in finishers])
 
-    def _tensor(self, node: Node, runtime: RuntimeOps, target: Any, name: str) -> Finisher:
+    def _tensor(
+        self, node: Node, runtime: RuntimeOps, target: Any, name: str, owned: bool
+    ) -> Finisher:
         if type(node) is not int:
+            if owned and _is_number(node) and not getattr(target, "shape", True):
+                return self._replace(node)
             return self._mismatch(
-                name, f"is stored as {_describe(node)}, but its target is a tensor"
+                name, f"is stored as {describe(node)}, but its target is a tensor"
             )
         spec, land_in = self._specs[node], runtime.land_in or partial(_land_beside, runtime)
         try:
             landing = land_in(target, spec, self._device)
         except (TypeError, ValueError) as error:
             return self._mismatch(name, f"cannot be loaded into its target: {error}")
-        if landing.shape != spec.shape:
-            self._mismatch(name, f"has shape {spec.shape}, but its target has {landing.shape}")
-        elif not _converts(spec.dtype, landing.dtype):
-            self._mismatch(name, f"is {spec.dtype}, which its {landing.dtype} target cannot hold")
+        self.misfits.compare(name, spec, landing)
         # A target that is replaced is only a pattern, and one pattern may serve many tensors.
         memory = (id(target), node) if landing.identity is None else landing.identity
         stored = Stored(name, node)
         if (first := self._filled_by.setdefault(memory, stored)) is stored:
             self.landings.append((node, landing))
         elif first.tensor != node:
+            if owned and not spec.shape:  # Rates and counters that merely start out as one object.
+                return self._replace(node)
             self.rivals.append((first, stored))
         self._targets.append(target)
         if landing.identity is not None:
@@ -221,7 +214,7 @@ class Matching:
             return False
 
     def _mismatch(self, name: str, problem: str) -> Finisher:
-        self.mismatched.append(f"{name!r} {problem}" if name else f"the state {problem}")
+        self.misfits.add(name, problem)
         return lambda: None
 
 
@@ -232,18 +225,6 @@ def _land_beside(runtime: RuntimeOps, target: Any, stored: Spec, device: Any) ->
     return Landing(spec.shape, array.dtype, [Block((0,) * array.ndim, array)], finish)
 
 
-def _converts(stored: str, target: np.dtype[Any]) -> bool:
-    """Floats may be rounded, as every framework does. Nothing else may lose a value."""
-    if target.kind in "OT" or stored in RAGGED:
-        return target == dtype_named(stored)
-    if is_floating(stored) and is_floating(name_of_dtype(target)):
-        return True
-    source = dtype_named(stored)
-    if source.kind in "iu" and source.itemsize == 8 and target.kind in "fc":
-        return False  # NumPy calls it safe, but it rounds.
-    return (source.kind in "SU") == (target.kind in "SU") and np.can_cast(source, target, "safe")
-
-
 def _is_one_value(node: Node, target: object, owned: bool) -> bool:
     """Whether a container is replaced whole, since it may have grown: a history, or a cursor."""
     if not isinstance(target, dict | list) and type(target) is not tuple:
@@ -251,8 +232,12 @@ def _is_one_value(node: Node, target: object, owned: bool) -> bool:
     if holds_tensors(target) or _is_partly_selected(node):
         return False
     if not target:
-        return owned or not _has_tensors(node)
-    return (owned or node[0] not in MAPPINGS) and not _has_tensors(node)
+        return owned or not has_tensors(node)
+    return (owned or node[0] not in MAPPINGS) and not has_tensors(node)
+
+
+def _is_number(node: Node) -> bool:
+    return type(node) is float or (type(node) is list and node[0] in ("int", "scalar"))
 
 
 def _load_state(target: Any, state: Finisher) -> Any:
@@ -260,44 +245,6 @@ def _load_state(target: Any, state: Finisher) -> Any:
     return target
 
 
-def _leaves_of(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, object]]:
-    """The tensors in a target, with their names; or the target itself, if it has none."""
-    container = unpack(value.state_dict() if is_stateful(value) else value)
-    if container and container.values and depth < MAX_DEPTH and holds_tensors(value):
-        for key, child in entries(container):
-            yield from _leaves_of(child, _join(name, key), depth + 1)
-    else:
-        yield name, value
-
-
-def _stored_names(node: Node, name: str) -> Iterator[str]:
-    if (inside := children(node)) and _has_tensors(node):
-        for key, child in zip(*inside, strict=True):
-            yield from _stored_names(child, _join(name, key))
-    elif node is not SKIPPED:
-        yield name
-
-
-def _has_tensors(node: Node) -> bool:
-    return next(tensors_in(node), None) is not None
-
-
 def _is_partly_selected(node: Node) -> bool:
     inside = children(node)
     return node is SKIPPED or (inside is not None and any(map(_is_partly_selected, inside[1])))
-
-
-def _is_codec(node: Node) -> bool:
-    return type(node) is list and node[0] == "codec"
-
-
-def _join(name: str, key: object) -> str:
-    return f"{name}/{printable(key)}" if name else printable(key)
-
-
-def _describe(node: Node) -> str:
-    if type(node) is int:
-        return "a tensor"
-    if type(node) is list:
-        return f"a value of type {node[1] if _is_codec(node) else node[0]}"
-    return f"a value of type {type(node).__name__}"

@@ -135,10 +135,10 @@ class RuntimeOps:
     whole tensor passes through the host and `from_host`."""
     unpack: Callable[[Any], Container | None] | None = None
     """(value) -> its parts, if it is one of the library's own containers."""
-    state_of: Callable[[Any, Any], Container | None] | None = None
-    """(target, stored) -> what `into=` fills of an object, if that depends on what is stored.
-    `stored` is the saved state, with a `Spec` for each tensor and `...` for what is not selected.
-    It changes nothing, and raises `ValueError` if the two cannot fit."""
+    state_of: Callable[[Any, Any, Any], Container | None] | None = None
+    """(target, stored, into) -> what is filled of one object in `into`, if that depends on what
+    is stored. `stored` is its saved state, with a `Spec` for each tensor and `...` for what is not
+    selected. It changes no value, and raises `ValueError` if the two cannot fit."""
     spans_ranks: Callable[[Any], bool] | None = None
     """(tensor) -> whether it is spread over several processes. It may be only a target."""
     job: Callable[[], Job | None] | None = None

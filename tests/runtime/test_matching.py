@@ -85,3 +85,40 @@ def test_a_read_only_array_is_replaced(saved):
     pattern = np.broadcast_to(0.0, 2)
     loaded = load(saved([np.ones(2), np.full(2, 2.0)]), into=[pattern, pattern])
     assert [array.tolist() for array in loaded] == [[1, 1], [2, 2]]
+
+
+def test_an_owner_is_never_handed_its_own_containers(saved):
+    class Buffer(Cursor):
+        def state_dict(self):
+            return self.state
+
+        def load_state_dict(self, state):
+            self.state["items"].clear()
+            self.state["items"].extend(state["items"])
+
+    target = load(saved(Buffer(items=[np.ones(1)])), into=Buffer(items=[np.zeros(1)]))
+    assert [item.tolist() for item in target.state["items"]] == [[1]]
+
+
+def test_an_owner_takes_numbers_in_whichever_form_they_were_saved(saved):
+    start = np.zeros(())
+    stored = Cursor(first=np.array(1.0), last=np.array(2.0), best=0.5)
+    target = load(saved(stored), into=Cursor(first=start, last=start, best=start))
+    assert target.state == {"first": 1, "last": 2, "best": 0.5}
+
+
+def test_a_wrapper_may_pass_on_the_methods_of_what_it_wraps(saved):
+    class Wrapper:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    assert load(saved(Wrapper(Cursor(at=3))), into=Wrapper(Cursor(at=0))).state == {"at": 3}
+
+
+def test_a_lenient_load_that_matches_no_name_says_so(saved):
+    with pytest.warns(UserWarning, match="none is loaded") as caught:
+        load(saved({"w": np.ones(1)}), into={"model.w": np.zeros(1)}, strict=False)
+    assert caught[0].filename == __file__

@@ -127,14 +127,35 @@ def test_a_keras_model_fits_on_as_if_nothing_had_happened(keras, saved):
     straight.train_on_batch(*data)
     uri = saved([straight, straight.optimizer])
     with pytest.raises(ValueError, match=r"build\(model.trainable_variables\)"):
-        load(uri, into=[resumed, resumed.optimizer])
+        load(uri, into=[None, resumed.optimizer])
     with pytest.raises(ValueError, match=r"'0/0.kernel' has shape \(2, 3\)"):
         load(uri, into=[make_model(keras, 4), None])
-    resumed.optimizer.build(resumed.trainable_variables)
     load(uri, into=[resumed, resumed.optimizer])
     for model in (straight, resumed):
         model.train_on_batch(*data)
     assert_same(values_of(resumed.variables), values_of(straight.variables))
+
+
+def test_fresh_optimizers_are_built_for_the_variables_that_their_moments_fit(tf, keras, saved):
+    def make(*widths):
+        models = [make_model(keras, width) for width in widths]
+        return [keras.optimizers.Adam() for _ in models], models, tf.Variable([1.0])
+
+    def step(optimizers, models, scale):
+        for optimizer, model in zip(optimizers, models, strict=True):
+            variables = model.trainable_variables
+            optimizer.apply([tf.ones_like(variable) for variable in variables], variables)
+
+    straight, resumed, twins = make(3, 4), make(3, 4), make(3, 3)
+    step(*straight)
+    load(saved(straight), into=resumed)
+    step(*straight)
+    step(*resumed)
+    for ours, theirs in zip(resumed[0] + resumed[1], straight[0] + straight[1], strict=True):
+        assert_same(values_of(ours.variables), values_of(theirs.variables))
+    step(*twins)
+    with pytest.raises(ValueError, match=r"build\(model.trainable_variables\)"):
+        load(saved(twins), into=make(3, 3))
 
 
 def test_a_module_with_keras_layers_inside(tf, keras, saved):

@@ -242,3 +242,32 @@ def test_fine_tuning_takes_what_fits(saved):
         load(saved(original), into=model)
     load(saved(original), into=model, strict=False)
     assert_equal(model[0], original[0])
+
+
+def test_the_state_dict_of_a_fresh_optimizer_gets_its_moments(saved):
+    model, fresh = Model(), optim.AdamW(Model().parameters())
+    train(model, trained := optim.AdamW(model.parameters()))
+    state = fresh.state_dict()
+    load(saved({"optimizer": trained}), into={"optimizer": state})
+    torch.testing.assert_close(state["state"], trained.state_dict()["state"], rtol=0, atol=0)
+
+
+def test_names_match_whichever_side_was_compiled(saved):
+    class Compiled(nn.Module):  # Laid out as `torch.compile` does it, without its slow imports.
+        def __init__(self, module):
+            super().__init__()
+            self._orig_mod = module
+
+    original, plain, wrapped = Model(), Model(), Model()
+    load(saved(Compiled(original)), into=plain)
+    load(saved(original), into=Compiled(wrapped))
+    assert_equal(plain, original)
+    assert_equal(wrapped, original)
+
+
+def test_a_parameter_stays_one_beside_its_module(saved):
+    model = Model()
+    loaded = load(saved({"model": model, "w": model.head.weight, "version": torch.__version__}))
+    assert type(loaded["w"]) is nn.Parameter
+    assert loaded["w"] is loaded["model"]["embed.weight"]
+    assert loaded["version"] == torch.__version__

@@ -6,6 +6,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+from torch.torch_version import TorchVersion
 
 from ..codecs import Codec, taking
 from ..dtypes import Array, dtype_named, name_of
@@ -171,6 +172,7 @@ OPS = RuntimeOps(
     codecs=(
         Codec(torch.Size, "torch.Size", list, taking(list, torch.Size)),
         Codec(torch.dtype, "torch.dtype", lambda d: str(d).removeprefix("torch."), _dtype_named),
+        Codec(TorchVersion, "torch.TorchVersion", str, taking(str, TorchVersion)),
         Codec(torch.device, "torch.device", str, torch.device),
         Codec(
             torch.Generator,

@@ -11,9 +11,15 @@ from ..containers import is_stateful
 from ..table import Container, Spec
 from .torch_memory import DTYPES
 
+_COMPILED = "_orig_mod."  # What `torch.compile` adds to the names of a module's tensors.
 
-def state_of(target: Any, stored: Any) -> Container | None:
-    if not isinstance(stored, dict) or not is_stateful(target):
+
+def state_of(target: Any, stored: Any, into: Any) -> Container | None:
+    if not isinstance(stored, dict):
+        return None
+    if type(target) is dict:
+        return _fresh_optimizer_state(target)
+    if not is_stateful(target):
         return None
     if isinstance(target, torch.nn.Module):
         return _module_state(target, stored)
@@ -26,15 +32,16 @@ def _module_state(module: Any, stored: dict[Any, Any]) -> Container:
     is_meta = bool(_still_on_meta(module))
     # A meta tensor is given its memory in place, which takes the object and not a detached alias.
     state = module.state_dict(keep_vars=True) if is_meta else module.state_dict()
-    for key, value in state.items():
-        entry = stored.get(key, ...)
+    names = _names_in(stored, list(state))
+    for name, (key, value) in zip(names, state.items(), strict=True):
+        entry = stored.get(name, ...)
         if entry is not ... and (
             str(key).endswith("_extra_state") or torch.nn.parameter.is_lazy(value)
         ):
             state[key] = _room_for(entry, None, None)
 
     def load(keys: Any, values: Sequence[Any]) -> Any:
-        state.update(zip(keys, values, strict=True))  # It carries the modules' versions.
+        state.update(zip(list(state), values, strict=True))  # It carries the modules' versions.
         is_inference = any(
             not torch.nn.parameter.is_lazy(tensor) and tensor.is_inference()
             for tensor in chain(module.parameters(), module.buffers())
@@ -42,15 +49,37 @@ def _module_state(module: Any, stored: dict[Any, Any]) -> Container:
         with torch.inference_mode(is_inference or torch.is_inference_mode_enabled()):
             # It copies nothing that was filled in place, and it runs the hooks.
             module.load_state_dict(state, **({"assign": True} if is_meta else {}))
-        if is_meta and (names := _still_on_meta(module)):
+        if is_meta and (left := _still_on_meta(module)):
             warnings.warn(
-                f"The checkpoint gave no values for {', '.join(names)}, which stay on the meta "
+                f"The checkpoint gave no values for {', '.join(left)}, which stay on the meta "
                 "device; initialise them before use",
                 stacklevel=2,
             )
         return module
 
-    return Container(list(state), list(state.values()), load)
+    return Container(names, list(state.values()), load)
+
+
+def _names_in(stored: dict[Any, Any], keys: list[Any]) -> list[Any]:
+    """The stored name for each of a module's keys, whichever of the two was compiled."""
+    strays = stored.keys() - set(keys)
+    by_bare_name = {str(name).replace(_COMPILED, ""): name for name in strays}
+    return [
+        key if key in stored else by_bare_name.pop(str(key).replace(_COMPILED, ""), key)
+        for key in keys
+    ]
+
+
+def _fresh_optimizer_state(own: dict[Any, Any]) -> Container | None:
+    """What `state_dict` gives before an optimizer's first step has no room for its moments."""
+    if list(own) != ["state", "param_groups"] or type(own["state"]) is not dict or own["state"]:
+        return None
+
+    def load(keys: Any, values: Sequence[Any]) -> Any:
+        own.update(zip(keys, values, strict=True))
+        return own
+
+    return Container(list(own), list(own.values()), load)
 
 
 def _still_on_meta(module: Any) -> list[str]:

@@ -1,0 +1,116 @@
+"""All that keeps a checkpoint from fitting the targets of `into=`, in the user's terms."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from .containers import entries, holds_tensors, is_stateful, unpack
+from .dtypes import RAGGED, dtype_named, is_floating, name_of_dtype
+from .names import printable
+from .selection import Selection
+from .table import Landing, Spec
+from .tree import MAX_DEPTH, SKIPPED, Node, children, tensors_in
+
+_SHOWN = 200
+
+
+class Misfits:
+    def __init__(self, selection: Selection | None) -> None:
+        self.fatal: list[str] = []
+        """Those that `strict=False` does not allow either."""
+        self._selection = selection
+        self._missing: list[tuple[str, object]] = []
+        self._unused: list[str] = []
+        self._unfit: list[str] = []
+
+    def add(self, name: str, problem: str) -> None:
+        self.fatal.append(f"{name!r} {problem}" if name else f"the state {problem}")
+
+    def compare(self, name: str, stored: Spec, target: Landing) -> None:
+        if target.shape != stored.shape:
+            self.add(name, f"has shape {stored.shape}, but its target has {target.shape}")
+        elif not _converts(stored.dtype, target.dtype):
+            self.add(name, f"is {stored.dtype}, which its {target.dtype} target cannot hold")
+
+    def add_missing(self, name: str, target: object) -> None:
+        self._missing += [
+            (leaf, tensor)
+            for leaf, tensor in _leaves_of(target, name)
+            if self._selection is None or self._selection.matches(leaf)
+        ]
+
+    def add_unused(self, name: str, node: Node) -> None:
+        self._unused += _stored_names(node, name)
+
+    def add_unfit(self, name: str, problem: str) -> None:
+        """For a target that `strict=False` leaves as it is."""
+        self._unfit.append(f"{name!r} {problem}")
+
+    @property
+    def are_on_both_sides(self) -> bool:
+        return bool(self._missing and self._unused)
+
+    def report(self, is_filled: Callable[[object], bool], *, strict: bool) -> str:
+        """A line each. A missing name is none if its target `is_filled` under another."""
+        lines = list(self.fatal)
+        if strict:
+            missing = [name for name, target in self._missing if not is_filled(target)]
+            lines += [f"{name!r} is missing from the checkpoint" for name in missing]
+            lines += [f"{name!r} is stored but has no target" for name in self._unused]
+            lines += self._unfit
+        if len(lines) > _SHOWN:
+            lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more"]
+        return "".join(f"\n  {line}" for line in lines)
+
+
+@lru_cache(maxsize=256)
+def _converts(stored: str, target: np.dtype[Any]) -> bool:
+    """Floats may be rounded, as every framework does. Nothing else may lose a value."""
+    if target.kind in "OT" or stored in RAGGED:
+        return target == dtype_named(stored)
+    if is_floating(stored) and is_floating(name_of_dtype(target)):
+        return True
+    source = dtype_named(stored)
+    if source.kind in "iu" and source.itemsize == 8 and target.kind in "fc":
+        return False  # NumPy calls it safe, but it rounds.
+    return (source.kind in "SU") == (target.kind in "SU") and np.can_cast(source, target, "safe")
+
+
+def _leaves_of(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, object]]:
+    """The tensors in a target, with their names; or the target itself, if it has none."""
+    container = unpack(value.state_dict() if is_stateful(value) else value)
+    if container and container.values and depth < MAX_DEPTH and holds_tensors(value):
+        for key, child in entries(container):
+            yield from _leaves_of(child, join(name, key), depth + 1)
+    else:
+        yield name, value
+
+
+def _stored_names(node: Node, name: str) -> Iterator[str]:
+    if (inside := children(node)) and has_tensors(node):
+        for key, child in zip(*inside, strict=True):
+            yield from _stored_names(child, join(name, key))
+    elif node is not SKIPPED:
+        yield name
+
+
+def has_tensors(node: Node) -> bool:
+    return next(tensors_in(node), None) is not None
+
+
+def is_codec(node: Node) -> bool:
+    return type(node) is list and node[0] == "codec"
+
+
+def join(name: str, key: object) -> str:
+    return f"{name}/{printable(key)}" if name else printable(key)
+
+
+def describe(node: Node) -> str:
+    if type(node) is int:
+        return "a tensor"
+    if type(node) is list:
+        return f"a value of type {node[1] if is_codec(node) else node[0]}"
+    return f"a value of type {type(node).__name__}"
