@@ -48,7 +48,7 @@ def test_it_stops_on_random_reads(cache, files):
     assert fetched(cache, files) == before + 30
 
 
-@pytest.mark.parametrize("size", [100, BLOCK, 5000])
+@pytest.mark.parametrize("size", [100, pytest.param(BLOCK, marks=pytest.mark.interop), 5000])
 def test_interleaved_streams_do_not_evict_each_other(cache, files, size):
     handles = [cache.open(name, size=len(DATA)) for name in files.files]
     for offset in range(0, len(DATA), size):

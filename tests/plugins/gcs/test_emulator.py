@@ -32,7 +32,7 @@ def test_files_make_the_round_trip(emulator, configure, noise, size, parallel):
 
 
 def test_a_checkpoint_makes_the_round_trip(emulator):
-    for step in (1, 2):
-        state = {"weights": np.arange(5 << 20, dtype=np.float32) + step, "step": step}
+    for step, size in ((1, 5 << 20), (2, 1000)):  # In parts, and then in one request.
+        state = {"weights": np.arange(size, dtype=np.float32) + step, "step": step}
         tensorkeep.save("gs://b/run", state)
         assert_same(tensorkeep.load("gs://b/run"), state)

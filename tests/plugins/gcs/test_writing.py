@@ -20,7 +20,9 @@ def stream(data, step=5 * MIB + 7, **conditions):
 
 
 @pytest.mark.parametrize("parallel", [True, False])
-@pytest.mark.parametrize("size", [0, LARGE, 64 * MIB, 80 * MIB + 3])
+@pytest.mark.parametrize(
+    "size", [0, LARGE, pytest.param(64 * MIB, marks=pytest.mark.interop), 80 * MIB + 3]
+)
 def test_a_stream_arrives_whole_and_leaves_nothing(server, configure, noise, calls, size, parallel):
     configure(parallel_uploads=parallel)
     stream(noise(size))
