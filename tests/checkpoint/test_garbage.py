@@ -145,8 +145,7 @@ def test_a_step_from_a_backup_and_a_step_on_its_own_are_left_alone(memory_root):
 
 @pytest.mark.parametrize("incremental", [False, True])
 def test_a_manifest_that_arrived_after_its_step_was_retired_goes(memory_root, incremental):
-    manager = CheckpointManager(memory_root, keep_last=1, incremental=incremental)
-    manager.save(1, {"weights": state_at(1)["fast"]})
+    manager = filled(through(Faults(), memory_root), [1], keep_last=1, incremental=incremental)
     late = fs.read_bytes(manifest_in(f"{memory_root}/step_1"))
     manager.save(2, state_at(2))
     fs.write_bytes(manifest_in(f"{memory_root}/step_1"), late)
@@ -154,6 +153,17 @@ def test_a_manifest_that_arrived_after_its_step_was_retired_goes(memory_root, in
     collect(locate(memory_root), no_writers=True)
     assert whole_steps(memory_root) == [2]
     assert not unused_files(memory_root)
+
+
+def test_unreadable_evidence_holds_only_its_own_pooled_shards(memory_root):
+    manager = filled(memory_root, [1, 2], incremental=True)
+    flip_bit(manifest_in(f"{memory_root}/step_2"), 70)
+    with pytest.warns(UserWarning, match="Passing over"):
+        manager.restore()
+    manager.save(2, state_at(2))
+    stray = f"tensorkeep.pool/run-{'0' * 20}-00000.safetensors"
+    write_tree(memory_root, {stray: b"dead"})
+    assert collect(locate(memory_root)).files.keys() == {stray}
 
 
 def test_what_is_no_folder_is_refused(root):

@@ -77,6 +77,8 @@ def _strays(
         except (NewerFormatError, FileChangedError):
             spared[folder] = "its manifest cannot be read by this release, or is changing"
             return None
+        if found and found.pooled is None and any(e.folder == folder for e in index.evidence):
+            return None  # Known to be damaged, and the index says which shards it used.
         return None if found and found.attempt in listed.get(folder, ()) else found
 
     paths = (path.partition("/") for path in files)

@@ -9,14 +9,21 @@ from .. import manifest
 from ..errors import CorruptCheckpointError, NewerFormatError
 from ..manifest_file import ManifestFile
 from . import names
-from .index import Entry, Index
+from .index import Entry, Holdings, Index
 
 
 def orphans(root: Location, index: Index, files: Collection[str]) -> Iterator[Entry]:
-    """Trash for each manifest that the index does not know, and whose own shards are all gone.
+    """Trash for each manifest that the index does not know, and that has lost shards.
 
-    A step that is being copied in looks the same, so the caller must know that nothing writes.
+    Any shards that it still has must be other steps' too. A step that is being copied in looks the
+    same, so the caller must know that nothing writes.
     """
+    held = Holdings(index)
+
+    def is_shared(path: str) -> bool:
+        folder, _, name = path.partition("/")
+        return folder == manifest.POOL and held.holds_pooled(name)
+
     known = {entry.folder for entry in (*index.steps, *index.damaged)}
     for folder, _, name in (path.partition("/") for path in files):
         match = names.STEP_FOLDER.fullmatch(folder)
@@ -24,10 +31,8 @@ def orphans(root: Location, index: Index, files: Collection[str]) -> Iterator[En
             continue
         with contextlib.suppress(CorruptCheckpointError, NewerFormatError):
             if file := ManifestFile.find(root / folder, Caching.REFRESH):
-                own = [
-                    f"{manifest.POOL if shard.pooled else folder}/{shard.name}"
-                    for shard in file.shards()
-                    if names.attempt_of(shard.name) == file.head.attempt
-                ]
-                if own and not any(path in files for path in own):
+                paths = {f"{manifest.POOL if s.pooled else folder}/{s.name}" for s in file.shards()}
+                left = {path for path in paths if path in files}
+                is_spent = left != paths and all(map(is_shared, left))
+                if is_spent and names.is_attempt(file.head.attempt):
                     yield Entry(int(match[1]), folder, file.head.attempt, is_complete=True)
