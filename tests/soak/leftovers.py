@@ -32,9 +32,18 @@ def _live_in_run(root, files):
         except tensorkeep.CorruptCheckpointError:
             manifest = None
         live.add(f"{entry.folder}/{NAME}")
-        for shard in manifest.shards() if manifest else ():
-            live.add(f"{POOL if shard.pooled else entry.folder}/{shard.name}")
+        live |= _paths_of(manifest, entry.folder) if manifest else set()
         # Damage is kept as it was found, and a step keeps the files of an unfinished rewind to it.
         if manifest is None or entry in index.evidence or entry.successors:
             live |= inside(entry.folder) | {f"{POOL}/{name}" for name in entry.pooled}
+    # A step whose manifest came late, and is whole, cannot be told from one out of a backup.
+    for name in files - live:
+        folder, _, last = name.partition("/")
+        if last == NAME:
+            shards = _paths_of(ManifestFile.find(root / folder), folder)
+            live |= {name} if shards <= live & files else set()
     return live
+
+
+def _paths_of(manifest, folder):
+    return {f"{POOL if shard.pooled else folder}/{shard.name}" for shard in manifest.shards()}

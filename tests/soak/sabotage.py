@@ -1,12 +1,12 @@
 """Mistakes that the product could have made, each of which the campaign must notice."""
 
-import contextlib
 import threading
 
 from tensorkeep.checkpoint import commit, reading
 from tensorkeep.checkpoint.manager.index import Holdings
 from tensorkeep.checkpoint.manager.sweeping import Garbage
 from tensorkeep.filesystem.location import Location
+from tensorkeep.plugins.gcs import client, errors
 
 from . import episode
 
@@ -16,11 +16,9 @@ def skips_checksums():
 
 
 def takes_errors_for_absence():
-    def find(location, *caching):
-        with contextlib.suppress(OSError):
-            return location.stat_entry(*caching)
-
-    Location.find = find
+    client.error_for = lambda status, body, **details: (
+        FileNotFoundError() if status > 500 else errors.error_for(status, body, **details)
+    )
 
 
 def deletes_before_committing():

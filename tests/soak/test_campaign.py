@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-IMPOSSIBLE = "No order of the calls allows: "
+WRONG_ANSWER = "No order of the calls allows: |Nothing explains: "
 
 
 def soak(options):
@@ -26,19 +26,21 @@ def test_faults_lose_nothing(backend, faults):
     assert re.search(r"save_step: ok +[1-9]", result.stdout)
 
 
-@pytest.mark.parametrize(
-    ("flaw", "subject", "verdict"),
-    [
-        ("skips_checksums", "file", "Nothing explains: .* load.* AssertionError"),
-        ("takes_errors_for_absence", "folder", IMPOSSIBLE + ".*(NotFound|Corrupt|overwrite=False)"),
-        ("deletes_before_committing", "folder", IMPOSSIBLE + ".* load.* CorruptCheckpointError"),
-        ("ignores_conditions", "run", IMPOSSIBLE + "|Nothing explains"),
-        ("frees_shared_shards", "run", "restore.* CorruptCheckpointError|Passing over"),
-        ("collects_nothing", "run", "Dead data remains"),
-        ("hangs", "folder", "A worker hangs"),
-    ],
-)
-def test_a_broken_product_is_caught(flaw, subject, verdict):
-    result = soak(f"--backends local --subjects {subject} --sabotage {flaw}")
+# The flaw, where it shows, and how. Which wrong answer comes first depends on the interleaving.
+FLAWS = {
+    "skips_checksums": ("local", "file", "Nothing explains: .* load.* AssertionError"),
+    "takes_errors_for_absence": ("gcs", "folder", WRONG_ANSWER),
+    "deletes_before_committing": ("local", "folder", "allows: .* load.* CorruptCheckpointError"),
+    "ignores_conditions": ("local", "run", WRONG_ANSWER),
+    "frees_shared_shards": ("local", "run", WRONG_ANSWER),
+    "collects_nothing": ("local", "run", "Dead data remains"),
+    "hangs": ("local", "folder", "A worker hangs"),
+}
+
+
+@pytest.mark.parametrize("flaw", FLAWS)
+def test_a_broken_product_is_caught(flaw):
+    backend, subject, verdict = FLAWS[flaw]
+    result = soak(f"--backends {backend} --subjects {subject} --sabotage {flaw}")
     assert result.returncode == 1
     assert re.search(verdict, result.stdout), result.stdout + result.stderr
