@@ -1,5 +1,6 @@
 """Stepped and scattered indices cost about what they pick."""
 
+import random
 import tracemalloc
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 import safetensors.numpy
 
 import tensorkeep
+from tensorkeep.checkpoint.boxes import boxes_of_range
+from tensorkeep.checkpoint.indexing import Picks
 from tests.support.formats import in_small_requests
 from tests.support.trees import assert_same
 
@@ -57,3 +60,25 @@ def test_rows_close_together_are_not_all_held(memory_root):
             assert tracemalloc.get_traced_memory()[1] < TABLE.nbytes / 4
         finally:
             tracemalloc.stop()
+
+
+def test_any_mix_of_items_is_pieced_together_as_numpy_would():
+    rng, cube = random.Random(0), np.arange(9 * 8 * 7).reshape(9, 8, 7)
+
+    def item(length):
+        ends = [rng.choice([None, rng.randint(-10, 10)]) for _ in range(2)]
+        mask = np.isin(range(length), rng.sample(range(length), 3))
+        rows = [rng.randrange(-length, length) for _ in range(3)]
+        stepped = slice(*ends, rng.choice([1, 2, 5, -1, -3]))
+        return rng.choice([stepped, stepped, mask, rows, rows[0], np.array(rows)[:, None]])
+
+    for _ in range(400):
+        index = [item(length) for length in cube.shape]
+        index.insert(rng.randrange(4), rng.choice([None, ...]))
+        picks = Picks(cube.shape, tuple(index))
+        packed = np.full(picks.shape, -1)
+        for fill in picks.fills(0, packed, rng.choice([1, 3, 20, 1000])):
+            for begin in range(0, cube.size, 100):
+                for box in boxes_of_range(cube.shape, begin, min(begin + 100, cube.size)):
+                    fill.put(box, box.view(cube))
+        assert_same(packed[picks.index], cube[tuple(index)])

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from tensorkeep.checkpoint.read_plan import Planner
 from tests.fuzz.targets import TARGETS
 
 RUNS = 80
@@ -16,3 +17,9 @@ def test_spoilt_input_is_taken_or_refused_as_documented(name, request):
     request.getfixturevalue("traced")
     taken = [target(inputs.randbytes(96)) for _ in range(RUNS)]
     assert 0 < sum(taken) < RUNS, "The target no longer reaches both sides of its parser"
+
+
+def test_a_reader_that_skips_bytes_is_noticed(monkeypatch):
+    monkeypatch.setattr(Planner, "add", lambda *args: None)
+    with pytest.raises(AssertionError):
+        TARGETS["safetensors"](b"")
