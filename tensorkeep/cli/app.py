@@ -23,6 +23,8 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str], *, once_imported: Callable[[], object] = lambda: None) -> int:
+    if list(arguments[:1]) == ["help"]:
+        arguments = [*arguments[1:], "--help"]
     with problems.warnings_as_lines():
         try:
             app = _app(arguments)

@@ -10,12 +10,26 @@ from ..checkpoint.manager.inspecting import is_run
 from ..checkpoint.progress import Meter
 from ..filesystem.location import Location
 from ..runtime.dtypes import RAGGED, byte_size
+from ..runtime.selection import Selection
 from ..runtime.table import Spec
 from .terminal import progress
 
 
+class _Branches(Selection):
+    """`inspect` draws `h.0` as a branch that holds `h.0.bias`, so the one selects the other."""
+
+    def matches(self, name: str) -> bool:
+        return super().matches(name) or any(name.startswith(f"{it}.") for it in self.patterns)
+
+
+def selection_of(patterns: list[str] | None) -> Selection | None:
+    return _Branches(patterns) if patterns else None
+
+
 def holds_run(location: Location) -> bool:
     try:
+        if not location.path:  # A name below `gs://` would be taken for a bucket.
+            next(location.children(), None)
         return not find_file(location) and is_run(location)
     except (PermissionError, io.UnsupportedOperation):  # It can still be read by name, or say why.
         return False

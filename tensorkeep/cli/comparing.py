@@ -7,10 +7,9 @@ from ..checkpoint.formats import open_source
 from ..checkpoint.tools.comparing import Change, Comparison, compare_entries, compare_sources
 from ..checkpoint.tools.outline import named_values, no_match
 from ..filesystem.location import locate
-from ..runtime.selection import Selection
 from ..runtime.table import Spec
 from . import wording
-from .checkpoints import metered, spec_report
+from .checkpoints import metered, selection_of, spec_report
 from .name_tree import natural
 from .options import Json, Select
 from .problems import Status
@@ -30,7 +29,7 @@ def diff(
         b: The checkpoint to compare to.
         metadata: Compare their metadata instead of their contents.
     """
-    selection = Selection(select) if select else None
+    selection = selection_of(select)
     with open_source(locate(a)) as first, open_source(locate(b)) as second:
         if metadata:
             trees = (first.metadata, second.metadata)
@@ -61,6 +60,7 @@ def _show_report(found: Comparison) -> None:
             "removed": {name: _entry_report(entry) for name, entry in found.removed.items()},
             "changed": changed,
             "unchanged": found.unchanged,
+            "unread": found.unread,
         }
     )
 
@@ -72,6 +72,9 @@ def _entry_report(entry: Any) -> dict[str, Any]:
 def _show(found: Comparison) -> None:
     if not found.differs:
         show([Cell("No differences", Style.GOOD), f" ({found.unchanged:,} compared)."])
+        if found.unread:
+            spared = wording.counted(found.unread, "tensor")
+            show([f"Equal checksums spared reading {spared}; `tensorkeep verify` finds damage."])
         return
     rows: dict[str, Line] = {}
     for name, entry in found.removed.items():

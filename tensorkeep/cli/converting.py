@@ -2,14 +2,12 @@
 
 from typing import Literal
 
-from ..checkpoint.formats import format_for, open_source
-from ..checkpoint.formats.files import names_weights
+from ..checkpoint.formats import open_source
 from ..checkpoint.tools import converting
-from ..filesystem.location import Location, locate
+from ..filesystem.location import locate
 from ..runtime.dtypes import floating_name
-from ..runtime.selection import Selection
-from . import wording
-from .checkpoints import holds_run, metered, size_of
+from . import destination, wording
+from .checkpoints import metered, selection_of, size_of
 from .options import Json, Select
 from .terminal import Cell, Style, show, show_json
 
@@ -41,21 +39,20 @@ def convert(
         overwrite: Replace a checkpoint that is at DST.
     """
     origin, target = locate(src), locate(dst)
-    chosen, dtype = _format_for(target, format), None if dtype is None else _floating(dtype)
+    chosen = destination.choose_format(target, format)
+    dtype = None if dtype is None else _floating(dtype)
     with open_source(origin) as source:
-        if any(
-            target.store is it.store and target.path == it.path for it in (origin, source.location)
-        ):
-            raise ValueError(f"Cannot convert {origin} onto itself; give the result another name")
-        if holds_run(target):
-            raise ValueError(f"{target} is a run; write the checkpoint to a folder of its own")
+        destination.spare_source(target, origin, source.location)
+        destination.spare_runs(target)
+        if chosen == "tensorkeep" and not overwrite:
+            destination.spare_other_formats(target)
         with metered("Converting") as meter:
             specs = converting.convert(
                 source,
                 target,
                 chosen,
                 part=subtree,
-                selection=Selection(select) if select else None,
+                selection=selection_of(select),
                 dtype=dtype,
                 overwrite=overwrite,
                 meter=meter,
@@ -66,16 +63,6 @@ def convert(
     else:
         extent = f"{wording.counted(len(specs), 'tensor')}, {wording.size(size)}"
         show([Cell("Wrote ", Style.GOOD), f"{target}: {extent}, in {chosen} format"])
-
-
-def _format_for(target: Location, format: str | None) -> str:
-    chosen = format_for(target, format)
-    if not format and chosen == "tensorkeep" and names_weights(target.name):
-        raise ValueError(
-            f"{target} is named as a kind of file that tensorkeep does not write; end the name in "
-            ".safetensors, or pass --format tensorkeep for a folder of this name"
-        )
-    return chosen
 
 
 def _floating(dtype: str) -> str:

@@ -17,18 +17,14 @@ from ..filesystem.transfer import copy_many
 from ..filesystem.uri import split
 from . import wording
 from .operands import Operand, each_once, expand, locate_literally
-from .options import Json
+from .options import Json, Recursive, Uri
 from .terminal import inert, is_terminal, progress, show, show_json
 
-_Uri = Annotated[str, Parameter(name="URI")]
-_Recursive = Annotated[
-    bool, Parameter(alias=["-r", "-R"], help="Take directories, with all in them.")
-]
 _FIRST_WINDOW = 64 << 10  # So that `| head` fetches little.
 _LARGEST_WINDOW = 64 << 20
 
 
-def cat(*uris: _Uri) -> None:
+def cat(*uris: Uri) -> None:
     """Write files to standard output.
 
     Pipes and files get the exact bytes. On a terminal, control characters are shown as escapes.
@@ -63,7 +59,7 @@ def _windows(operand: Operand) -> Iterator[memoryview]:
 
 def cp(
     *uris: Annotated[str, Parameter(name="SRC... DST")],
-    recursive: _Recursive = False,
+    recursive: Recursive = False,
     no_clobber: Annotated[bool, Parameter(alias="-n")] = False,
     json: Json = False,
 ) -> None:
@@ -121,9 +117,7 @@ def _is_link(location: Location) -> bool:
     return bool(stat and stat.is_symlink)
 
 
-def rm(
-    *uris: _Uri, recursive: _Recursive = False, dry_run: bool = False, json: Json = False
-) -> None:
+def rm(*uris: Uri, recursive: Recursive = False, dry_run: bool = False, json: Json = False) -> None:
     """Delete files.
 
     Args:

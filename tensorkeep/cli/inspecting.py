@@ -13,7 +13,7 @@ from ..runtime.names import printable
 from ..runtime.selection import Selection
 from ..runtime.tree import build
 from . import wording
-from .checkpoints import holds_run, metered, spec_report
+from .checkpoints import holds_run, metered, selection_of, spec_report
 from .name_tree import tree_rows
 from .options import Json, Select
 from .terminal import Cell, Line, Style, is_terminal, show, show_json, show_table, symbol
@@ -50,11 +50,11 @@ def inspect(
         (show_json if json else _show_run)(_run_report(location))
         return
     with open_source(location) as source:
-        report = _checkpoint_report(source, Selection(select) if select else None, stats)
+        report = _checkpoint_report(source, selection_of(select), stats)
     if json:
-        show_json({"uri": str(location), **report})
+        show_json(report)
     else:
-        _show_summary(location, report)
+        _show_summary(report)
         _show_entries(report, flat=flat or not is_terminal())
 
 
@@ -76,6 +76,7 @@ def _checkpoint_report(source: Source, selection: Selection | None, with_stats: 
         if tensor in found:
             tensors[name]["stats"] = found[tensor]._asdict()
     return {
+        "uri": str(source.location),
         "type": "checkpoint",
         "format": source.format,
         "checksummed": source.checksummed,
@@ -87,7 +88,7 @@ def _checkpoint_report(source: Source, selection: Selection | None, with_stats: 
     }
 
 
-def _show_summary(location: Location, report: Report) -> None:
+def _show_summary(report: Report) -> None:
     stored = [tensor for tensor in report["tensors"].values() if "tied_to" not in tensor]
     dtypes = Counter(tensor["dtype"] for tensor in stored)
     facts = [
@@ -97,7 +98,7 @@ def _show_summary(location: Location, report: Report) -> None:
         wording.size(report["bytes"]),
         ", ".join(dtype for dtype, _ in dtypes.most_common(3)) + (", ..." * (len(dtypes) > 3)),
     ]
-    show([Cell(str(location), Style.TITLE)], [symbol(" · ", " | ").join(filter(None, facts))])
+    show([Cell(report["uri"], Style.TITLE)], [symbol(" · ", " | ").join(filter(None, facts))])
     for key, value in report["metadata"].items():
         show([Cell(f"metadata {printable(key)[:200]} = ", Style.FAINT), wording.value(value)])
     show([])

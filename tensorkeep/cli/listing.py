@@ -11,7 +11,7 @@ from ..filesystem.uri import as_prefix
 from . import wording
 from .name_tree import natural
 from .operands import Operand, expand
-from .options import Json
+from .options import Json, Recursive, Uri
 from .terminal import Cell, Line, Style, is_terminal, show, show_json, show_table
 
 
@@ -22,8 +22,8 @@ class _Entry(NamedTuple):
 
 
 def ls(
-    *uris: Annotated[str, Parameter(name="URI")],
-    recursive: Annotated[bool, Parameter(alias=["-r", "-R"])] = False,
+    *uris: Uri,
+    recursive: Recursive = False,
     long: Annotated[bool, Parameter(alias="-l")] = False,
     json: Json = False,
 ) -> None:
@@ -31,7 +31,6 @@ def ls(
 
     Args:
         uris: Directories, files or quoted patterns. By default, the current directory.
-        recursive: List all that is below each directory.
         long: Show sizes and times, even when the output is not a terminal.
     """
     operands = expand(uris or ["."])

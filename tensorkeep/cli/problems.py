@@ -10,11 +10,16 @@ from collections.abc import Iterator, Sequence
 
 from .terminal import Cell, Style, show
 
+RESTORE = "Restore what is damaged from another copy, or use an earlier checkpoint."
 _LONGEST_MESSAGE = 2000
 # The library's remedies name its keywords, and people here have options.
 _REWORDED = {
     ", and overwrite is False": "; pass --overwrite to replace it",
-    "allow overwriting, and keep": "pass --overwrite, and keep",
+    "allow overwriting, and keep": "pass --overwrite (to cp, no --no-clobber), and keep",
+    "check token=": "check TENSORKEEP_GS_TOKEN",
+    "configure token=": "set TENSORKEEP_GS_TOKEN",
+    "configure another token=": "set TENSORKEEP_GS_TOKEN to another",
+    "set anonymous=True": "set TENSORKEEP_S3_ANONYMOUS=true",
     "; pass overwrite=True to replace it": "; leave out --no-clobber to replace it",
     "with select=": "with --select",
     ", or use CheckpointManager(uri).restore()": "; `tensorkeep inspect` lists them",
@@ -45,7 +50,10 @@ def report(error: Exception) -> Status:
     if sys.flags.dev_mode:
         raise error
     if isinstance(error, CorruptCheckpointError):
-        say("error", str(error))
+        more = len(error.tensors) - 1
+        affected = "".join(f", affecting {name!r:.200}" for name in error.tensors[:1])
+        affected += f" and {more:,} more" if more > 0 else ""
+        say("error", f"{error.uri} is damaged: {error.problem}{affected}. {RESTORE}")
         return Status.FOUND
     say("error", describe(error))
     return Status.FAILED

@@ -7,7 +7,7 @@ from ..filesystem.location import locate
 from . import wording
 from .checkpoints import holds_run, metered
 from .options import Json
-from .problems import Status
+from .problems import RESTORE, Status
 from .terminal import Cell, Style, show, show_json
 
 
@@ -41,7 +41,10 @@ def _show(verdict: Verdict) -> None:
     if verdict.damage:
         show([Cell("DAMAGED ", Style.BAD), verdict.uri])
     elif verdict.checksummed:
-        show([Cell("OK ", Style.GOOD), f"{verdict.uri}: {extent}, all matching their checksums"])
+        which = f"all but {len(verdict.unchecked):,}" if verdict.unchecked else "all"
+        show(
+            [Cell("OK ", Style.GOOD), f"{verdict.uri}: {extent}, {which} matching their checksums"]
+        )
     else:
         show(
             [Cell("READABLE ", Style.NOTICE), f"{verdict.uri}: {extent}"],
@@ -60,7 +63,7 @@ def _conclude(verdicts: list[Verdict], is_run: bool) -> None:
     steps = [verdict for verdict in verdicts if verdict.step is not None]
     intact = [verdict.step for verdict in steps if not verdict.damage]
     if is_run:
-        latest = f"; the latest is {intact[-1]}" if intact else ""
+        latest = f"; the latest of them is {intact[-1]}" if intact else ""
         show([f"{len(intact):,} of {wording.counted(len(steps), 'step')} intact{latest}."])
-    elif verdicts[0].damage:
-        show(["Restore what is damaged from another copy, or use an earlier checkpoint."])
+    if any(verdict.damage for verdict in verdicts):
+        show([RESTORE])

@@ -14,6 +14,7 @@ from tensorkeep.checkpoint.source import Contents
 from tensorkeep.checkpoint.tools import comparing, paging
 from tensorkeep.filesystem.location import locate
 from tensorkeep.runtime.table import HostTensor, Spec
+from tests.support.stores import read_tree
 from tests.support.trees import assert_same, flip_bit, shards_in
 
 
@@ -83,7 +84,9 @@ def test_a_step_stands_alone_and_its_model_can_be_exported(cli, tmp_path):
         (["a", "taken"], "pass --overwrite"),
         (["a", "./a/", "--overwrite", "--select", "v"], "onto itself"),
         (["a/tensorkeep.manifest", "a", "--overwrite", "--select", "v"], "onto itself"),
+        (["a", "alias", "--overwrite", "--select", "v"], "onto itself"),
         (["a", "b.pt"], "does not write"),
+        (["a", "b.gguf"], "does not write"),
         (["a", "b", "--dtype", "int8"], "--dtype takes a floating-point"),
         (["a", "b", "--select", "z*"], "matches 'z*'"),
         (["a", "b", "--subtree", "w/z"], "matches 'w/z'"),
@@ -94,16 +97,54 @@ def test_refusals_change_nothing(cli, tmp_path, monkeypatch, arguments, complain
     monkeypatch.chdir(tmp_path)
     tensorkeep.save("a", {"w": np.ones(2), "v": np.ones(1)})
     tensorkeep.save("taken", {"other": 1})
+    (tmp_path / "alias").symlink_to("a")
     before = fs.glob("**")
     assert complaint in cli("convert", *arguments, status=2).err
     assert fs.glob("**") == before
 
 
-def test_onto_itself_under_another_name_loses_nothing(cli, tmp_path, small_pages):
-    tensorkeep.save(tmp_path / "a", state := {"w": np.arange(1_000_000)})
-    (tmp_path / "alias").symlink_to("a")
-    cli("convert", tmp_path / "a", tmp_path / "alias", "--overwrite")
-    assert_same(tensorkeep.load(tmp_path / "a"), state)
+@pytest.mark.parametrize("linked", [False, True])
+def test_a_shard_of_the_source_is_not_replaced(cli, tmp_path, linked):
+    tensorkeep.save(hf := tmp_path / "hf", {"w": np.ones(2), "v": np.ones(1)}, format="huggingface")
+    [shard] = hf.glob("*.safetensors")
+    if linked:
+        shard.symlink_to(shard.rename(tmp_path / "blob"))
+    for source in (hf, hf / "model.safetensors.index.json"):
+        outcome = cli("convert", source, shard, "--overwrite", "--select", "v", status=2)
+        assert "may be a part of" in outcome.err
+    cli("convert", hf, hf / "v.safetensors", "--select", "v")
+    assert list(tensorkeep.load(hf)) == ["w", "v"]
+
+
+@pytest.mark.parametrize("name", ["step_1", "step_2", "step_1/w.safetensors", "tensorkeep.pool"])
+def test_a_run_s_own_folders_are_not_written_to(cli, root, name):
+    with tensorkeep.CheckpointManager(f"{root}/run") as manager:
+        manager.save(1, {"w": np.ones(2)})
+    tensorkeep.save(other := f"{root}/other", {"w": np.zeros(2)})
+    before = read_tree(root)
+    outcome = cli("convert", other, f"{root}/run/{name}", "--overwrite", status=2)
+    assert "keeps for itself" in outcome.err and read_tree(root) == before
+    cli("convert", other, f"{root}/run/export")
+    cli("convert", other, f"{root}/no run/step_1")
+    cli("convert", other, f"{root}/no run/step_2")
+
+
+def test_another_format_s_checkpoint_is_hidden_only_when_told_to(cli, root):
+    tensorkeep.save(hf := f"{root}/hf", {"w": np.ones(2)}, format="huggingface")
+    tensorkeep.save(other := f"{root}/other", {"v": np.ones(2)})
+    assert "would hide" in cli("convert", other, hf, status=2).err
+    assert list(tensorkeep.load(hf)) == ["w"]
+    cli("convert", other, hf, "--overwrite")
+    assert list(tensorkeep.load(hf)) == ["v"]
+
+
+@pytest.mark.parametrize("separator", "./")
+def test_a_subtree_of_a_flat_dict(cli, memory_root, separator):
+    a, b = f"{memory_root}/a", f"{memory_root}/b"
+    flat = {f"net{separator}fc.w": np.ones(2), f"net2{separator}w": np.ones(1), 7: np.ones(1)}
+    tensorkeep.save(a, {"state_dict": flat, "epoch": 1})
+    cli("convert", a, b, "--subtree", "state_dict/net")
+    assert_same(tensorkeep.load(b), {"fc.w": np.ones(2)})
 
 
 def test_damage_is_not_given_fresh_checksums(cli, tmp_path, small_pages):

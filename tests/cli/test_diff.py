@@ -87,6 +87,9 @@ def test_equal_checksums_spare_the_download(cli, root):
     fs.remove(max(shards_in(f"{root}/a"), key=lambda shard: fs.stat(shard).size))
     report = cli("diff", f"{root}/a", f"{root}/b.safetensors", "--json", status=1).json
     assert (list(report["changed"]), report["unchanged"]) == (["w"], 1)
+    assert report["unread"] == 1
+    same = cli("diff", f"{root}/a", f"{root}/b.safetensors", "--select", "large")
+    assert "spared reading 1 tensor; `tensorkeep verify`" in same.out
 
 
 @pytest.mark.parametrize("other", ["b.safetensors", "b.npz"])

@@ -88,6 +88,17 @@ def test_select(cli, memory_root):
     assert "matches 'z*'" in cli("inspect", memory_root, "--select", "z*", status=2).err
 
 
+def test_select_takes_a_branch_of_the_tree(cli, memory_root):
+    tensorkeep.save(memory_root, {name: np.ones(1) for name in ("h.1.w", "h.1.b", "h.10.w")})
+    report = cli("inspect", memory_root, "--select", "h.1", "--json").json
+    assert list(report["tensors"]) == ["h.1.w", "h.1.b"]
+
+
+def test_a_scheme_alone_is_not_searched(cli, gcs_server, gcs_root):
+    assert "not a bucket name" in cli("inspect", "gs://", status=2).err
+    assert not gcs_server.requests
+
+
 def test_a_run_shows_its_steps_and_metrics(cli, root):
     with tensorkeep.CheckpointManager(root, keep_last=2) as manager:
         for step in (8, 9, 10):

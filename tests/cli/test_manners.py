@@ -49,6 +49,7 @@ def test_help_describes_every_command(cli):
     for command in COMMANDS:
         assert re.search(rf" {command}  +[A-Z]", overview)
         assert f"tensorkeep {command}" in cli(command, "--help").out
+    assert (cli("help").out, cli("help", "cp").out) == (overview, cli("cp", "--help").out)
     assert re.fullmatch(r"tensorkeep \d\S+\n", cli("--version").out)
 
 

@@ -5,6 +5,7 @@ from safetensors.numpy import save_file
 
 import tensorkeep
 from tensorkeep import filesystem as fs
+from tensorkeep.checkpoint.formats import huggingface
 from tests.support.trees import flip_bit, manifest_in, shards_in
 
 
@@ -39,6 +40,28 @@ def test_lists_all_damage(cli, local_root):
     assert cli("verify", local_root, status=1).out.count("affects") == 4
 
 
+def test_lists_all_damage_to_a_hugging_face_folder(cli, root, monkeypatch):
+    monkeypatch.setattr(huggingface, "SHARD_BYTES", 8000)
+    tensorkeep.save(root, {name: np.ones(1000) for name in "abcdef"}, format="huggingface")
+    missing, short, page, flipped, swapped, sound = sorted(fs.glob(f"{root}/*.safetensors"))
+    fs.remove(missing)
+    fs.write_bytes(short, fs.read_bytes(short)[:-1])
+    fs.write_bytes(page, b"<!DOCTYPE html><html></html>")
+    flip_bit(flipped, -1)
+    fs.write_bytes(swapped, fs.read_bytes(sound))
+    for uri in (root, f"{root}/{huggingface.INDEX_NAME}"):
+        [verdict] = cli("verify", uri, "--json", status=1).json["checked"]
+        damage = [(it["uri"], *it["tensors"]) for it in verdict["damage"]]
+        assert damage == [(missing, "a"), (short, "b"), (page, "c"), (flipped, "d"), (swapped, "e")]
+
+
+def test_says_which_of_a_folder_s_files_it_read(cli, tmp_path):
+    save_file({"w": np.ones(3)}, file := tmp_path / "model.safetensors")
+    (tmp_path / "pytorch_model.bin").write_bytes(b"")
+    assert cli("verify", tmp_path).out.startswith(f"READABLE {file}:")
+    assert cli("inspect", tmp_path).lines[0] == str(file)
+
+
 def test_a_damaged_manifest_is_a_finding(cli, root):
     tensorkeep.save(root, {"w": np.ones(5)})
     flip_bit(manifest_in(root), -1)
@@ -56,6 +79,7 @@ def test_says_when_there_are_no_checksums(cli, tmp_path):
 def test_another_format_s_crcs_are_checked_and_pickles_are_left_alone(cli, tmp_path):
     np.savez(file := tmp_path / "m.npz", w=np.ones(9000), pickled=np.array([{}], object))
     assert cli("verify", file, "--json").json["checked"][0]["unchecked"] == ["pickled"]
+    assert "all but 1 matching" in cli("verify", file).out
     flip_bit(file, 5000)
     assert findings(cli("verify", file, "--json", status=1)) == {(None, "w")}
 
@@ -79,7 +103,7 @@ def test_reads_the_store_and_not_the_disk_cache(cli, gcs_server, gcs_root, tmp_p
 def test_a_run_s_shared_shards_are_read_once(cli, memory_root):
     save_run(memory_root, range(4))
     before = tensorkeep.metrics()["memory"]["bytes_read"]
-    assert cli("verify", memory_root).lines[-1] == "4 of 4 steps intact; the latest is 3."
+    assert cli("verify", memory_root).lines[-1] == "4 of 4 steps intact; the latest of them is 3."
     assert 8 << 20 < tensorkeep.metrics()["memory"]["bytes_read"] - before < 9 << 20
 
 
@@ -95,4 +119,8 @@ def test_a_run_s_damaged_index(cli, local_root):
     save_run(local_root, (1, 2))
     flip_bit(f"{local_root}/tensorkeep.run", 30)
     out = cli("verify", local_root, status=1).out
-    assert f"DAMAGED {local_root}/tensorkeep.run" in out and "2 of 2 steps intact" in out
+    assert (
+        f"DAMAGED {local_root}/tensorkeep.run" in out
+        and "2 of 2 steps intact" in out
+        and "Restore" in out
+    )

@@ -22,6 +22,7 @@ from ..header import CODES, METADATA_KEY
 from ..progress import Meter
 from ..source import Contents, Fill, ReadOptions, Source
 from . import safetensors
+from .folders import find_entry
 from .opening import MalformedError, UnsupportedError, find_file, insist, read_text, stays_inside
 
 INDEX_NAME = "model.safetensors.index.json"
@@ -114,7 +115,7 @@ class ShardedFolder(Source):
         stats = run_parallel(find_file, locations, workers=workers)
         if missing := [file for file, stat in zip(files, stats, strict=True) if stat is None]:
             lost = set(missing)
-            others = f", as are {len(missing) - 1} more of {len(files)}" if missing[1:] else ""
+            others = f", like {len(missing) - 1} more of {len(files)}" if missing[1:] else ""
             raise CorruptCheckpointError(
                 self.location / missing[0],
                 f"this shard is missing{others}, though {index.name} names it",
@@ -125,6 +126,21 @@ class ShardedFolder(Source):
             workers = 1  # torch's loader changes state that all threads share.
         shards = run_parallel(lambda pair: open_shard(*pair), pairs, workers=workers)
         return dict(zip(files, shards, strict=True))
+
+
+def listed_shards(location: Location) -> list[tuple[Location, list[str]]]:
+    """Each shard and its tensors' names, if `location` is a sound index or the folder of one."""
+    try:
+        index, stat = (location, found) if (found := find_file(location)) else find_entry(location)
+        if not index.name.endswith(".index.json"):
+            return []
+        homes = insist(index, stat, partial(_read_index, index, stat))
+    except (FileNotFoundError, PermissionError, ValueError, CorruptCheckpointError):
+        return []
+    files: dict[str, list[str]] = {}
+    for name, file in homes.items():
+        files.setdefault(file, []).append(name)
+    return [(index.parent / file, files[file]) for file in sorted(files)]
 
 
 def _read_index(location: Location, stat: Stat, caching: Caching) -> dict[str, str]:

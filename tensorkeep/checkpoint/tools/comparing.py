@@ -30,6 +30,8 @@ class Comparison(NamedTuple):
     removed: dict[str, Any]
     changed: dict[str, Change]
     unchanged: int
+    unread: int = 0
+    """How many of the unchanged were taken to be so on their checksums' word."""
 
     @property
     def differs(self) -> bool:
@@ -52,7 +54,7 @@ def compare_sources(
         {n: first.specs[t] for n, t in ours.items()} | named_values(first.tree, selection),
         {n: second.specs[t] for n, t in theirs.items()} | named_values(second.tree, selection),
         {name: found.get(pair, Difference()) for name, pair in pairs.items()},
-    )
+    )._replace(unread=sum(pair not in found for pair in pairs.values()))
 
 
 def compare_entries(

@@ -50,7 +50,10 @@ def _is_container(node: Node) -> bool:
 
 
 def subtree(tree: Node, name: str) -> Node:
-    """The part that has this name, or `KeyError`. A key may itself hold slashes."""
+    """The part that has this name, or `KeyError`. A key may itself hold slashes.
+
+    In a flat dict, `model` stands for the keys that start with `model/`, or else with `model.`.
+    """
     keys, nodes = children(without_codecs(tree)) or ((), [])
     for label, node in zip(map(printable, keys), nodes, strict=True):
         if name == label:
@@ -60,6 +63,13 @@ def subtree(tree: Node, name: str) -> Node:
                 return subtree(node, name.removeprefix(f"{label}/"))
             except KeyError:
                 continue
+    for prefix in (f"{name}/", f"{name}."):
+        if below := {
+            key.removeprefix(prefix): node
+            for key, node in zip(keys, nodes, strict=True)
+            if isinstance(key, str) and key.startswith(prefix)
+        }:
+            return ["dict", list(below), list(below.values())]
     raise KeyError(name)
 
 

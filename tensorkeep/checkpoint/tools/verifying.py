@@ -12,7 +12,9 @@ from ...filesystem.store import Caching
 from ...runtime.dtypes import byte_size
 from ..errors import CorruptCheckpointError
 from ..formats import open_source
+from ..formats.files import open_file
 from ..formats.native import NativeSource
+from ..formats.opening import find_file
 from ..manager.run import Run
 from ..progress import Meter
 from ..source import ReadOptions, Source
@@ -49,12 +51,39 @@ def verify_checkpoint(location: Location, meter: Meter | None = None) -> Verdict
     verdict = Verdict(str(location))
     try:
         with open_source(location) as source:
-            refused = list(getattr(source, "refusals", ()))
-            verdict.unchecked = source.names_of(refused)
-            _read(source, sorted(set(range(len(source.specs))) - set(refused)), verdict, meter)
+            verdict.uri = str(source.location)  # A folder may hold others too.
+            _read_all(source, verdict, meter)
     except CorruptCheckpointError as error:
-        verdict.add([error])
+        damage = [] if verdict.format else _damage_to_shards(location, meter)
+        verdict.damage += damage
+        if all(found.uri != error.uri for found in damage):
+            verdict.add([error])
     return verdict
+
+
+def _damage_to_shards(location: Location, meter: Meter | None) -> list[Damage]:
+    """A folder of whole files does not open if one is damaged, so each is verified by itself."""
+    from ..formats.huggingface import listed_shards
+
+    found = Verdict(str(location))
+    for shard, tensors in listed_shards(location):
+        try:
+            if (stat := find_file(shard)) is None:
+                raise CorruptCheckpointError(shard, "it is missing")
+            with open_file(shard, stat, is_shard=True) as source:
+                _read_all(source, found, meter)
+                if absent := sorted(set(tensors) - set(source.leaves.names)):
+                    problem = "it lacks tensors that the index says it has"
+                    found.add([CorruptCheckpointError(shard, problem, absent)])
+        except CorruptCheckpointError as error:
+            found.add([CorruptCheckpointError(shard, error.problem, tensors)])
+    return found.damage
+
+
+def _read_all(source: Source, verdict: Verdict, meter: Meter | None) -> None:
+    refused = list(getattr(source, "refusals", ()))
+    verdict.unchecked = source.names_of(refused)
+    _read(source, sorted(set(range(len(source.specs))) - set(refused)), verdict, meter)
 
 
 def verify_run(root: Location, meter: Meter | None = None) -> Iterator[Verdict]:
