@@ -178,7 +178,8 @@ def run(scheme: str, tensors: Tensors, parts: list[str], rounds: int) -> None:
             rivals = store.tuned_peers(far.endpoint, bucket) if parts else []
             compare(title, rivals, root, tensors, rounds, target=1.3)
         if "torch" in parts:
-            compare(title, [store.torch_peer(far.endpoint, bucket)], root, tensors, 1, target=5)
+            rivals = [store.torch_peer(far.endpoint, bucket)]
+            compare(f"{title}, beside torch", rivals, root, tensors, 1, target=5)
         if "memory" in parts:
             measure_memory(title, root, options, tensors)
         if "faults" in parts:

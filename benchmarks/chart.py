@@ -23,9 +23,9 @@ def panel(heading: str, best: dict[str, float], x: int, y: int) -> Iterator[str]
     yield f'<text x="{x}" y="{y}" font-weight="bold" font-size="14">{heading}</text>'
     for row, (name, seconds) in enumerate(sorted(tools.items(), key=lambda tool: tool[1]), 1):
         line, length = y + row * ROW, round(BAR * seconds / max(tools.values()))
-        colour = "#1a7f64" if name == "tensorkeep" else "#aab2bb"
+        fill = "#1a7f64" if name == "tensorkeep" else "#aab2bb"
         yield f'<text x="{x + LABEL - 8}" y="{line}" text-anchor="end">{escape(name)}</text>'
-        yield f'<rect x="{x + LABEL}" y="{line - 12}" width="{length}" height="15" fill="{colour}"/>'
+        yield f'<rect x="{x + LABEL}" y="{line - 12}" width="{length}" height="15" fill="{fill}"/>'
         yield f'<text x="{x + LABEL + length + 6}" y="{line}">{seconds * 1e3:,.0f} ms</text>'
 
 
