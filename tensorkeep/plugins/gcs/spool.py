@@ -5,6 +5,7 @@ import mmap
 from tensorkeep import filesystem as fs
 
 _SLAB_BYTES = 1 << 20
+_POPULATE: int = getattr(mmap, "MAP_POPULATE", 0)  # One call, in place of a fault for each page.
 
 
 class Spool:
@@ -20,7 +21,8 @@ class Spool:
     def append(self, data: memoryview) -> None:
         while data:
             if not (at := self._size % _SLAB_BYTES):
-                self._slabs.append(memoryview(mmap.mmap(-1, _SLAB_BYTES, access=mmap.ACCESS_COPY)))
+                flags = mmap.MAP_PRIVATE | (_POPULATE if self._slabs else 0)  # Spare small files.
+                self._slabs.append(memoryview(mmap.mmap(-1, _SLAB_BYTES, flags)))
             part, data = data[: _SLAB_BYTES - at], data[_SLAB_BYTES - at :]
             self._slabs[-1][at : at + len(part)] = part
             self._size += len(part)
