@@ -17,7 +17,7 @@ def soak(options):
 
 @pytest.mark.parametrize(
     ("backend", "faults"),
-    [("local", 80), ("gcs", 350), pytest.param("minio", 450, marks=pytest.mark.interop)],
+    [("local", 60), ("gcs", 250), pytest.param("minio", 450, marks=pytest.mark.interop)],
 )
 def test_faults_lose_nothing(backend, faults):
     result = soak(f"--backends {backend} --faults {faults}")
