@@ -6,7 +6,7 @@ from typing import Any, Self
 from ..filesystem.location import Location, locate
 from ..filesystem.uri import URI
 from ..runtime.flatten import flatten, flatten_metadata
-from ..runtime.ranks import current_job
+from ..runtime.ranks import current_job, holds_per_rank
 from ..runtime.selection import Selection
 from . import lane, limits
 from .formats import WRITERS, format_for, native
@@ -88,8 +88,13 @@ class Enlistment:
         self._subject = subject_of(verb, location)
         contents = contents_of(location, self._state, metadata)
         contents.from_rank0 = Selection(self._from_rank0).patterns
-        if current_job() and any(tensor.data is None for tensor in contents.tensors):
-            self.is_collective = True
+        if (job := current_job()) and not self.is_collective:
+            self.is_collective = any(tensor.data is None for tensor in contents.tensors)
+            if job.size > 1 and not self.is_collective and holds_per_rank(contents.tree):
+                raise ValueError(
+                    f"Cannot save to {location}: a PerRank keeps every rank's value, and this is "
+                    f"the save of rank {job.rank} alone; have all ranks save with collective=True"
+                )
         return contents
 
     def join(self) -> Team:

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 from .codecs import Codec, taking
 from .registry import runtimes_in_use
 from .table import Job
-from .tree import Node
+from .tree import MAPPINGS, SEQUENCES, Node
 
 _Value = TypeVar("_Value")
 
@@ -28,6 +28,14 @@ PER_RANK = Codec(PerRank, "tensorkeep.per_rank", lambda own: [own.value], taking
 def current_job() -> Job | None:
     """The job of the first runtime that has one."""
     return next(filter(None, (ops.job() for ops in runtimes_in_use() if ops.job)), None)
+
+
+def holds_per_rank(node: Node) -> bool:
+    if type(node) is not list:
+        return False
+    if node[0] == "codec":
+        return node[1] == PER_RANK.name or holds_per_rank(node[2])
+    return (node[0] in MAPPINGS or node[0] in SEQUENCES) and any(map(holds_per_rank, node[-1]))
 
 
 def own_node(node: Node) -> Node:

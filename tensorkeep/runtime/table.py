@@ -107,6 +107,9 @@ class Job:
     rank: int
     size: int
     store: KeyValueStore
+    clock: Callable[[], int] | None = field(default=None, kw_only=True, repr=False)
+    """() -> how many collectives training has begun, if the engine counts them. It tells a rank
+    that skipped a save from one that is late for it."""
     operations: Iterator[int] = field(default_factory=itertools.count, init=False, repr=False)
     """Numbers the collective operations, alike on all ranks."""
 
@@ -140,7 +143,7 @@ class RuntimeOps:
     is stored. `stored` is its saved state, with a `Spec` for each tensor and `...` for what is not
     selected. It changes no value, and raises `ValueError` if the two cannot fit."""
     spans_ranks: Callable[[Any], bool] | None = None
-    """(tensor) -> whether it is spread over several processes. It may be only a target."""
+    """(tensor, target or `device=`) -> whether it is spread over several processes."""
     job: Callable[[], Job | None] | None = None
     """() -> the distributed job that this process is in, as the same object while it lasts."""
     codecs: Sequence[Codec] = ()

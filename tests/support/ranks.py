@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorkeep import runtime
 from tensorkeep.runtime import Block, HostTensor, Job, Landing, Spec
+from tensorkeep.runtime.fresh_store import FreshStore
 
 _current = threading.local()
 
@@ -50,7 +51,7 @@ runtime.register(
         to_host=lambda t: HostTensor(Spec(t.dtype.name, t.shape), None, blocks=t.blocks),
         from_host=lambda array, kind, device: array,
         land_in=lambda t, stored, device: Landing(t.shape, t.dtype, t.blocks, lambda: t),
-        spans_ranks=lambda tensor: True,
+        spans_ranks=lambda value: isinstance(value, Spread),
         job=lambda: getattr(_current, "job", None),
     ),
 )
@@ -76,11 +77,21 @@ class _Connection:
 
 
 class Threads:
-    """A job. `keys` is what its store holds."""
+    """A job. `keys` is what its store holds, and `clocks` counts each rank's collectives."""
 
     def __init__(self, size):
-        self.size, self.keys = size, {}
-        self.jobs = [Job(rank, size, _Connection(self.keys)) for rank in range(size)]
+        self.size, self.keys, self.clocks = size, {}, [0] * size
+        self.jobs = [
+            Job(rank, size, _Connection(self.keys), clock=lambda rank=rank: self.clocks[rank])
+            for rank in range(size)
+        ]
+
+    def restart(self):
+        """New ranks on the old store, as a launcher starts them."""
+        self.jobs = [
+            Job(rank, self.size, FreshStore(_Connection(self.keys), rank, self.size))
+            for rank in range(self.size)
+        ]
 
     def outcomes(self, function, ranks=None):
         """Run `function(rank)` on the ranks at once. Returns what each returned or raised."""

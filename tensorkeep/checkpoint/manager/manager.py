@@ -14,7 +14,7 @@ from ..lane import Lane
 from ..placement import Placement
 from ..progress import Progress, metering
 from ..saving import Enlistment
-from ..sharding.joining import holds_shards, join, subject_of
+from ..sharding.joining import holds_shards, join, spreads_shards, subject_of
 from ..sharding.stopping import StopVote
 from ..sharding.team import ALONE, Team
 from ..source import Contents
@@ -141,7 +141,7 @@ class CheckpointManager:
             selection=None if select is None else Selection(select),
             progress=progress,
         )
-        self._note_collective(holds_shards(into))
+        self._note_collective(holds_shards(into) or spreads_shards(device))
         verb = "restore of" if step is None else f"restore of step {restoration.step} of"
         with join(subject_of(verb, self._run.root)) if self._is_collective else ALONE as team:
             self.wait()

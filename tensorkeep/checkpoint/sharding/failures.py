@@ -18,6 +18,7 @@ _KINDS: dict[str, type[Exception]] = {
     )
 }
 _MAX_MESSAGE = 8000
+_OUT_OF_STEP = "_ranks_are_out_of_step"
 
 
 class Failure(Struct, frozen=True):
@@ -26,8 +27,12 @@ class Failure(Struct, frozen=True):
     code: int | None = None
     damaged: str = ""
     """The URI in a `CorruptCheckpointError`."""
+    is_out_of_step: bool = False
+    """Whether a rank was missing, or was making another call."""
     missed: str = ""
-    """The subject of the operation, if it failed for want of a rank."""
+    """The subject of the operation, if some rank may never make this call."""
+    moment: int = 0
+    """When that call was made, by the job's clock."""
 
     @classmethod
     def of(cls, error: BaseException, rank: int, subject: str) -> Self:
@@ -39,15 +44,24 @@ class Failure(Struct, frozen=True):
         cause = str(error) if kind == type(error).__name__ else f"{type(error).__name__}: {error}"
         cause = redact(cause)[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
         code = error.errno if isinstance(error, OSError) else None
-        return cls(kind, f"The {subject} was stopped by rank {rank}: {cause}", code)
+        message = f"The {subject} was stopped by rank {rank}: {cause}"
+        return cls(kind, message, code, is_out_of_step=hasattr(error, _OUT_OF_STEP))
 
     @classmethod
     def timeout(cls, subject: str, problem: str) -> Self:
         message = f"The {subject} was given up: {problem}"
-        return cls("TimeoutError", message, errno.ETIMEDOUT, missed=subject)
+        return cls("TimeoutError", message, errno.ETIMEDOUT, is_out_of_step=True)
+
+    @classmethod
+    def disagreement(cls, problem: str) -> Self:
+        message = f"The ranks disagree: {problem}. All must make the same calls in the same order"
+        return cls("ValueError", message, is_out_of_step=True)
 
     def error(self) -> Exception:
         kind = _KINDS[self.kind]
         if kind is CorruptCheckpointError:
             return CorruptCheckpointError(self.damaged, self.message)
-        return kind(self.message) if self.code is None else kind(self.code, self.message)
+        error = kind(self.message) if self.code is None else kind(self.code, self.message)
+        if self.is_out_of_step:
+            setattr(error, _OUT_OF_STEP, True)
+        return error

@@ -6,7 +6,7 @@ from ...filesystem.errors import redact
 from ...filesystem.location import Location
 from ...runtime.containers import is_stateful, unpack
 from ...runtime.ranks import current_job
-from ...runtime.registry import runtime_of
+from ...runtime.registry import runtime_of, runtimes_in_use
 from .relay import Relay
 from .team import ALONE, Team
 
@@ -25,6 +25,13 @@ def join(subject: str) -> Team:
     """
     job = current_job()
     return ALONE if job is None or job.size == 1 else Relay(job, subject)
+
+
+def spreads_shards(device: object) -> bool:
+    """Whether a load to `device` gives each rank only a part of a tensor."""
+    if device is None:
+        return False
+    return any(ops.spans_ranks(device) for ops in runtimes_in_use() if ops.spans_ranks)
 
 
 def holds_shards(state: object) -> bool:

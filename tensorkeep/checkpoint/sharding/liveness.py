@@ -34,7 +34,10 @@ class Liveness:
     def is_lost(self, rank: int, *, since: float) -> bool:
         """Whether `rank` has fallen silent, or has not come in the time `since` it was awaited."""
         beat, when = self._heard[rank]
-        return time.monotonic() - (since if beat is None else when) > self.silence
+        deadline = when + self.silence
+        if beat is None:
+            deadline = min(since + self.silence, when + self.arrival)
+        return time.monotonic() > deadline
 
     def complaint(self, now: float) -> str | None:
         """Who is overdue, given that every rank's beat was looked up after `now`."""

@@ -9,14 +9,18 @@ alarm       a follower's failure
 verdict     the failure that ends the operation
 
 Followers heed only the verdict, so the leader alone decides between committing and giving up. The
-verdict stays if a rank never came, to keep that rank in step when it does.
+verdict stays if a rank never came, to keep that rank in step when it does: a late rank fails as the
+others did, and one that skipped the operation goes on to the next number.
 """
 
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from ...filesystem import check_cancelled, run_parallel
 from ...runtime.table import Job
@@ -26,6 +30,7 @@ from .mailbox import Mailbox
 from .team import Team
 
 _Result = TypeVar("_Result")
+_log = logging.getLogger("tensorkeep.checkpoint")
 _WATCH_SECONDS = 0.1
 _BEATS_PER_SILENCE = 20
 _MIN_POLL_SECONDS = 0.0002
@@ -35,16 +40,18 @@ _MAX_POLL_SECONDS = 0.05
 class Relay(Team):
     def __init__(self, job: Job, subject: str) -> None:
         self.rank, self.size = job.rank, job.size
-        self._subject = subject
+        self._subject, self._moment = subject, job.clock() if job.clock else 0
         self._liveness = Liveness([0] if job.rank else range(1, job.size))
         self._trouble: Failure | None = None
         self._raised: Exception | None = None
+        self._relies_on_clock = self._has_warned = False
         for number in job.operations:
             self._mail = Mailbox(job.store, f"tensorkeep/{number}/")
             verdict = self._mail.peek("verdict", Failure)
-            if verdict is None or verdict.missed in ("", subject):  # Else this rank skipped it.
+            if verdict is None or not self._has_skipped(verdict):
                 self._trouble = verdict
                 break
+            self._relies_on_clock |= verdict.missed == subject
         self._leaving = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="tensorkeep-beat", daemon=True)
         self._watcher.start()
@@ -52,18 +59,15 @@ class Relay(Team):
     def deal(self, value: Any, judge: Callable[[list[Any]], Sequence[Any]]) -> Any:
         self._check()
         if self.rank:
-            self._mail.put(f"say-{self.rank}", (self._subject, value))
+            call = (self._subject, self._moment, self._relies_on_clock)
+            self._mail.put(f"say-{self.rank}", (call, value))
             return self._await(f"answer-{self.rank}")[0]
         values = [value]
         for rank in range(1, self.size):
-            subject, said = self._await(f"say-{rank}")
-            if subject != self._subject:
-                raise ValueError(
-                    f"The ranks disagree: rank 0 began a {self._subject}, and rank {rank} a "
-                    f"{subject}. All must make the same calls in the same order"
-                )
+            call, said = self._await(f"say-{rank}")
+            self._compare(rank, *call)
             values.append(said)
-        self._trouble = self._trouble or self._news()
+        self._note(self._news())
         self._check()
         answers = judge(values)
         for rank in range(1, self.size):
@@ -95,12 +99,40 @@ class Relay(Team):
         failure = None
         if error:
             is_own = error is not self._raised
-            failure = Failure.of(error, self.rank, self._subject) if is_own else self._trouble
+            failure = self._trouble
+            if is_own:  # Perhaps an earlier background save's, and then it may be missed as well.
+                failure = self._missable(Failure.of(error, self.rank, self._subject))
         try:
             with contextlib.suppress(ConnectionError):  # The others cannot reach the store either.
                 (self._leave if self.rank else self._close)(failure)
         finally:
             self._stop_watching()
+
+    def _has_skipped(self, verdict: Failure) -> bool:
+        return bool(verdict.missed) and (
+            verdict.missed != self._subject or verdict.moment < self._moment
+        )
+
+    def _missable(self, failure: Failure) -> Failure:
+        if not failure.is_out_of_step:
+            return failure
+        return replace(failure, missed=self._subject, moment=self._moment)
+
+    def _compare(self, rank: int, subject: str, moment: int, relies_on_clock: bool) -> None:
+        """On the leader: is `rank` making the same call?"""
+        problem = f"rank 0 began a {self._subject}, and rank {rank} a {subject}"
+        if subject == self._subject:
+            if moment == self._moment:
+                return
+            problem = f"rank 0 and rank {rank} began the {subject} at different points of training"
+            # Sends to a single rank move some clocks too, so this alone proves nothing.
+            if not (relies_on_clock or self._relies_on_clock):
+                if not self._has_warned:
+                    _log.warning("%s. If one skipped a save, this mixes two steps", problem)
+                self._has_warned = True
+                return
+        self._note(Failure.disagreement(problem))
+        self._check()
 
     def _leave(self, failure: Failure | None) -> None:
         self._stop_watching()
@@ -134,10 +166,14 @@ class Relay(Team):
                 if (message := self._mail.take(key)) is not None:
                     return message
             except ConnectionError as error:
-                trouble = self._trouble = trouble or self._cut_off(error)
+                self._note(trouble := self._cut_off(error))
             if trouble:
                 self._check()
         raise AssertionError
+
+    def _note(self, trouble: Failure | None) -> None:
+        if trouble and not self._trouble:
+            self._trouble = trouble
 
     def _check(self) -> None:
         if self._trouble:
@@ -156,12 +192,13 @@ class Relay(Team):
                     for rank in self._liveness.ranks:
                         self._liveness.hear(rank, self._mail.peek(f"beat-{rank}"))
                     if complaint := self._liveness.complaint(now):
-                        trouble = trouble or Failure.timeout(self._subject, complaint)
-                self._trouble = self._trouble or trouble
+                        timeout = Failure.timeout(self._subject, complaint)
+                        trouble = trouble or self._missable(timeout)
+                self._note(trouble)
                 if self._leaving.wait(min(interval, _WATCH_SECONDS)):
                     return
         except ConnectionError as error:
-            self._trouble = self._trouble or self._cut_off(error)
+            self._note(self._cut_off(error))
 
     def _news(self) -> Failure | None:
         keys = ["verdict"] if self.rank else ["alarm", "verdict"]

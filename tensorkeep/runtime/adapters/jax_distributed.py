@@ -4,13 +4,15 @@ from functools import lru_cache
 from typing import Any
 
 from jax._src import distributed
+from jax.sharding import Sharding
 
 from ..table import Block, Job
 from .jax_memory import memory_of
 
 
-def spans_ranks(array: Any) -> bool:
-    return array.sharding is not None and not array.sharding.is_fully_addressable
+def spans_ranks(value: Any) -> bool:
+    sharding = getattr(value, "sharding", value)
+    return isinstance(sharding, Sharding) and not sharding.is_fully_addressable
 
 
 def blocks_of(array: Any) -> list[Block]:

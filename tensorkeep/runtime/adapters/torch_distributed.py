@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ..table import Block, Job
+from ..fresh_store import FreshStore
+from ..table import Block, Job, KeyValueStore
 from .torch_memory import memory_of
 
 _NEVER_STORED = b"\xff"
@@ -90,15 +91,23 @@ def job() -> Job | None:
     if not (distributed.is_available() and distributed.is_initialized()):
         return None
     if (world := distributed.group.WORLD) not in _jobs:
-        _jobs.setdefault(world, Job(distributed.get_rank(), distributed.get_world_size(), _Store()))
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        store: KeyValueStore = _Store()
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It outlives its workers.
+            store = FreshStore(store, rank, size)
+        _jobs.setdefault(world, Job(rank, size, store, clock=_collectives_so_far))
     return _jobs[world]
 
 
-class _Store:
-    def __init__(self) -> None:
-        # torchrun's store outlives its workers, and still has the keys of those that died.
-        self._prefix = f"restart-{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/"
+def _collectives_so_far() -> int:
+    try:
+        count: int = torch.distributed.group.WORLD._get_sequence_number_for_group()
+    except (AttributeError, RuntimeError):  # Not every backend counts them.
+        return 0
+    return count
 
+
+class _Store:
     @cached_property
     def _store(self) -> Any:
         """Our own connection, as training may block on its one. A lone save never makes it."""
@@ -107,14 +116,14 @@ class _Store:
 
     def get(self, key: str) -> bytes | None:
         # Unlike `get`, this does not wait. For a missing key it returns what was expected.
-        value = self._call(self._store.compare_set, self._prefix + key, *[_NEVER_STORED] * 2)
+        value = self._call(self._store.compare_set, key, *[_NEVER_STORED] * 2)
         return None if value == _NEVER_STORED else value
 
     def set(self, key: str, value: bytes) -> None:
-        self._call(self._store.set, self._prefix + key, value)
+        self._call(self._store.set, key, value)
 
     def delete(self, key: str) -> None:
-        self._call(self._store.delete_key, self._prefix + key)
+        self._call(self._store.delete_key, key)
 
     @staticmethod
     def _call(method: Any, *arguments: object) -> Any:

@@ -33,6 +33,9 @@ def save(*roots):
     for root in roots:
         own = tensorkeep.PerRank(jax.numpy.full(2, rank))
         tensorkeep.save_async(root, {"arrays": state, "key": key, "own": own}).result()
+    manager = tensorkeep.CheckpointManager(f"{roots[0]}-run")
+    with pytest.raises(ValueError, match="rank 1 a restore of step 1"):  # So it is collective.
+        manager.restore(step=rank, device=sharding(P("x")))
     with pytest.raises(ValueError, match="'step' is 0 on rank 0, but 1 on rank 1"):
         tensorkeep.save(roots[0], {"arrays": state, "step": rank})
     client = jax._src.distributed.global_state.client

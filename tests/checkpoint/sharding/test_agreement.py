@@ -138,6 +138,13 @@ def test_a_lone_process_is_one_rank(memory_root):
     assert_same(tensorkeep.load(memory_root, into={"own": PerRank(None)})["own"].value, ONES)
 
 
+def test_one_rank_cannot_save_for_all(memory_root):
+    state = {"loaders": [PerRank(Loader(0))]}
+    outcomes = Threads(2).outcomes(lambda rank: tensorkeep.save(memory_root, state), ranks=[0])
+    assert_all_raised(outcomes, ValueError, "rank 0 alone", "collective=True")
+    assert not fs.exists(memory_root)
+
+
 def test_a_sharded_tensor_is_not_a_ranks_own(memory_root):
     outcomes = Threads(2).outcomes(
         lambda rank: tensorkeep.save(memory_root, {"w": PerRank(Spread.split(ONES, rank, 2))})

@@ -148,6 +148,43 @@ def test_an_absent_rank_is_named_and_falls_back_into_step(
     assert not fs.exists(f"{uri}/missed")
 
 
+def time_out_without(absentee, job, uri, monkeypatch):
+    outcomes = job.outcomes(lambda rank: save(uri, NEW, rank), ranks={0, 1, 2} - {absentee})
+    assert_all_raised(outcomes, TimeoutError, f"rank {absentee} did not join")
+    monkeypatch.setenv("TENSORKEEP_RANK_TIMEOUT", "30")
+
+
+@pytest.mark.parametrize("absentee", [0, 2])
+def test_a_rank_that_skipped_a_save_joins_the_next_to_that_uri(
+    job, uri, impatient, monkeypatch, absentee
+):
+    time_out_without(absentee, job, uri, monkeypatch)
+    job.clocks[:] = [1, 1, 1]
+    assert_next_save_works(job, uri)
+
+
+def test_a_late_rank_with_a_fast_clock_does_not_mix_two_steps(job, uri, impatient, monkeypatch):
+    time_out_without(2, job, uri, monkeypatch)
+    job.clocks[:] = [5, 5, 1]
+    outcomes = job.outcomes(lambda rank: save(uri, NEW if rank == 2 else NEW + 1, rank))
+    assert_all_raised(outcomes, ValueError, "rank 2", "different points of training")
+    assert_same(tensorkeep.load(uri)["w"], OLD)
+
+
+def test_saves_at_different_points_of_training_are_reported(job, uri, caplog):
+    job.clocks[:] = [0, 0, 1]
+    assert_next_save_works(job, uri)
+    assert caplog.text.count("rank 0 and rank 2 began the save") == 1
+
+
+def test_a_restarted_job_ignores_what_the_last_one_left(job, uri, impatient, monkeypatch):
+    job.restart()
+    time_out_without(0, job, uri, monkeypatch)
+    assert_all_raised(job.outcomes(lambda r: save(uri, NEW, r), ranks=[0]), TimeoutError)
+    job.restart()
+    assert_next_save_works(job, uri)
+
+
 def test_a_malformed_limit_is_refused(job, uri, monkeypatch):
     monkeypatch.setenv("TENSORKEEP_RANK_TIMEOUT", "soon")
     assert_all_raised(job.outcomes(lambda r: save(uri, NEW, r)), ValueError, "number of seconds")

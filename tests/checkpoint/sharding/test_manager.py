@@ -95,6 +95,21 @@ def test_a_refused_step_is_refused_on_all_ranks(memory_root, steps, kind, compla
     assert managers[0].steps() == [1, 2]
 
 
+def test_ranks_fall_back_into_step_after_one_skips_a_background_save(memory_root, monkeypatch):
+    monkeypatch.setenv("TENSORKEEP_RANK_TIMEOUT", "2")
+    job, managers = Threads(3), [CheckpointManager(memory_root) for _ in range(3)]
+
+    def save(steps):
+        return job.outcomes(lambda r: managers[r].save_async(steps[r], state(0, r)), steps)
+
+    save({0: 10, 1: 10, 2: 20})
+    assert_all_raised(save({0: 20, 1: 20}), ValueError, "rank 2 a save of step 20")
+    monkeypatch.setenv("TENSORKEEP_RANK_TIMEOUT", "30")
+    assert_all_raised(job.outcomes(lambda r: managers[r].wait(), [2]), ValueError, "disagree")
+    job.run(lambda rank: managers[rank].save(30, state(30, rank)))
+    assert managers[0].steps() == [30]
+
+
 def test_incremental_steps_reuse_each_ranks_pieces(memory_root):
     job = Threads(3)
 
