@@ -12,7 +12,7 @@ MIN_CHUNK_SIZE = 64 << 10
 _MAX_CHUNK_SIZE = 2 << 20
 _CHUNKS_PER_PIECE = 64
 _FULL_SPEED_CHUNK_SIZE = 256 << 10  # Below this, threads that hash keep waiting for the GIL.
-_MIN_CHUNKS_PER_PIECE = 16
+_MIN_CHUNKS_PER_PIECE = 32  # So that a rank with a quarter of a piece reads little more.
 _LENGTH = np.dtype("<u8")
 
 digest = xxh3_128_digest
