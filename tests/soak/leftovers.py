@@ -27,10 +27,7 @@ def _live_in_run(root, files):
 
     index, live = IndexFile(root).read(), {"tensorkeep.run"}
     for entry in [*index.steps, *index.evidence]:
-        try:
-            manifest = ManifestFile.find(root / entry.folder)
-        except tensorkeep.CorruptCheckpointError:
-            manifest = None
+        manifest = _if_readable(root / entry.folder)
         live.add(f"{entry.folder}/{NAME}")
         live |= _paths_of(manifest, entry.folder) if manifest else set()
         # Damage is kept as it was found, and a step keeps the files of an unfinished rewind to it.
@@ -39,10 +36,20 @@ def _live_in_run(root, files):
     # A step whose manifest came late, and is whole, cannot be told from one out of a backup.
     for name in files - live:
         folder, _, last = name.partition("/")
-        if last == NAME:
-            shards = _paths_of(ManifestFile.find(root / folder), folder)
-            live |= {name} if shards <= live & files else set()
+        if last != NAME:
+            continue
+        if (manifest := _if_readable(root / folder)) is None:  # Nor can one that was damaged since.
+            live |= inside(folder) | inside(POOL)
+        elif _paths_of(manifest, folder) <= live & files:
+            live.add(name)
     return live
+
+
+def _if_readable(folder):
+    try:
+        return ManifestFile.find(folder)
+    except tensorkeep.CorruptCheckpointError:
+        return None
 
 
 def _paths_of(manifest, folder):
