@@ -133,6 +133,12 @@ def test_inspect_imports_no_framework_and_no_cloud_client(tmp_path):
     assert not imported & {"torch", "jax", "tensorflow", "ml_dtypes", "boto3", "fsspec", "rich"}
 
 
+def test_a_plugin_s_exit_handler_runs_and_is_heard(tmp_path):
+    script = "import atexit, tensorkeep.__main__ as m; atexit.register(print, 'closed'); m.run()"
+    done = subprocess.run([sys.executable, "-c", script, "ls", tmp_path], capture_output=True)
+    assert (done.returncode, done.stdout) == (0, b"closed\n")
+
+
 @pytest.mark.parametrize("command", ["ls", "cat file", "--help"])
 def test_a_closed_pipe_ends_quietly(tmp_path, command):
     fs.write_bytes(tmp_path / "file", bytes(1 << 20))

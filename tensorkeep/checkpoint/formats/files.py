@@ -99,5 +99,5 @@ def _open_by_name(location: Location, stat: Stat, start: bytes) -> Source:
         raise MalformedError(f"its {stat.size:,} bytes begin as no file of weights does")
     raise UnsupportedError(
         "it is in none of the formats that can be read: safetensors, Hugging Face, TensorFlow, "
-        "NumPy and torch.save"
+        "NumPy and torch.save; if it is a part of a checkpoint, name the folder"
     )

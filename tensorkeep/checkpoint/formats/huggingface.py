@@ -149,7 +149,9 @@ def _read_index(location: Location, stat: Stat, caching: Caching) -> dict[str, s
     except (msgspec.DecodeError, RecursionError) as error:
         raise MalformedError(f"it is not a JSON index of shards ({error})") from None
     if not index.weight_map:
-        raise UnsupportedError("it has no weight_map, so it is no index of a model's shards")
+        raise UnsupportedError(
+            "it has no weight_map, so it is no index of a model's shards; name the model's folder"
+        )
     homes = {name: file.removeprefix("./") for name, file in index.weight_map.items()}
     for file in dict.fromkeys(homes.values()):
         if not stays_inside(file):
