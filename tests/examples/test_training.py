@@ -19,7 +19,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     "framework", ["torch", "jax", pytest.param("tensorflow", marks=pytest.mark.interop)]
 )
 def test_a_killed_run_ends_bit_identical(framework, gcs_server, gcs_root, memory_root):
-    script = EXAMPLES / f"train_{framework}.py"
+    script = str(EXAMPLES / f"train_{framework}.py")
     command = [sys.executable, script, gcs_root]
     is_saving = threading.Event()
     gcs_server.inject("stall", on="upload", match="40/tensorkeep.manifest", then=is_saving.set)
