@@ -29,7 +29,8 @@ def train(root: str) -> None:
         with tf.GradientTape() as tape:
             outputs = model(inputs, training=True)[:, 0]
             loss = tf.reduce_mean(tf.square(outputs - tf.reduce_sum(tf.sin(inputs), 1)))
-        optimizer.apply(tape.gradient(loss, model.trainable_variables))
+        variables = model.trainable_variables
+        optimizer.apply(tape.gradient(loss, variables), variables)
         return loss
 
     with tensorkeep.CheckpointManager(root, keep_last=2) as manager:
