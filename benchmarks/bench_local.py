@@ -55,6 +55,15 @@ def bare_reads(path: Path, sizes: list[int], *, hashing: bool = False) -> list[n
     return arrays
 
 
+def bare_writes(path: Path, state: State) -> None:
+    """The disk's own pace: the same bytes, sent on their way as they are written."""
+    with path.open("wb", buffering=0) as file:
+        for array in state.values():
+            start = file.tell()
+            file.write(array)
+            os.posix_fadvise(file.fileno(), start, array.nbytes, os.POSIX_FADV_DONTNEED)
+
+
 def evict(folder: Path) -> None:
     """Drop these files from the page cache."""
     for path in filter(Path.is_file, folder.rglob("*")):
@@ -69,7 +78,7 @@ def release_heap() -> None:
         trim(0)
 
 
-def race_saves(title: str, state: State, folder: Path, *, with_torch: bool) -> dict[str, float]:
+def race_saves(title: str, state: State, folder: Path, *, every_peer: bool) -> dict[str, float]:
     tensors = {name: torch.from_numpy(array) for name, array in state.items()}
     contenders = {
         "tensorkeep": lambda: tensorkeep.save(folder / "ours", state),
@@ -78,7 +87,10 @@ def race_saves(title: str, state: State, folder: Path, *, with_torch: bool) -> d
             lambda path: safetensors.numpy.save_file(state, path), folder / "theirs.safetensors"
         ),
     }
-    if with_torch:
+    if every_peer:
+        contenders["bare writes + fsync"] = lambda: synced(
+            lambda path: bare_writes(path, state), folder / "bare"
+        )
         contenders["torch.save + fsync"] = lambda: synced(
             lambda path: torch.save(tensors, path), folder / "theirs.pt"
         )
@@ -97,7 +109,7 @@ def race_saves(title: str, state: State, folder: Path, *, with_torch: bool) -> d
 
 def gpt2(folder: Path) -> None:
     state = safetensors.numpy.load_file(gpt2_file())
-    best = race_saves("GPT-2", state, folder, with_torch=True)
+    best = race_saves("GPT-2", state, folder, every_peer=True)
     verdict("against safetensors", best["safetensors + fsync"] / best["tensorkeep"], at_least=1.1)
 
     theirs, sizes = folder / "theirs.safetensors", [array.nbytes for array in state.values()]
@@ -135,7 +147,7 @@ def small_tensors(folder: Path) -> None:
     rng = np.random.default_rng(0)
     state = {f"layers.{n}.weight": rng.random(1024, np.float32) for n in range(20_000)}
     title = "20,000 tensors of 4 KiB"
-    best = race_saves(title, state, folder, with_torch=False)
+    best = race_saves(title, state, folder, every_peer=False)
     verdict("time over safetensors", best["tensorkeep"] / best["safetensors + fsync"], at_most=1)
     contenders = {
         "tensorkeep": lambda: tensorkeep.load(folder / "ours"),
