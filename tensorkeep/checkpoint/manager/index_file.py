@@ -65,6 +65,8 @@ class IndexFile:
     def __init__(self, root: Location) -> None:
         self.root = root
         self.location = root / names.INDEX
+        self._written: tuple[bytes, bytes] | None = None
+        """What we last wrote, and a packed copy of it: checking a long index again is slow."""
 
     def read(self) -> Index:
         """The index as it is now. Nothing is written."""
@@ -77,11 +79,14 @@ class IndexFile:
             index, seen, is_stored = self._read()
             before = msgspec.msgpack.encode(index)
             result = change(index)
-            if is_stored and msgspec.msgpack.encode(index) == before:
+            after = msgspec.msgpack.encode(index)
+            if is_stored and after == before:
                 return index, result
+            data = encode(index)
+            self._written = data, after
             try:
                 self.location.write(
-                    [memoryview(encode(index))],
+                    [memoryview(data)],
                     if_absent=is_conditional and seen is None,
                     if_version=seen.version if is_conditional and seen else None,
                 )
@@ -112,6 +117,8 @@ class IndexFile:
         for _ in range(2):  # Once may be the fault of the network.
             with self.location.open(seen, Caching.REFRESH) as reader:
                 data = read_exactly(reader, 0, min(seen.size, _MAX_BYTES))
+            if (written := self._written) and data == written[0]:
+                return msgspec.msgpack.decode(written[1], type=Index)
             try:
                 return decode(data, self.location)
             except NewerFormatError:
