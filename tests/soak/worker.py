@@ -121,7 +121,9 @@ class Worker:
         return marks
 
     def spoil_cache(self):
-        blocks = sorted(self.episode.cache.glob("*/*/**/*"))
+        blocks = []
+        with contextlib.suppress(FileNotFoundError):  # Another worker evicted a folder meanwhile.
+            blocks = sorted(self.episode.cache.glob("*/*/**/*"))
         with contextlib.suppress(IndexError, OSError, ValueError):
             _flip_in_place(self.random.choice(blocks), self.random)
             self.journal.note("fault", kind="bit flipped in the cache")
