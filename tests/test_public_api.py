@@ -10,6 +10,8 @@ import pkgutil
 import re
 from pathlib import Path
 
+import pytest
+
 import tensorkeep
 
 RECORD = Path(__file__).with_name("public_api.txt")
@@ -64,6 +66,7 @@ def surface():
     return [line for module, name in public_names() for line in describe(module, name)]
 
 
+@pytest.mark.interop  # One of the names needs Lightning.
 def test_the_surface_is_as_recorded():
     assert surface() == RECORD.read_text().splitlines()
 
