@@ -1,6 +1,7 @@
 """Judging a history: each answer needs its cause, and all must fit the model in some order."""
 
 import errno
+import re
 from functools import partial
 from typing import NamedTuple
 
@@ -39,7 +40,8 @@ def violations(history, model, contents):
 
 def _has_cause(call, history):
     faults = {kind for line, kind in history.faults if line < call.end}
-    if call.warnings and not _damage_before(call, history):
+    warnings = [text for text in call.warnings if not _is_of_a_late_manifest(text, call, history)]
+    if warnings and not _damage_before(call, history):
         return False
     if call.outcome == "ValueError":
         return call.name == "save_step" and "whose latest step is" in call.value
@@ -60,6 +62,14 @@ def _has_cause(call, history):
         "OSError": "Injected" in str(call.value) or (is_cancelled and has_rival),
     }
     return causes.get(call.outcome, False)
+
+
+def _is_of_a_late_manifest(warning, call, history):
+    """A restore points out a folder that the index does not list, as a late writer can leave."""
+    match = re.match(r"The index of \S+ does not list ([^;]+);", warning)
+    saves = [c for c in history.calls if c.name == "save_step" and c.start < call.end]
+    tried = {f"step_{save.arguments['step']}" for save in saves}
+    return bool(match) and set(match[1].split(", ")) <= tried
 
 
 def _damage_before(call, history):

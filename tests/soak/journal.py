@@ -34,6 +34,8 @@ class History:
     calls: list = field(default_factory=list)
     faults: list = field(default_factory=list)
     """The line and the kind of each one that fired."""
+    late_shards: set = field(default_factory=set)
+    """The names of the shards that reached the store after their writer had given up on them."""
     calm: float = math.inf
     """The line by which the faults have stopped, and no request is still on its way."""
 
@@ -61,9 +63,11 @@ class Journal:
                 vars(current.pop(process)).update(details, end=line)
             elif event == "fault":
                 history.faults.append((line, details["kind"]))
+            elif event == "late":
+                history.late_shards.update(details["shards"])
             else:
                 history.calm = line
         return history
 
 
-_OPENINGS = [f'["{event}", ' for event in ("begin", "end", "fault", "calm")]
+_OPENINGS = [f'["{event}", ' for event in ("begin", "end", "fault", "late", "calm")]

@@ -7,13 +7,13 @@ from tensorkeep.checkpoint.manifest_file import ManifestFile
 from tensorkeep.filesystem.location import locate
 
 
-def dead_data(episode):
+def dead_data(episode, late_shards):
     root = locate(episode.root)
     base = len(locate(episode.folder).path) - len(root.path)
     files = {name[base:] for name, _ in root.files()}
     folder = locate(episode.folder)
     if episode.subject == "run":
-        live = _live_in_run(folder, files)
+        live = _live_in_run(folder, files, late_shards)
     elif episode.subject == "folder":
         live = {NAME, *(shard.name for shard in ManifestFile.find(folder).shards())}
     else:
@@ -21,7 +21,7 @@ def dead_data(episode):
     return sorted(files - live) + [f"an upload of {upload.path}" for upload in root.uploads()]
 
 
-def _live_in_run(root, files):
+def _live_in_run(root, files, late_shards):
     def inside(folder):
         return {name for name in files if name.startswith(f"{folder}/")}
 
@@ -33,6 +33,7 @@ def _live_in_run(root, files):
         # Damage is kept as it was found, and a step keeps the files of an unfinished rewind to it.
         if manifest is None or entry in index.evidence or entry.successors:
             live |= inside(entry.folder) | {f"{POOL}/{name}" for name in entry.pooled}
+    used = set(live)
     # A step whose manifest came late, and is whole, cannot be told from one out of a backup.
     for name in files - live:
         folder, _, last = name.partition("/")
@@ -40,8 +41,12 @@ def _live_in_run(root, files):
             continue
         if (manifest := _if_readable(root / folder)) is None:  # Nor can one that was damaged since.
             live |= inside(folder) | inside(POOL)
-        elif _paths_of(manifest, folder) <= live & files:
-            live.add(name)
+            continue
+        paths = _paths_of(manifest, folder)
+        # Nor can one that has a shard to itself, because that came late too.
+        own = {path for path in paths & files if path.rpartition("/")[2] in late_shards} - used
+        if own or paths <= live & files:
+            live |= {name, *own}
     return live
 
 

@@ -1,5 +1,6 @@
 """What goes wrong between the workers and a server, at the level of HTTP."""
 
+import re
 import threading
 import time
 from urllib.parse import urlsplit
@@ -10,6 +11,7 @@ RETRY = {"deadline": 0.2, "initial_delay": 0.002, "max_delay": 0.05, "stall_time
 _FAULT_RATE = 0.3
 _OUTAGE_SECONDS = 1.5 * RETRY["deadline"]
 _LATEST_SECONDS = 0.3
+_SHARD = re.compile(r"run-[0-9a-f-]+\.safetensors")
 _GCS_PAYLOAD = b"application/octet-stream\r\n\r\n"
 _GCS_TRAILER_BYTES = 40
 
@@ -77,6 +79,9 @@ class Network(Meddler):
         exchange.hang_up()
         self.closing.wait(self._random.choice([None, self._random.uniform(0, _LATEST_SECONDS)]))
         exchange.forward(body)
+        if exchange.command in ("POST", "PUT"):
+            names = _SHARD.findall(exchange.path + body[:1000].decode("latin-1"))
+            self._journal.note("late", shards=names)
 
     def _stay_silent(self, exchange):
         exchange.forward()
