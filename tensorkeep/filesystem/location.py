@@ -4,7 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 from . import uri as uris
 from .errors import name_uri, redact, unsupported
@@ -26,6 +26,13 @@ def locate(uri: uris.URI) -> "Location":
         )
     store = store_for(scheme, text)
     return Location(store, store.ops.translate_name(store.handle, text), text)
+
+
+class Conditions(TypedDict, total=False):
+    """What a write may insist on. Failing, they raise `FileExistsError` and `FileChangedError`."""
+
+    if_absent: bool
+    if_version: Version | None
 
 
 class Location:
@@ -158,6 +165,15 @@ class Location:
         """Write and commit a whole file, retrying under the same condition."""
         self.check_conditions(if_absent or if_version is not None)
         self.run("write_file", buffers, if_absent=if_absent, if_version=if_version)
+
+    def if_still(self, seen: Stat | None) -> Conditions:
+        """Keywords for `write` or `create`: commit only if what `find` saw here still stands.
+
+        A store without conditions takes one writer at a time, so it is asked for none.
+        """
+        if not self.capabilities.conditional_commit:
+            return {}
+        return {"if_absent": True} if seen is None else {"if_version": seen.version}
 
     def check_conditions(self, wanted: bool) -> None:
         if wanted and not self.capabilities.conditional_commit:

@@ -69,7 +69,8 @@ class Capabilities(metaclass=_Extensible):
     real_directories: bool = False
     """Directories exist by themselves. Otherwise the core infers them from file names."""
     local: bool = False
-    """Reading costs about as much as copying memory, so a cache would only slow it down."""
+    """Reading costs about as much as copying memory, so the core caches nothing, and keeps
+    `concurrency` within the cores that the process can use."""
     request_size: int = 8 << 20
     """A good number of bytes to move in one call."""
     concurrency: int = 8

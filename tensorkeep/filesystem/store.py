@@ -13,13 +13,14 @@ from typing import Any
 
 from .config import Settings, scope_for, settings_for
 from .config.options import Options
+from .cores import usable_cores
 from .counters import counters_for
 from .defaults import with_defaults
 from .errors import redact
 from .layers.caching import Caching, cached
 from .layers.metering import metered
 from .layers.retrying import retrying
-from .ops import FilesystemOps
+from .ops import Capabilities, FilesystemOps
 from .registry import spellings_of, table_for
 
 __all__ = ["Caching", "Store", "store_for"]
@@ -41,10 +42,8 @@ class Store:
         self.handle = self._start(plugin)
         if plugin.cleanup:
             weakref.finalize(self, _clean_up, plugin.cleanup, self.handle, os.getpid())
-        if plugin.capabilities_of:
-            plugin = replace(plugin, capabilities=plugin.capabilities_of(self.handle))
-        self.capabilities = plugin.capabilities
-        self.plugin = plugin
+        self.capabilities = _capabilities(plugin, self.handle)
+        self.plugin = plugin = replace(plugin, capabilities=self.capabilities)
         """The table as the plugin wrote it, which tells its own ops from our defaults."""
         uncached = with_defaults(retrying(metered(plugin, counters), self.retry))
         self.tables: dict[Caching, Any] = cached(
@@ -114,6 +113,14 @@ def _retire_unconfigured(scheme: str) -> None:
     for scope, store in _current.copy().items():
         if store.scheme == scheme and scope_for(scheme, scope) != scope:
             _current.pop(scope, None)
+
+
+def _capabilities(plugin: FilesystemOps, handle: Any) -> Capabilities:
+    declared = plugin.capabilities_of(handle) if plugin.capabilities_of else plugin.capabilities
+    if not declared.local:
+        return declared
+    # Its calls keep a core busy. Even one core can work while another thread waits for the disk.
+    return replace(declared, concurrency=min(declared.concurrency, max(usable_cores(), 2)))
 
 
 def _has_parameter(function: Callable[..., Any], name: str) -> bool:

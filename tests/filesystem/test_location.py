@@ -106,3 +106,22 @@ def test_a_plugins_error_names_the_uri_hides_secrets_and_pickles(memory_root, er
 def test_redaction_spares_the_rest():
     assert redact("sftp://me:p@ss@host:22/a?sig=1&v=2") == "sftp://me:***@host:22/a?sig=***&v=2"
     assert redact("gs://bucket/a:b@c?d=e") == "gs://bucket/a:b@c?d=e"
+
+
+def test_a_write_under_if_still_loses_to_whoever_came_between(place):
+    location = place()
+    location.write([memoryview(b"1")], **location.if_still(None))
+    with pytest.raises(FileExistsError):
+        location.write([memoryview(b"late")], **location.if_still(None))
+    seen = location.stat()
+    location.write([memoryview(b"2")], **location.if_still(seen))
+    with pytest.raises(fs.FileChangedError), location.create(**location.if_still(seen)):
+        pass
+    assert fs.read_bytes(location.uri) == b"2"
+
+
+def test_if_still_asks_nothing_of_a_store_without_conditions(place):
+    location = place(capabilities=replace(OPS.capabilities, conditional_commit=False))
+    for content in (b"1", b"2"):
+        location.write([memoryview(content)], **location.if_still(None))
+    assert fs.read_bytes(location.uri) == b"2"
