@@ -12,7 +12,8 @@ from . import manifest
 from .errors import CorruptCheckpointError, NewerFormatError
 from .manifest_file import ManifestFile
 from .pieces import digest
-from .writing import begins_with, delete_quietly
+from .sending import begins_with
+from .writing import delete_quietly
 
 
 def base_tag(seen: Stat | None) -> str:
@@ -81,13 +82,8 @@ class Attempt:
         except BaseException:
             on_loss()
             raise
-        is_conditional = self.directory.capabilities.conditional_commit
         try:
-            self._location.write(
-                buffers,
-                if_absent=is_conditional and self.seen is None,
-                if_version=self.seen.version if is_conditional and self.seen else None,
-            )
+            self._location.write(buffers, **self._location.if_still(self.seen))
         except (FileExistsError, FileChangedError):
             # A client that resends can lose to itself. The preamble is unique to this attempt.
             if not begins_with(self._location, buffers[0]):

@@ -12,7 +12,7 @@ from ..runtime.names import Leaves, distinct
 from ..runtime.table import Readable, Spec
 from .boxes import Box, boxes_of_range
 from .header import METADATA_KEY
-from .pieces import chunk_size_for, digests_of, encode_ragged
+from .pieces import chunk_size_for, digest, digests_of, encode_ragged
 from .source import Contents
 
 WINDOW_SIZE = 4 << 20
@@ -28,15 +28,16 @@ class Payload(Struct, gc=False):
     """With the shape of the piece."""
     size: int
     chunk_size: int
-    view: memoryview | None
-    """Its bytes, if they already lie in memory as they are stored."""
+    array: Array | None
+    """Its values, if they already lie in memory as they are stored."""
     data: Readable
 
     def windows(self) -> Iterator[memoryview]:
         """Its bytes, a few whole chunks at a time. Each window is valid until the next."""
         step = max(WINDOW_SIZE - WINDOW_SIZE % self.chunk_size, self.chunk_size)
-        if self.view is not None:
-            yield from (self.view[at : at + step] for at in range(0, self.size, step))
+        if self.array is not None:
+            view = bytes_of(self.array)
+            yield from (view[at : at + step] for at in range(0, self.size, step))
             return
         dtype = dtype_named(self.spec.dtype)
         count, total = step // dtype.itemsize, self.size // dtype.itemsize
@@ -52,19 +53,23 @@ class Payload(Struct, gc=False):
         return b"".join([digests_of(window, self.chunk_size) for window in self.windows()])
 
 
+def digests_of_all(payloads: Sequence[Payload]) -> list[bytes]:
+    """The digests of each, with no Python call for the many that are one small chunk."""
+    return [
+        digest(p.array) if p.array is not None and 0 < p.size <= p.chunk_size else p.digests()  # type: ignore[arg-type]
+        for p in payloads
+    ]
+
+
 def payload(tensor: int, name: str, spec: Spec, data: Readable) -> Payload:
     if spec.dtype in RAGGED:
         encoded = encode_ragged(np.asarray(data[Box.whole(spec.shape).slices], object))
         chunk_size = chunk_size_for(encoded.size, 1)
-        return Payload(tensor, name, spec, encoded.size, chunk_size, bytes_of(encoded), data)
-    size, chunk_size = _sizes(spec)
-    is_ready = (
-        type(data) is np.ndarray
-        and data.flags.c_contiguous
-        and data.dtype == dtype_named(spec.dtype)
-    )
-    view = bytes_of(data) if is_ready else None  # type: ignore[arg-type]
-    return Payload(tensor, name, spec, size, chunk_size, view, data)
+        return Payload(tensor, name, spec, encoded.size, chunk_size, encoded, data)
+    dtype, size, chunk_size = _storage(spec)
+    if type(data) is np.ndarray and data.dtype == dtype and data.flags.c_contiguous:
+        return Payload(tensor, name, spec, size, chunk_size, data, data)
+    return Payload(tensor, name, spec, size, chunk_size, None, data)
 
 
 def whole_payloads(contents: Contents, tensors: Sequence[int], names: list[str]) -> list[Payload]:
@@ -87,6 +92,8 @@ def payloads_of(contents: Contents) -> list[Payload]:
 
 def aligned(payloads: Sequence[Payload]) -> list[Payload]:
     """The widest elements first, so that a reader that maps the file finds each one aligned."""
+    if len({payload.spec.dtype for payload in payloads}) == 1:
+        return list(payloads)
     return sorted(payloads, key=lambda payload: _misalignment(payload.spec.dtype))
 
 
@@ -101,10 +108,11 @@ def gather(data: Readable, box: Box, out: Array) -> None:
 
 
 @lru_cache(maxsize=4096)
-def _sizes(spec: Spec) -> tuple[int, int]:
-    width = item_size(spec.dtype)
-    size = math.prod(spec.shape) * width
-    return size, chunk_size_for(size, width)
+def _storage(spec: Spec) -> tuple[np.dtype[np.generic], int, int]:
+    """The dtype, the size and the chunk size."""
+    dtype = dtype_named(spec.dtype)
+    size = math.prod(spec.shape) * dtype.itemsize
+    return dtype, size, chunk_size_for(size, dtype.itemsize)
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """Deciding which bytes to read, into what, and in which requests. No I/O happens here."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
@@ -22,14 +23,19 @@ Found: TypeAlias = tuple[Fill, Piece, Box | None]
 _MIN_REQUEST_SIZE = 1 << 20
 _SCRATCH_BUDGET = 64 << 20  # For all requests in flight together.
 _MAX_GAP = 32 << 10  # Reading a hole this small is cheaper than another request.
+_MAX_LOCAL_RUNS = 128  # Few enough that their memoryviews are gone before the next collection.
 
 
 class Run(Struct, gc=False):
     """Whole chunks of a piece, read straight into `out`, or into scratch for `deliver`."""
 
     piece: Piece
-    out: memoryview | None = None
+    out: Array | memoryview | None = None
+    """An array must be C-contiguous."""
     deliver: Callable[[memoryview], object] | None = None
+
+    def scratch(self) -> memoryview:
+        return np.empty(self.piece.size, np.uint8).data
 
 
 class Request(Struct):
@@ -40,6 +46,13 @@ class Request(Struct):
     size: int
     runs: list[Run]
 
+    def buffers(self) -> list[memoryview]:
+        """Made only when needed: many long-lived memoryviews keep the garbage collector busy."""
+        return [
+            bytes_of(out) if type(out := run.out) is np.ndarray else out or run.scratch()  # type: ignore[misc]
+            for run in self.runs
+        ]
+
 
 class Planner:
     """Collects runs, and packs them into requests that suit a store."""
@@ -48,6 +61,7 @@ class Planner:
         share = max(total // limits.concurrency, _MIN_REQUEST_SIZE)
         self._request_size = min(limits.request_size, share)
         self._scratch_size = min(self._request_size, _SCRATCH_BUDGET // limits.concurrency)
+        self._max_runs = _MAX_LOCAL_RUNS if limits.local else sys.maxsize
         self._limits = limits
         self._runs: list[Run] = []
 
@@ -67,7 +81,7 @@ class Planner:
             elif piece.size > self._request_size:
                 self._add_direct(piece, 0, bytes_of(array))
             elif piece.size:
-                self._runs.append(Run(piece, bytes_of(array)))
+                self._runs.append(Run(piece, array))
 
     def add_runs(self, runs: Iterable[Run]) -> None:
         """Plan runs that the caller has cut to size."""
@@ -133,6 +147,7 @@ class Planner:
                 0 <= gap <= _MAX_GAP
                 and offset + size - begin <= self._request_size
                 and scratch + extra <= self._scratch_size
+                and len(packed) < self._max_runs
             ):
                 yield Request(shard, begin, end - begin, packed)
                 packed = []

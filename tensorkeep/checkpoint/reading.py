@@ -135,8 +135,7 @@ class PieceSource(Source):
         yield reader
 
     def _serve(self, options: ReadOptions, users: Users, request: Request) -> None:
-        runs = request.runs
-        buffers = [_scratch(run) if run.out is None else run.out for run in runs]
+        runs, buffers = request.runs, request.buffers()
         try:
             with self._reader(request.shard, options.caching) as reader:
                 sound = _fetch(reader, request, buffers, options.verify)
@@ -170,7 +169,7 @@ class PieceSource(Source):
             return "it has changed its size" if stat else "it is missing", affected
         if not (verify and self.checksummed) and stat.version != self.stats[request.shard].version:
             raise changed(location)
-        fresh = list(map(_scratch, runs))
+        fresh = [run.scratch() for run in runs]
         with location.open(stat, Caching.REFRESH) as reader:
             if _fetch(reader, request, fresh, verify):
                 self.stats[request.shard] = stat
@@ -219,10 +218,6 @@ def read_exactly(reader: Reader, offset: int, size: int) -> memoryview:
     if reader.read_parallel(offset, out) < size:
         raise changed(reader.location)
     return out
-
-
-def _scratch(run: Run) -> memoryview:
-    return np.empty(run.piece.size, np.uint8).data
 
 
 def _fetch(reader: Reader, request: Request, buffers: list[memoryview], verify: bool) -> bool:
