@@ -42,13 +42,31 @@ class Entry(Struct, gc=False):
 
 
 class Header(Struct):
-    """A header that has been found to describe its file exactly."""
+    """Its tensors have been found to have their sizes, and to lie end to end."""
 
     metadata: dict[str, str]
     names: list[str]
     specs: list[Spec]
     offsets: list[tuple[int, int]]
     """Where each tensor begins and ends, counted from the end of the header."""
+
+    def check_size(self, size: int) -> None:
+        """Raise `ValueError` unless the tensors fill exactly the `size` bytes after the header."""
+        needed = max(self.offsets, default=(0, 0))[1]
+        if size > needed:
+            raise ValueError(f"it has {size - needed:,} stray bytes after its last tensor")
+        if size < needed:
+            ends = zip(self.names, self.offsets, strict=True)
+            lost = [name for name, (_, end) in ends if end > size]
+            raise CutShortError(f"it lacks its last {needed - size:,} bytes, {CUT_SHORT}", lost)
+
+
+class _MetadataAlone(Struct, rename={"metadata": METADATA_KEY}):
+    metadata: dict[str, str]
+
+
+class CutShortError(ValueError):
+    """Its arguments are the problem, and the names of the tensors that are lost."""
 
 
 class UnsupportedDtypeError(Exception):
@@ -113,11 +131,19 @@ def decode(header: bytes) -> Header:
     return Header(metadata or {}, names, specs, offsets)
 
 
+def decode_metadata(header: bytes) -> dict[str, str]:
+    """Skips the tensors, which is several times quicker than `decode`. Raises `ValueError`."""
+    try:
+        return msgspec.json.decode(memoryview(header)[LENGTH_SIZE:], type=_MetadataAlone).metadata
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"its header has no valid metadata ({error})") from None
+
+
 def _refuse_repeats(text: bytes, members: dict[str, msgspec.Raw]) -> None:
     """A JSON parser keeps the last of two equal keys, and other readers might keep the first."""
     # A member that was dropped leaves a colon over, unless a name spells its own as an escape.
     colons = len(members) + "".join(members).count(":") + b"".join(members.values()).count(b":")
-    if text.count(b":") != colons or b"\\u003" in text:
+    if text.count(b":") != colons or (b"\\" in text and b"\\u003" in text):
         pairs = json.loads(text, object_pairs_hook=list, parse_int=str)
         for name, count in Counter(name for name, _ in pairs).items():
             if count > 1:

@@ -16,7 +16,7 @@ from ..pieces import Piece, UnreadableError
 from ..read_plan import Planner, Run
 from ..reading import Found, PieceSource, Users, read_exactly
 from ..source import Fill, ReadOptions
-from .crc import Crc
+from .crc import CRC32
 from .extents import Extent, Stored, Target
 
 _WINDOW_BUDGET = 128 << 20  # For all windows in flight together.
@@ -38,7 +38,7 @@ class ExtentSource(PieceSource):
     """A format that says where its tensors are `stored`, and leaves reading them to this."""
 
     cheap_slices = False
-    crc: Crc
+    crc = CRC32
     stored: list[Sequence[Stored]]
     """For each tensor, the parts that tile it."""
 

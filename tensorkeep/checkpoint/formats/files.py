@@ -7,7 +7,7 @@ from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ..impostors import impostor
 from ..source import Source
-from . import safetensors
+from . import safetensors, seal
 from .opening import MalformedError, UnsupportedError, insist, read_start
 
 _WEIGHTS_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".bin", ".ckpt")
@@ -35,19 +35,19 @@ def open_file(location: Location, stat: Stat, *, is_shard: bool = False) -> Sour
             raise MalformedError(problem)
         if source is None and not is_shard:
             source = _open_index(location, stat, start)
-        return source or _open_by_name(location, stat, start)
+        return source or _open_by_name(location, stat, start, caching)
 
     return insist(location, stat, parse)
 
 
 def _open_weights(location: Location, stat: Stat, start: bytes, caching: Caching) -> Source | None:
     # A length, then JSON. One of ours is known even with a bit flipped there.
-    if start[4:9] == b"\0\0\0\0{" or b'"tensorkeep.digest"' in start[:64]:
-        return safetensors.SafetensorsFile(location, stat, start)
+    if start[4:9] == b"\0\0\0\0{" or seal.DIGEST_KEY.encode() in start[:64]:
+        return safetensors.SafetensorsFile(location, stat, start, caching)
     if start.startswith(b"\x93NUMPY"):
         from .numpy import NpyFile
 
-        return NpyFile(location, stat)
+        return NpyFile(location, stat, start)
     if start.startswith((b"PK\3\4", b"PK\5\6")):
         from .archive import Archive
 
@@ -83,7 +83,7 @@ def _open_index(location: Location, stat: Stat, start: bytes) -> Source | None:
     return None
 
 
-def _open_by_name(location: Location, stat: Stat, start: bytes) -> Source:
+def _open_by_name(location: Location, stat: Stat, start: bytes, caching: Caching) -> Source:
     """Say as exactly as possible why a file that begins like no format cannot be read."""
     name = location.name.lower()
     if start[4:8] != bytes(4):  # Else it could be the length of a header.
@@ -94,7 +94,7 @@ def _open_by_name(location: Location, stat: Stat, start: bytes) -> Source:
     if is_message and len(start) >= 8 and names_weights(name):
         raise MalformedError(f"it holds only the text {start.decode().strip()!r}")
     if name.endswith(safetensors.SUFFIX):
-        return safetensors.SafetensorsFile(location, stat, start)
+        return safetensors.SafetensorsFile(location, stat, start, caching)
     if names_weights(name):
         raise MalformedError(f"its {stat.size:,} bytes begin as no file of weights does")
     raise UnsupportedError(

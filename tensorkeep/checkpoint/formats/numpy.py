@@ -8,7 +8,6 @@ import numpy as np
 
 from ...filesystem import Stat
 from ...filesystem.location import Location
-from ...filesystem.store import Caching
 from ...runtime import tree
 from ...runtime.dtypes import byte_size, item_size, name_of_dtype
 from ...runtime.table import Spec
@@ -16,9 +15,10 @@ from .. import limits
 from ..impostors import CUT_SHORT
 from .archive import START_BYTES, Archive, Member
 from .crc import CRC32
+from .extent_source import ExtentSource
 from .extents import Extent, Stored
-from .opening import MalformedError, UnsupportedError, insist, read_start
-from .single_file import SingleFileSource
+from .one_file import OneFileSource
+from .opening import MalformedError, UnsupportedError
 
 _MAGIC = b"\x93NUMPY"
 _SUFFIX = ".npy"
@@ -54,25 +54,22 @@ class _Header(NamedTuple):
         return Stored(extent, 0, size, None, axes, self.big_endian)
 
 
-class NpyFile(SingleFileSource):
+class NpyFile(OneFileSource, ExtentSource):
     """It loads as one array."""
 
     format = "npy"
     checksummed = False
 
-    def __init__(self, location: Location, stat: Stat) -> None:
+    def __init__(self, location: Location, stat: Stat, start: bytes) -> None:
+        """`start` is the first bytes of the file."""
         super().__init__(location, stat)
-        insist(location, stat, self._parse)
-
-    def _parse(self, caching: Caching) -> None:
-        start = read_start(self.location, self._stat, START_BYTES, caching)
         header = _parse_header(start)
-        stored = header.place(Extent(self.shard, 0, self._stat.size), start)
+        stored = header.place(Extent(self.shard, 0, stat.size), start)
         self.tree, self.specs, self.stored = 0, [header.spec], [[stored]]
         self.cheap_slices = stored.axes is None
 
 
-class NpzFile(SingleFileSource):
+class NpzFile(OneFileSource, ExtentSource):
     """It loads as a dict of arrays."""
 
     format = "npz"

@@ -1,7 +1,7 @@
 """What the readers of other tools' files have in common while they open one."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import unquote
@@ -21,6 +21,10 @@ _Result = TypeVar("_Result")
 class MalformedError(Exception):
     """Bytes that are not what their format prescribes. The text goes on from "X is damaged: "."""
 
+    def __init__(self, problem: str, tensors: Sequence[str] = ()) -> None:
+        super().__init__(problem)
+        self.tensors = tensors
+
 
 class UnsupportedError(Exception):
     """A sound file that cannot be loaded. The text goes on from "X cannot be loaded: "."""
@@ -32,11 +36,11 @@ def insist(location: Location, stat: Stat, parse: Callable[[Caching], _Result]) 
         try:
             return parse(caching)
         except MalformedError as error:
-            problem = str(error)
+            problem, tensors = str(error), error.tensors
         except UnsupportedError as error:
             raise ValueError(f"{location} cannot be loaded: {error}") from error.__cause__
     confirm_version(location, stat)
-    raise CorruptCheckpointError(location, impostor_at(location, stat) or problem)
+    raise CorruptCheckpointError(location, impostor_at(location, stat) or problem, tensors)
 
 
 def read_start(location: Location, stat: Stat, size: int, caching: Caching) -> bytes:

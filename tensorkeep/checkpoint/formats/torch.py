@@ -28,9 +28,10 @@ from ..boxes import Box
 from ..impostors import CUT_SHORT
 from ..source import Fill, ReadOptions, Source
 from .archive import Archive
+from .extent_source import ExtentSource
 from .extents import Extent, Stored, dense_axes, elements
+from .one_file import OneFileSource
 from .opening import MalformedError, UnsupportedError, as_file
-from .single_file import SingleFileSource
 
 _MAX_VALUES = 2 * limits.MAX_TENSORS  # A pickle can name one list many times over, in few bytes.
 _MAX_BROADCAST_BYTES = 1 << 30
@@ -85,7 +86,7 @@ def open_whole(location: Location, stat: Stat, caching: Caching) -> Source:
     return _Loaded(location, walk, arrays)
 
 
-class _TorchArchive(SingleFileSource):
+class _TorchArchive(OneFileSource, ExtentSource):
     format = "torch"
 
 

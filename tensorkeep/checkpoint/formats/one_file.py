@@ -1,17 +1,13 @@
-"""The base of the formats that keep all of their extents in one file."""
+"""The base of the formats that are one file."""
 
 from ...filesystem import Stat
 from ...filesystem.location import Location
 from ...runtime.flatten import flatten_metadata
 from ..pieces import Shard
-from ..reading import confirm_version
-from .crc import CRC32
-from .extent_source import ExtentSource
+from ..reading import PieceSource, confirm_version
 
 
-class SingleFileSource(ExtentSource):
-    crc = CRC32
-
+class OneFileSource(PieceSource):
     def __init__(self, location: Location, stat: Stat) -> None:
         super().__init__()
         self.location, self._stat = location, stat
