@@ -4,9 +4,10 @@ The io classes close, and so would publish, after an exception and when they are
 publish only when they are closed on purpose, even from under a wrapper that is not ours.
 """
 
+import dis
 import errno
+import inspect
 import io
-import opcode
 import sys
 import warnings
 from types import FrameType
@@ -15,7 +16,7 @@ from typing import Any
 from .handles import Writer
 
 _BUFFER_BYTES = 256 << 10
-_CALL_EXIT_WITH_EXCEPTION = opcode.opmap.get("WITH_EXCEPT_START")
+_EXIT_WITH_EXCEPTION = "WITH_EXCEPT_START"
 
 
 class _Sink(io.RawIOBase):
@@ -72,7 +73,7 @@ class WritableFile(io.BufferedWriter):
             self._wrapper_was_dropped = False
         elif self.closed or sys.exception() in (None, self._earlier_exception):
             self._commit()
-        elif _CALL_EXIT_WITH_EXCEPTION is None:  # A later Python: never risk publishing half.
+        elif _EXIT_WITH_EXCEPTION not in dis.opmap:  # A later Python: never risk publishing half.
             self.abort()
             message = f"{self.name} was closed during an exception, so its bytes were discarded"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -135,14 +136,25 @@ class WritableText(io.TextIOWrapper):
 
 
 def _with_block_is_failing() -> bool:
-    """Whether this call comes from an `__exit__` that was given an exception.
+    """Whether this call comes from an `__exit__` or `__aexit__` that was given an exception.
 
     A wrapper's `__exit__` calls plain `close`, whatever happened. `sys.exception()` alone would
     also be true of a deliberate `close` in an `except` clause, which must publish.
     """
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        if frame.f_code.co_code[frame.f_lasti] == _CALL_EXIT_WITH_EXCEPTION:
-            return True
+    frame = inspect.currentframe()
+    while frame and not _is_calling_exit(frame):
         frame = frame.f_back
-    return False
+    return frame is not None
+
+
+def _is_calling_exit(frame: FrameType) -> bool:
+    """Only the bytecode tells: the call, and any await, last until a test of the result."""
+    is_calling = False
+    for instruction in dis.get_instructions(frame.f_code):
+        if instruction.offset > frame.f_lasti:
+            break
+        if instruction.opname == _EXIT_WITH_EXCEPTION:
+            is_calling = True
+        elif instruction.opname.startswith("POP_JUMP"):
+            is_calling = False
+    return is_calling

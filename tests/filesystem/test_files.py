@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import gc
 import gzip
@@ -103,6 +104,8 @@ def test_a_large_file_is_read_in_parts(register, size):
     data = random.Random(size).randbytes(size)
     fs.write_bytes(uri, data)
     assert fs.read_bytes(uri) == data
+    with fs.open(uri, "rb") as file:
+        assert file.read(10_000) == data
 
 
 WRAPPERS = {
@@ -121,6 +124,38 @@ def test_an_exception_publishes_nothing(root, old, wrapper):
         raise KeyError
     assert file.closed
     assert read_tree(root) == {"file": b"old"}
+
+
+async def write_in_async_block(uri, wrapper, ending):
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(WRAPPERS[wrapper](uri)).write(HALF)
+        stack.push_async_callback(asyncio.sleep, 0)
+        await ending()
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_cancelled_async_block_publishes_nothing(memory_root, wrapper):
+    async def cancel():
+        asyncio.current_task().cancel()
+        await asyncio.sleep(0)
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(write_in_async_block(memory_root, wrapper, cancel))
+    assert not fs.exists(memory_root)
+
+
+def test_an_async_block_that_ends_well_publishes_while_an_exception_is_handled(memory_root):
+    async def report(file):
+        with contextlib.suppress(KeyError):
+            raise KeyError
+        try:
+            raise EOFError
+        except EOFError:
+            async with contextlib.AsyncExitStack() as stack:
+                stack.enter_context(contextlib.closing(file)).write("it failed")
+
+    asyncio.run(report(fs.open(memory_root, "w")))
+    assert fs.read_bytes(memory_root) == b"it failed"
 
 
 def test_an_interrupt_under_gzip_publishes_nothing(old):
@@ -156,7 +191,7 @@ def test_a_dropped_wrapper_leaves_the_decision_to_the_files_owner(old):
 
 
 def test_a_python_with_other_opcodes_never_publishes_half(old, monkeypatch):
-    monkeypatch.setattr("tensorkeep.filesystem.writable._CALL_EXIT_WITH_EXCEPTION", None)
+    monkeypatch.setattr("tensorkeep.filesystem.writable._EXIT_WITH_EXCEPTION", "GONE")
     discarded = pytest.warns(RuntimeWarning, match="discarded")
     with discarded, pytest.raises(KeyError), contextlib.closing(fs.open(old, "w")) as file:
         file.write(HALF)
