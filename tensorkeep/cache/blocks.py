@@ -2,9 +2,9 @@
 
 import operator
 import os
-import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from numbers import Real
 
 from .buffers import filled_bytes
 from .config import CacheConfig, parse_argument
@@ -37,7 +37,6 @@ class BlockCache:
         concurrency: int = 16,
         disk_dir: str | os.PathLike[str] | None = None,
         disk_max_bytes: int | str = "20GiB",
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         if not callable(fetcher):
             raise TypeError(f"The fetcher must be callable, not {type(fetcher).__name__}")
@@ -52,7 +51,6 @@ class BlockCache:
             max_age=parse_argument("max_age", max_age or 0, parse_duration),
             concurrency=concurrency,
             tally=self._tally,
-            clock=clock,
         )
         self._tiers = Tiers(ram, disk.disk_dir, disk.disk_max_bytes, identity="")
         self._files, self._ticks = ram.resident.files, ram.resident.ticks
@@ -88,9 +86,13 @@ class BlockCache:
 
         It needs no closing. Give the file's `size`, if known, to spare fetches past its end.
         """
-        return self._tiers.through_both(
-            _Fetching(self._fetcher, name, version), name, version, size
-        )
+        if self._tiers.disk and not _is_plain(version):
+            raise TypeError(
+                "With disk_dir, a version must mean the same to other processes: use text, bytes, "
+                f"a number or a tuple of them, not the {type(version).__name__} given for {name!r}"
+            )
+        source = _Fetching(self._fetcher, name, version)
+        return self._tiers.through_both(source, name, version, size)
 
     def invalidate(self, name: str) -> None:
         """Forget one file, in RAM and on disk."""
@@ -109,6 +111,12 @@ class BlockCache:
             "misses": tally.misses,
             "bytes": self._tiers.ram.used_bytes(),
         }
+
+
+def _is_plain(version: Hashable) -> bool:
+    if isinstance(version, tuple):
+        return all(map(_is_plain, version))
+    return isinstance(version, str | bytes | Real | None)
 
 
 class _Fetching:

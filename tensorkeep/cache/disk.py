@@ -16,8 +16,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import xxhash
 
-from .buffers import Cursor, section
 from .folder import Folder, folder_at, is_ours, root_in
+from .rope import Rope
 from .source import POLL_SECONDS, Source, Tally, check_filled
 
 _LARGEST_BLOCK = 1 << 20  # Bounds what an unaligned read must fetch and hold beyond its range.
@@ -103,8 +103,8 @@ class DiskFile:
             return 0
         # Whole blocks land in the caller's buffers; only the ragged ends need room of their own.
         before, after = bytearray(offset - start), bytearray(max(stop - wanted, 0))
-        padded = [memoryview(before), *buffers, memoryview(after)]
-        end = _Transfer(self, folder, start, stop, padded).run()
+        padded = Rope([memoryview(before), *buffers, memoryview(after)])
+        end = _Transfer(self, folder, start, padded.cut(0, stop - start)).run()
         return max(min(end, wanted) - offset, 0)
 
     def close(self) -> None:
@@ -114,16 +114,11 @@ class DiskFile:
 class _Transfer:
     """Fills buffers with whole blocks: from disk, by fetching, or by awaiting whoever fetches."""
 
-    def __init__(
-        self, file: DiskFile, folder: Folder, start: int, stop: int, buffers: Sequence[memoryview]
-    ) -> None:
+    def __init__(self, file: DiskFile, folder: Folder, start: int, out: Rope) -> None:
         self._file, self._tier, self._folder = file, file.tier, folder
-        self._start, self._buffers, self._step = start, buffers, file.tier.block_size
-        self._end = stop  # Moves up if the file turns out to end sooner.
-        cursor = Cursor(buffers)
-        self._missing = {
-            at: cursor.take(min(self._step, stop - at)) for at in range(start, stop, self._step)
-        }
+        self._start, self._out, self._step = start, out, file.tier.block_size
+        self._end = start + len(out)  # Moves up if the file turns out to end sooner.
+        self._missing = set(range(start, self._end, self._step))
 
     def run(self) -> int:
         """Returns the offset at which the data ends."""
@@ -133,7 +128,7 @@ class _Transfer:
             try:
                 mine = [at for at in pending if self._claim(at)]
                 self._load(mine)  # Another may have finished just before the claim.
-                self._fetch([at for at in self._pending() if at in mine], keep=True)
+                self._fetch(sorted(set(mine).intersection(self._pending())), keep=True)
             finally:
                 for at in pending:
                     self._folder.release(self._lock_of(at), self)
@@ -144,7 +139,10 @@ class _Transfer:
         return self._end
 
     def _pending(self) -> list[int]:
-        return [at for at in self._missing if at < self._end]
+        return sorted(at for at in self._missing if at < self._end)
+
+    def _views(self, at: int, size: int) -> list[memoryview]:
+        return self._out.cut(at - self._start, at - self._start + size).buffers
 
     def _claim(self, at: int) -> bool:
         try:
@@ -181,8 +179,7 @@ class _Transfer:
             first, size = blocks[0], min(blocks[-1] + self._step, self._end) - blocks[0]
             if size <= 0:
                 return
-            views = section(self._buffers, first - self._start, size)
-            filled = self._file.source.read_many(first, views)
+            filled = self._file.source.read_many(first, self._views(first, size))
             if self._file.size is not None:
                 check_filled(first, filled, size)
             self._tier.tally.misses += len(blocks)
@@ -190,22 +187,22 @@ class _Transfer:
                 if at <= first + filled:
                     length = min(self._step, first + filled - at)
                     if keep and self._tier.folder() is self._folder:
-                        self._write_block(at, section(self._missing[at], 0, length))
+                        self._write_block(at, self._views(at, length))
                     self._finish(at, length)
 
     def _finish(self, at: int, size: int) -> None:
-        del self._missing[at]
+        self._missing.remove(at)
         if size < self._step:
             self._end = min(self._end, at + size)
 
     def _read_block(self, at: int) -> int | None:
         """The size of the block, or None if the disk has no sound copy."""
-        path, views = self._path_of(at), self._missing[at]
+        path, views = self._path_of(at), self._views(at, self._step)
         try:
             with open(path, "rb") as file:
                 checksum = file.read(_CHECKSUM_BYTES)
                 size = sum(file.readinto(view) for view in views)
-                if checksum != self._checksum(at, section(views, 0, size)):
+                if checksum != self._checksum(at, self._views(at, size)):
                     _log.debug("%s is unfinished or damaged", path)
                     return None
         except OSError:

@@ -4,8 +4,9 @@ import sys
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
-from .buffers import Cursor, filled_bytes
+from .buffers import filled_bytes, scatter
 from .ram import Flight, RamTier
+from .rope import Rope
 from .source import Source, check_filled
 
 _GROWTH = 2  # Bytes fetched ahead for each byte read in sequence, which bounds the waste.
@@ -18,7 +19,7 @@ class CachedFile:
     def __init__(
         self, tier: RamTier, source: Source, name: Hashable, version: Hashable, size: int | None
     ) -> None:
-        self._tier, self._source = tier, source
+        self._tier, self.source = tier, source
         self._name, self._version, self._size = name, version, size
         self._end = sys.maxsize if size is None else size
         self._files, self._ticks = tier.resident.files, tier.resident.ticks
@@ -50,18 +51,18 @@ class CachedFile:
                 pass
         if offset < 0:
             raise ValueError(f"Cannot read {self._name!r} at a negative offset")
-        return self._source.read(offset, out) if self.bypasses(size) else self._copy(offset, [out])
+        return self.source.read(offset, out) if self.bypasses(size) else self._copy(offset, [out])
 
     def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
         if len(buffers) == 1:
             return self.read(offset, buffers[0])
         if self.bypasses(sum(map(len, buffers))):
-            return self._source.read_many(offset, buffers)
+            return self.source.read_many(offset, buffers)
         return self._copy(offset, buffers)
 
     def close(self) -> None:
         self._tier.streams.discard(self)
-        self._source.close()
+        self.source.close()
 
     def bypasses(self, size: int) -> bool:
         """Whether a read of `size` bytes goes to the source as it is."""
@@ -87,9 +88,9 @@ class CachedFile:
                 return
 
     def _copy(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        cursor, filled = Cursor(buffers), 0
-        for part in self.parts(offset, sum(map(len, buffers))):
-            cursor.write(part)
+        out, filled = Rope(buffers), 0
+        for part in self.parts(offset, len(out)):
+            scatter(part, out.cut(filled, filled + len(part)).buffers)
             filled += len(part)
         return filled
 
@@ -127,7 +128,7 @@ class CachedFile:
         return Flight(key, size, partial(self._fetch, at, size))
 
     def _fetch(self, at: int, size: int) -> bytes:
-        block = filled_bytes(size, partial(self._source.read, at))
+        block = filled_bytes(size, partial(self.source.read, at))
         if self._size is not None:
             check_filled(at, len(block), size)
         return block

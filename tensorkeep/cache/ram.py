@@ -2,10 +2,10 @@
 
 import errno
 import threading
-import time
 import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError
+from time import monotonic, sleep
 from typing import TypeAlias
 
 from .resident import File, Resident
@@ -37,15 +37,14 @@ class RamTier:
         concurrency: int,
         tally: Tally,
         max_age: float = 0,
-        clock: Callable[[], float] = time.monotonic,
         check_cancelled: Callable[[], object] = lambda: None,
     ) -> None:
         self.block_size, self.max_bytes, self.concurrency = block_size, max_bytes, concurrency
         self.enabled = 0 < block_size <= max_bytes
         self.tally = tally
         self.resident = Resident(block_size)
-        """Unless blocks expire, a hit may help itself."""
-        self.max_age, self._clock = max_age, clock
+        """Unless blocks expire, a reader may take a hit from it directly, without the lock."""
+        self.max_age = max_age
         self.check_cancelled = check_cancelled
         self._reset()
         call_after_fork(self._reset)
@@ -193,7 +192,7 @@ class RamTier:
         file = self._unexpired(name)
         if file is None or file.version != version:
             self.resident.drop(name)
-            file = self.resident.files[name] = File(version, self._clock())
+            file = self.resident.files[name] = File(version, monotonic())
         end = index * self.block_size + len(data)
         if data:
             file.at_least = max(file.at_least, end)
@@ -211,7 +210,7 @@ class RamTier:
     def _unexpired(self, name: Hashable) -> File | None:
         """A file expires as a whole, with its first block, so that old and new never mix."""
         file = self.resident.files.get(name)
-        if file and self.max_age and self._clock() - file.born > self.max_age:
+        if file and self.max_age and monotonic() - file.born > self.max_age:
             self.resident.drop(name)
             return None
         return file
@@ -223,10 +222,14 @@ class RamTier:
 def _start_pruner(prune: "weakref.WeakMethod[Callable[[], bool]]") -> bool:
     """Free expired blocks even if nobody reads again. It ends with the last block, or the tier."""
 
+    def prune_if_alive() -> bool:
+        method = prune()  # Not held while sleeping, or the tier could never be collected.
+        return method is not None and method()
+
     def run() -> None:
-        time.sleep(_PRUNE_SECONDS)
-        while (prune() or bool)():
-            time.sleep(_PRUNE_SECONDS)
+        sleep(_PRUNE_SECONDS)
+        while prune_if_alive():
+            sleep(_PRUNE_SECONDS)
 
     try:
         threading.Thread(target=run, name="tensorkeep-pruner", daemon=True).start()

@@ -38,16 +38,16 @@ def check_filled(offset: int, filled: int, expected: int) -> None:
         )
 
 
-_forgetful: "weakref.WeakKeyDictionary[object, Callable[..., None]]" = weakref.WeakKeyDictionary()
+_to_reset: "weakref.WeakKeyDictionary[object, Callable[..., None]]" = weakref.WeakKeyDictionary()
 
 
 def call_after_fork(method: Callable[[], None]) -> None:
     """Have each forked child call this bound method, for as long as its object lives."""
-    _forgetful[method.__self__] = method.__func__  # type: ignore[attr-defined]
+    _to_reset[method.__self__] = method.__func__  # type: ignore[attr-defined]
 
 
 def _after_fork() -> None:
-    for owner, function in list(_forgetful.items()):
+    for owner, function in list(_to_reset.items()):
         function(owner)
 
 

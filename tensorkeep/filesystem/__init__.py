@@ -1,5 +1,6 @@
 """Files at any URI, and the table that a storage plugin fills in."""
 
+from ..cache.rope import Rope
 from .directories import listdir, makedirs, mkdir, rmtree, walk
 from .errors import FileChangedError, PluginError
 from .files import exists, isdir, memory_region, open, read_bytes, remove, stat, write_bytes
@@ -16,7 +17,6 @@ from .ops import (
 from .parallel import BackgroundCall, check_cancelled, run_parallel
 from .registry import register, schemes
 from .retry import RetryPolicy
-from .rope import Rope
 from .transfer import copy, rename
 from .uri import join
 

@@ -15,13 +15,13 @@ class Counters:
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finalizer or a signal handler may count too.
         self._totals = dict.fromkeys(_NAMES, 0)
         self.cache = Tally()
 
     def add(self, name: str, amount: int = 1) -> None:
         with self._lock:
-            self._totals[name] = self._totals.get(name, 0) + amount
+            self._totals[name] += amount
 
     def snapshot(self) -> dict[str, int]:
         with self._lock:

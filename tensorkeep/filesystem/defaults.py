@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from ..cache.buffers import scatter
 from .ops import FilesystemOps, Version
 from .parallel import check_cancelled, run_parallel
 from .uri import default_path
@@ -86,10 +87,7 @@ def _read_and_scatter(
         return ops.random_access_file.read(file, offset, buffers[0])
     scratch = memoryview(bytearray(sum(map(len, buffers))))
     filled = ops.random_access_file.read(file, offset, scratch)
-    rest = scratch[:filled]
-    for buffer in buffers:
-        part, rest = rest[: len(buffer)], rest[len(buffer) :]
-        buffer[: len(part)] = part
+    scatter(scratch[:filled], buffers)
     return filled
 
 

@@ -77,9 +77,8 @@ def rmtree(uri: URI) -> None:
 
 
 def check_below_root(location: Location) -> None:
-    """An empty variable in f"s3://{bucket}" must not cost every bucket, nor the current folder."""
-    _, mark, rest = location.uri.partition("://")
-    if mark and not rest.strip("/"):
+    """An empty variable in f"s3://{bucket}" or f"{root}/" must not cost all that there is."""
+    if not location.uri.split("://", 1)[-1].strip("/"):
         raise ValueError(f"{location} stands for a whole store; name the directory to remove")
 
 

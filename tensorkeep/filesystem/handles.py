@@ -3,8 +3,10 @@
 import os
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+from ..cache.file import CachedFile
 from .defaults import abort_quietly
 from .errors import PluginError, name_uri
 from .ops import Version
@@ -65,10 +67,18 @@ class Reader:
 
     def read_parallel(self, offset: int, out: memoryview) -> int:
         """Like `read`, split into requests of the size that the store likes."""
-        limits = self.location.capabilities
+        if self.closed or self._store.inherited:
+            self._revive()
+        read = self.read
+        if isinstance(self._file, CachedFile):
+            if not self._file.bypasses(len(out)):
+                return read(offset, out)  # The cache fetches its blocks side by side.
+            # Each part would fit, and push out all that the cache holds.
+            read = partial(self.location.call, self._file.source.read)
+        limits = self._store.capabilities
         step = limits.request_size
         counts = run_parallel(
-            lambda at: self.read(offset + at, out[at : at + step]),
+            lambda at: read(offset + at, out[at : at + step]),
             range(0, len(out), step),
             workers=limits.concurrency,
         )

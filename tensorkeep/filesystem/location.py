@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypedDict
 
 from . import uri as uris
-from .errors import name_uri, redact, unsupported
+from .errors import PluginError, name_uri, redact, unsupported
 from .handles import Reader, Writer
 from .ops import Capabilities, Stat, Upload, Version
 from .store import Caching, Store, store_for
@@ -93,7 +93,12 @@ class Location:
     def stat_entry(self, caching: Caching = Caching.BLOCKS) -> Stat:
         """What the plugin says, in one request: a flat store does not find directories."""
         store = self.store
-        stat: Stat = self.call(store.tables[caching].stat, store.handle, self.path)
+        stat = self.call(store.tables[caching].stat, store.handle, self.path)
+        if not isinstance(stat, Stat):
+            raise PluginError(
+                f"The {store.scheme}:// plugin's stat must return a Stat or raise "
+                f"FileNotFoundError, but returned {type(stat).__name__} for {self}."
+            )
         return stat
 
     def stat(self, caching: Caching = Caching.BLOCKS) -> Stat:

@@ -25,7 +25,7 @@ class ReadableFile(io.RawIOBase):
     """A position in one version of a file."""
 
     # With these in slots, a cached read is about a tenth quicker.
-    __slots__ = ("_end", "_position", "_reader", "_size", "closed")
+    __slots__ = ("_end", "_position", "_reader", "_request_size", "_size", "closed")
     closed: bool
     mode = "rb"
 
@@ -34,6 +34,7 @@ class ReadableFile(io.RawIOBase):
         self.name = str(location)
         self._reader = location.open(stat, caching)
         self._size = stat.size
+        self._request_size = location.capabilities.request_size
         self._end = certain_size(location, stat) or sys.maxsize
         self._position = 0
         self.closed = False
@@ -62,7 +63,11 @@ class ReadableFile(io.RawIOBase):
             return 0
         if type(buffer) is not memoryview or buffer.nbytes != len(buffer):
             buffer = memoryview(buffer).cast("B")
-        filled = self._reader.read(position, buffer)
+        # A pipe has no size, and so is read in order.
+        if len(buffer) > self._request_size and self._size - position > self._request_size:
+            filled = self._reader.read_parallel(position, buffer[: self._size - position])
+        else:
+            filled = self._reader.read(position, buffer)
         self._position = position + filled
         return filled
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from .counters import Counters
 from .errors import redact
 from .parallel import check_cancelled, sleep
 
@@ -20,7 +21,7 @@ class DeadlineExceededError(TimeoutError):
     """A policy gave up. No outer policy tries again, so retries never multiply."""
 
 
-def is_transient(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     """Whether the call that raised `error` is worth repeating."""
     retriable = isinstance(error, ConnectionError | TimeoutError)
     return retriable and not isinstance(error, DeadlineExceededError)
@@ -36,8 +37,6 @@ class RetryPolicy:
     max_delay: float = 10.0
     stall_timeout: float = 30.0
     """How long a connection may stay silent before a plugin gives up on it."""
-    on_retry: Callable[[], object] | None = field(default=None, compare=False, repr=False)
-    """Set by the core, to count retries."""
 
     def run(
         self, attempt: Callable[[], _Result], *, progress: Callable[[], object] | None = None
@@ -54,7 +53,7 @@ class RetryPolicy:
             try:
                 return attempt()
             except OSError as error:
-                if not is_transient(error):
+                if not _is_transient(error):
                     raise
                 check_cancelled()
                 now = time.monotonic()
@@ -70,8 +69,20 @@ class RetryPolicy:
                         "network and the endpoint, or raise retry.deadline",
                     ) from error
             pause = min(_jitter.uniform(delay / 2, delay), left)
-            _log.info("Trying again in %.2f s after: %s", pause, cause)
-            if self.on_retry:
-                self.on_retry()
+            self._report(pause, cause)
             sleep(pause)
             delay = min(delay * 2, self.max_delay)
+
+    def _report(self, pause: float, cause: str) -> None:
+        _log.info("Trying again in %.2f s after: %s", pause, cause)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CountedPolicy(RetryPolicy):
+    """The policy of one store, whose retries show in its scheme's metrics."""
+
+    _counters: Counters = field(compare=False, repr=False)
+
+    def _report(self, pause: float, cause: str) -> None:
+        super()._report(pause, cause)
+        self._counters.add("retries")

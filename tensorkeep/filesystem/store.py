@@ -1,14 +1,12 @@
 """A plugin brought to life: its store under one configuration, with the layers stacked on top."""
 
-import inspect
 import json
 import logging
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from dataclasses import asdict, replace
 from typing import Any
 
 from .config import Settings, scope_for, settings_for
@@ -22,6 +20,8 @@ from .layers.metering import metered
 from .layers.retrying import retrying
 from .ops import Capabilities, FilesystemOps
 from .registry import spellings_of, table_for
+from .retry import CountedPolicy
+from .validation import check_capabilities
 
 __all__ = ["Caching", "Store", "store_for"]
 
@@ -37,12 +37,15 @@ class Store:
         self.settings = settings
         self.inherited = False
         """True in a forked child, which must not touch its parent's connections and locks."""
-        self.retry = replace(settings.retry, on_retry=partial(counters.add, "retries"))
+        self.retry = CountedPolicy(**asdict(settings.retry), _counters=counters)
         plugin = table_for(scheme)
         self.handle = self._start(plugin)
         if plugin.cleanup:
             weakref.finalize(self, _clean_up, plugin.cleanup, self.handle, os.getpid())
-        self.capabilities = _capabilities(plugin, self.handle)
+        if plugin.capabilities_of:
+            plugin = replace(plugin, capabilities=plugin.capabilities_of(self.handle))
+            check_capabilities(scheme, plugin)
+        self.capabilities = _within_cores(plugin.capabilities)
         self.plugin = plugin = replace(plugin, capabilities=self.capabilities)
         """The table as the plugin wrote it, which tells its own ops from our defaults."""
         uncached = with_defaults(retrying(metered(plugin, counters), self.retry))
@@ -57,10 +60,10 @@ class Store:
     def _start(self, plugin: FilesystemOps) -> Any:
         if plugin.init is None:
             return None
-        options = dict(self.settings.options)
-        if _has_parameter(plugin.init, "retry"):
+        options, known = dict(self.settings.options), Options(self.scheme)
+        if known.takes_retry:
             options["retry"] = self.retry
-        for name in Options(self.scheme).required:
+        for name in known.required:
             if name not in options:
                 raise ValueError(
                     f"{self.scheme}:// needs the option {name}; set it with "
@@ -115,19 +118,11 @@ def _retire_unconfigured(scheme: str) -> None:
             _current.pop(scope, None)
 
 
-def _capabilities(plugin: FilesystemOps, handle: Any) -> Capabilities:
-    declared = plugin.capabilities_of(handle) if plugin.capabilities_of else plugin.capabilities
+def _within_cores(declared: Capabilities) -> Capabilities:
     if not declared.local:
         return declared
     # Its calls keep a core busy. Even one core can work while another thread waits for the disk.
     return replace(declared, concurrency=min(declared.concurrency, max(usable_cores(), 2)))
-
-
-def _has_parameter(function: Callable[..., Any], name: str) -> bool:
-    try:
-        return name in inspect.signature(function).parameters
-    except ValueError:  # Built-ins, such as `dict`, have no signature.
-        return False
 
 
 def _clean_up(cleanup: Callable[[Any], object], handle: Any, owner: int) -> None:

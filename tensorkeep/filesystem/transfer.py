@@ -3,10 +3,10 @@
 import errno
 import io
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from .directories import Entry, check_below_root, delete_tree, make_directories
+from .directories import check_below_root, delete_tree
 from .errors import FileChangedError
 from .files import check_names_a_file, look_up
 from .location import Location, locate
@@ -14,12 +14,11 @@ from .ops import Stat
 from .parallel import run_parallel
 from .store import Caching
 from .streaming import stream
+from .trees import Job, prepare_tree
 from .uri import URI, as_prefix
 
 Progress: TypeAlias = Callable[[int, int], object]
 """Told (bytes done, bytes in all), by one thread at a time."""
-
-_Job: TypeAlias = tuple[Location, Stat, Location]
 
 _MEMORY = 256 << 20
 _LARGE_FILES_AT_ONCE = 4
@@ -30,13 +29,7 @@ def copy(source: URI, target: URI, *, overwrite: bool = False) -> None:
 
     With `overwrite`, a file replaces a file, and a tree is merged into a directory.
     """
-    copy_with_progress(source, target, overwrite=overwrite, progress=None)
-
-
-def copy_with_progress(
-    source: URI, target: URI, *, overwrite: bool, progress: Progress | None
-) -> None:
-    copy_many([(locate(source), locate(target))], overwrite=overwrite, progress=progress)
+    copy_many([(locate(source), locate(target))], overwrite=overwrite, progress=None)
 
 
 def copy_many(
@@ -47,11 +40,11 @@ def copy_many(
     Returns the files that were copied.
     """
 
-    def plan(pair: tuple[Location, Location]) -> list[_Job]:
+    def plan(pair: tuple[Location, Location]) -> list[Job]:
         source, target = pair
         stat, _ = _check_ends(source, target, overwrite)
         if stat.is_directory:
-            return _prepare_tree(source, list(source.entries(recursive=True)), target)
+            return prepare_tree(source, list(source.entries(recursive=True)), target)
         return [(source, stat, target)]
 
     workers = max((end.capabilities.concurrency for pair in pairs for end in pair), default=1)
@@ -83,7 +76,7 @@ def rename(source: URI, target: URI, *, overwrite: bool = False) -> None:
         existing = dict(destination.entries(recursive=True))
         for name, listed in entries:
             _check_distinct(origin, listed, destination, existing.get(name))
-    _copy_files(_prepare_tree(origin, entries, destination), overwrite, None)
+    _copy_files(prepare_tree(origin, entries, destination), overwrite, None)
     now = dict(origin.entries(recursive=True))
     for name, listed in entries:
         if not listed.is_directory:
@@ -150,7 +143,7 @@ def _inside_store(slot: str, source: Location, target: Location, overwrite: bool
     return True
 
 
-def _copy_files(jobs: list[_Job], overwrite: bool, progress: Progress | None) -> None:
+def _copy_files(jobs: list[Job], overwrite: bool, progress: Progress | None) -> None:
     total, done, lock = sum(stat.size for _, stat, _ in jobs), 0, threading.Lock()
 
     def advance(count: int) -> None:
@@ -160,10 +153,10 @@ def _copy_files(jobs: list[_Job], overwrite: bool, progress: Progress | None) ->
             if progress:
                 progress(done, max(done, total))
 
-    def copy_all(batch: list[_Job], workers: int) -> None:
+    def copy_all(batch: list[Job], workers: int) -> None:
         memory = _MEMORY // max(1, min(workers, len(batch)))
 
-        def copy_one(job: _Job) -> None:
+        def copy_one(job: Job) -> None:
             source, stat, target = job
             if _inside_store("copy", source, target, overwrite):
                 advance(stat.size)
@@ -178,74 +171,3 @@ def _copy_files(jobs: list[_Job], overwrite: bool, progress: Progress | None) ->
         workers = max(here.concurrency, there.concurrency)
         copy_all([job for job in jobs if job[1].size > here.request_size], _LARGE_FILES_AT_ONCE)
         copy_all([job for job in jobs if job[1].size <= here.request_size], workers)
-
-
-def _prepare_tree(source: Location, entries: list[Entry], target: Location) -> list[_Job]:
-    """Make the tree's empty directories, and return its files to copy."""
-    files: dict[str, Stat] = {}
-    directories = {""}
-    for name, stat in _following_links(source, entries):
-        if stat.is_directory or as_prefix(name) == name:
-            directories.add(name.removesuffix("/"))
-        else:
-            files[name] = stat
-    names = {*files, *directories} - {""}
-    parents = {parent for name in names for parent in _parents(name)}
-    _check_stays_inside(source, target, names | parents - {""})
-    same_scheme = source.store.scheme == target.store.scheme
-    if same_scheme and source.path in {(target / name).path for name in parents}:
-        raise ValueError(f"Merging {source} into {target} would write inside {source} itself")
-    if target.capabilities.real_directories and (both := files.keys() & (parents | directories)):
-        reason = f"The name is both a file and a directory, which {target} cannot hold"
-        raise (source / min(both)).error(errno.ENOTDIR, reason)
-
-    for name in sorted(directories - parents):  # The others come into being with their files.
-        make_directories(target / name if name else target)
-    return [(source / name, stat, target / name) for name, stat in files.items()]
-
-
-def _following_links(top: Location, entries: Iterable[Entry], base: str = "") -> Iterator[Entry]:
-    """Like `shutil.copytree`, copy what links lead to. A broken or circular one raises."""
-    for name, listed in entries:
-        stat = (top / name).stat() if listed.is_symlink else listed
-        if _is_pipe_or_device(top / name, stat):
-            raise (top / name).error(
-                errno.EINVAL, "A tree with a pipe or a device cannot be copied"
-            )
-        yield base + name, stat
-        if listed.is_symlink and stat.is_directory:
-            below = list((top / name).entries(recursive=True))
-            yield from _following_links(top / name, below, f"{base}{name}/")
-
-
-def _is_pipe_or_device(location: Location, listed: Stat) -> bool:
-    """Reading one might never end. On a local disk, nothing else lacks a version."""
-    limits = location.capabilities
-    suspect = limits.local and limits.versioned_reads and limits.real_directories
-    if not suspect or listed.is_directory or listed.version is not None:
-        return False
-    return location.stat().version is None
-
-
-def _check_stays_inside(source: Location, target: Location, names: set[str]) -> None:
-    """A key is any text, but a filesystem gives `..` and its own links a meaning."""
-    real = target.capabilities.real_directories
-    unsafe = {"..", ".", ""} if real else set() if source.store is target.store else {".."}
-    for name in sorted(names):
-        if unsafe.intersection(name.split("/")) or (real and "\0" in name):
-            raise ValueError(
-                f"Nothing was copied: {source} holds {name!r}, which is not a safe name below "
-                f"{target}. Copy what has that name by itself, under another."
-            )
-    for name, stat in target.entries(recursive=True) if real else ():
-        if stat.is_symlink and name in names:
-            raise ValueError(
-                f"Nothing was copied: {name!r} in {target} is a symbolic link, which could lead "
-                "outside it. Remove the link first."
-            )
-
-
-def _parents(name: str) -> Iterator[str]:
-    while name:
-        name = name.rpartition("/")[0]
-        yield name

@@ -55,6 +55,12 @@ def validated(scheme: str, ops: object) -> FilesystemOps:
     return _copy(FilesystemOps, ops, **data, **subtables)
 
 
+def check_capabilities(scheme: str, ops: FilesystemOps) -> None:
+    """For those that `capabilities_of` gives, which registration could not see."""
+    if problems := list(_check_subtables(ops)) or list(_check_capabilities(ops)):
+        raise _refusal(scheme, problems)
+
+
 def _refusal(scheme: str, problems: list[str]) -> PluginError:
     return PluginError(f"The {scheme}:// plugin was refused: {'; '.join(problems)}.")
 
@@ -100,16 +106,20 @@ def _check_contents(ops: FilesystemOps) -> Iterator[str]:
         yield "environment must be a mapping"
     if not isinstance(ops.aliases, tuple | list) or not all(map(_is_scheme, ops.aliases)):
         yield "aliases must be a tuple of schemes in lower case"
+    yield from _check_capabilities(ops)
+    if ops.new_appendable_file and not ops.writable_file.flush:
+        yield "new_appendable_file needs writable_file.flush"
+    if bool(ops.list_uploads) != bool(ops.abort_upload):
+        yield "list_uploads and abort_upload need each other"
+
+
+def _check_capabilities(ops: FilesystemOps) -> Iterator[str]:
     for limit in ("request_size", "concurrency"):
         value = getattr(ops.capabilities, limit)
         if type(value) is not int or value < 1:
             yield f"capabilities.{limit} must be a positive integer, not {value!r}"
     if ops.capabilities.real_directories and not (ops.create_dir and ops.delete_dir):
         yield "real_directories needs create_dir and delete_dir"
-    if ops.new_appendable_file and not ops.writable_file.flush:
-        yield "new_appendable_file needs writable_file.flush"
-    if bool(ops.list_uploads) != bool(ops.abort_upload):
-        yield "list_uploads and abort_upload need each other"
 
 
 def _is_scheme(name: object) -> bool:

@@ -19,7 +19,7 @@ from ..filesystem.directories import contents, descendants
 from ..filesystem.files import look_up
 from ..filesystem.location import Location, locate
 from ..filesystem.registry import table_for
-from ..filesystem.transfer import copy_with_progress
+from ..filesystem.transfer import copy_many
 
 Info = dict[str, Any]
 
@@ -242,7 +242,7 @@ def _copy_one(source: str, target: str, overwrite: bool, callback: Any) -> None:
     if fs.stat(source).is_directory:
         fs.makedirs(target)
     else:
-        copy_with_progress(source, target, overwrite=overwrite, progress=report)
+        copy_many([(locate(source), locate(target))], overwrite=overwrite, progress=report)
 
 
 def _overwrites(mode: str) -> bool:

@@ -76,18 +76,23 @@ def test_a_hit_saves_a_block_from_eviction(files):
     assert cache.stats() == {"hits": 2, "disk_hits": 0, "misses": 4, "bytes": 32}
 
 
-def test_blocks_expire_strictly_after_their_age(files):
+@pytest.fixture
+def now(monkeypatch):
     now = [0.0]
-    cache = BlockCache(files, block_size=16, max_bytes=64, max_age="10s", clock=lambda: now[0])
+    monkeypatch.setattr("tensorkeep.cache.ram.monotonic", lambda: now[0])
+    return now
+
+
+def test_blocks_expire_strictly_after_their_age(files, now):
+    cache = BlockCache(files, block_size=16, max_bytes=64, max_age="10s")
     for now[0], fetches in ((0, 1), (10, 1), (10.1, 2), (20, 2)):
         cache.read("a", 0, 1)
         assert len(files.calls) == fetches
 
 
-def test_expired_files_are_freed_whole_with_no_further_read(files, monkeypatch):
+def test_expired_files_are_freed_whole_with_no_further_read(files, now, monkeypatch):
     monkeypatch.setattr("tensorkeep.cache.ram._PRUNE_SECONDS", 0.01)
-    now = [0.0]
-    cache = BlockCache(files, block_size=16, max_bytes=64, max_age=10, clock=lambda: now[0])
+    cache = BlockCache(files, block_size=16, max_bytes=64, max_age=10)
     cache.read("a", 0, 1)
     now[0] = 8
     cache.read("a", 16, 1), cache.read("b", 0, 1)

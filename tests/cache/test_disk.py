@@ -193,3 +193,11 @@ def test_a_folder_deleted_as_it_is_made_is_made_again(read_afresh, monkeypatch):
 
     monkeypatch.setattr(os, "chmod", delete_first)
     assert read_afresh() and not read_afresh()
+
+
+def test_a_version_that_other_processes_cannot_tell_apart_is_refused(read_afresh):
+    for version in (object(), (1, object())):  # Its address is all that it prints, and is reused.
+        with pytest.raises(TypeError, match="With disk_dir, a version"):
+            read_afresh(version=version)
+    assert read_afresh(version=("etag", 1.5, b"x", None))
+    assert not read_afresh(version=("etag", 1.5, b"x", None))

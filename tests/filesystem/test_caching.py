@@ -1,6 +1,7 @@
 """The caching layer, over a memory store that claims to be far away."""
 
 import os
+import threading
 import uuid
 from dataclasses import replace
 
@@ -270,3 +271,33 @@ def test_a_second_load_through_the_disk_downloads_no_tensor_data(remote, tmp_pat
         loaded = tensorkeep.load(store.uri + "-model")
         assert all(np.array_equal(loaded[name], state[name]) for name in state)
         assert store.count() - before < most
+
+
+def read_into_array(file):
+    out = np.empty(len(DATA), np.uint8)
+    return out[: file.readinto(out)].tobytes()
+
+
+@pytest.mark.parametrize("cap", [0, 8 * BLOCK])
+@pytest.mark.parametrize("read", [lambda f: f.read(), lambda f: f.read(1 << 20), read_into_array])
+def test_a_read_over_the_cap_goes_past_it_in_parallel_requests(remote, read, cap):
+    store, side_by_side = remote({"request_size": 4 * BLOCK}, max_bytes=cap), threading.Barrier(5)
+    sizes = []
+
+    def meet(call):
+        if call.args[0] < 20 * BLOCK:
+            sizes.append(len(call.args[1]))
+            side_by_side.wait(10)
+
+    store.faults.before(meet, slot="read")
+    with fs.open(store.uri, "rb") as file:
+        assert read(file) == DATA
+    assert sizes == [4 * BLOCK] * 5
+
+
+def test_a_large_read_under_the_cap_is_kept(remote):
+    store = remote({"request_size": 4 * BLOCK})
+    for _ in range(2):
+        with fs.open(store.uri, "rb") as file:
+            assert read_into_array(file) == DATA
+    assert store.count() == len(DATA)

@@ -85,10 +85,10 @@ def test_calls_merge_and_none_takes_one_back(scheme, variable):
     configure(scheme, endpoint="called", retry={"deadline": "1m"})
     configure(scheme.upper(), token="t", retry={"stall_timeout": 5})
     assert store(scheme).settings.options == {"endpoint": "called", "token": "t"}
-    assert store(scheme).retry == RetryPolicy(deadline=60, stall_timeout=5)
+    assert store(scheme).settings.retry == RetryPolicy(deadline=60, stall_timeout=5)
     configure(scheme, endpoint=None, retry={"deadline": None})
     assert store(scheme).handle["endpoint"] == "from-variable"
-    assert store(scheme).retry == RetryPolicy(stall_timeout=5)
+    assert store(scheme).settings.retry == RetryPolicy(stall_timeout=5)
 
 
 def test_a_cache_config_replaces_the_last_and_leaves_the_rest_open(scheme, variable):

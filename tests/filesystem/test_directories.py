@@ -3,6 +3,8 @@ import os
 import pytest
 
 from tensorkeep import filesystem as fs
+from tensorkeep.filesystem.directories import check_below_root
+from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults
 from tests.support.stores import read_tree, write_tree
 
@@ -134,3 +136,9 @@ def test_an_empty_name_never_removes_a_whole_store(uri, memory_root, tmp_path, m
         with pytest.raises(ValueError, match="whole store"):
             remove(uri)
     assert read_tree(memory_root) == read_tree(tmp_path) == FILES
+
+
+@pytest.mark.parametrize("path", ["/", "//"])
+def test_the_root_of_the_disk_counts_as_a_whole_store(path):
+    with pytest.raises(ValueError, match="whole store"):
+        check_below_root(locate(path))

@@ -4,6 +4,7 @@ import errno
 import gc
 import io
 import pickle
+import threading
 import uuid
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
+from tensorkeep.filesystem.counters import Counters
 from tensorkeep.filesystem.errors import redact
 from tensorkeep.filesystem.location import locate
 from tensorkeep.plugins.memory import OPS
@@ -125,3 +127,36 @@ def test_if_still_asks_nothing_of_a_store_without_conditions(place):
     for content in (b"1", b"2"):
         location.write([memoryview(content)], **location.if_still(None))
     assert fs.read_bytes(location.uri) == b"2"
+
+
+def test_a_stat_that_returns_none_is_the_plugins_fault_and_not_a_missing_file(place):
+    with pytest.raises(fs.PluginError, match=r"stat must return a Stat.*FileNotFoundError"):
+        fs.exists(place(stat=lambda store, path: None).uri)
+
+
+@pytest.mark.parametrize(
+    ("declared", "complaint"),
+    [
+        (None, "must be a Capabilities"),
+        (fs.Capabilities(request_size=0), "request_size must be a positive"),
+        (fs.Capabilities(real_directories=True), "needs create_dir"),
+    ],
+)
+def test_capabilities_that_depend_on_options_are_checked_too(place, declared, complaint):
+    with pytest.raises(fs.PluginError, match=complaint):
+        place(capabilities_of=lambda store: declared)
+
+
+def test_a_finalizer_or_a_signal_handler_may_count_in_the_middle_of_a_count():
+    counters = Counters()
+
+    class Interrupted(int):
+        def __radd__(self, total):
+            counters.add("errors")
+            return total + int(self)
+
+    thread = threading.Thread(target=counters.add, args=("requests", Interrupted(1)), daemon=True)
+    thread.start()
+    thread.join(10)
+    assert not thread.is_alive()
+    assert counters.snapshot()["errors"] == 1

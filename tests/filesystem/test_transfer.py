@@ -7,6 +7,7 @@ import pytest
 from tensorkeep import configure
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem import transfer
+from tensorkeep.filesystem.location import locate
 from tensorkeep.plugins import memory
 from tensorkeep.testing import Faults
 from tests.support.stores import read_tree, write_tree
@@ -95,9 +96,8 @@ def test_a_large_file_moves_in_windows_and_reports_progress(register, tmp_path, 
     source = f"{register(replace(memory.OPS, capabilities=limits))}://large"
     data, reports = random.Random(size).randbytes(size), []
     fs.write_bytes(source, data)
-    transfer.copy_with_progress(
-        source, tmp_path / "copy", overwrite=False, progress=lambda *pair: reports.append(pair)
-    )
+    ends = locate(source), locate(tmp_path / "copy")
+    transfer.copy_many([ends], overwrite=False, progress=lambda *pair: reports.append(pair))
     assert (tmp_path / "copy").read_bytes() == data
     assert reports == sorted(reports)
     assert (reports[0], reports[-1]) == ((0, size), (size, size))

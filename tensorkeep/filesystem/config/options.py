@@ -63,7 +63,9 @@ class Options:
         self.defaults: dict[str, Any] = {}
         self.required: list[str] = []
         self.takes_any = False
-        for name, parameter in _parameters(table_for(scheme).init).items():
+        parameters = _parameters(table_for(scheme).init)
+        self.takes_retry = "retry" in parameters
+        for name, parameter in parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
                 self.takes_any = True
             elif parameter.kind is not parameter.VAR_POSITIONAL and name not in GROUPS:

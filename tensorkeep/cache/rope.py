@@ -18,6 +18,8 @@ class Rope:
 
     def cut(self, start: int, end: int | None = None) -> "Rope":
         """The bytes from `start` to `end`, or to the end of the rope if that comes first."""
+        if start < 0 or (end is not None and end < 0):
+            raise ValueError(f"A rope is cut from its start, so not from {start} to {end}")
         end = len(self) if end is None else min(end, len(self))
         if start >= end:
             return Rope()

@@ -1,5 +1,7 @@
 import itertools
 
+import pytest
+
 from tensorkeep import filesystem as fs
 
 
@@ -10,3 +12,9 @@ def test_every_cut_is_the_slice_of_the_joined_buffers():
         cut = rope.cut(start, end)
         assert (b"".join(cut.buffers), len(cut)) == (whole[start:end], len(whole[start:end]))
         assert all(cut.buffers)
+
+
+@pytest.mark.parametrize("ends", [(-1, None), (0, -1)])
+def test_a_negative_position_is_refused(ends):
+    with pytest.raises(ValueError, match="from its start"):
+        fs.Rope([memoryview(b"abc")]).cut(*ends)
