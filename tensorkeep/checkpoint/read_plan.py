@@ -34,6 +34,11 @@ class Run(Struct, gc=False):
     """An array must be C-contiguous."""
     deliver: Callable[[memoryview], object] | None = None
 
+    def buffer(self) -> memoryview:
+        """Made late, since many long-lived memoryviews keep the garbage collector busy."""
+        out = self.out
+        return bytes_of(out) if isinstance(out, np.ndarray) else out or self.scratch()
+
     def scratch(self) -> memoryview:
         return np.empty(self.piece.size, np.uint8).data
 
@@ -45,13 +50,6 @@ class Request(Struct):
     offset: int
     size: int
     runs: list[Run]
-
-    def buffers(self) -> list[memoryview]:
-        """Made only when needed: many long-lived memoryviews keep the garbage collector busy."""
-        return [
-            bytes_of(out) if type(out := run.out) is np.ndarray else out or run.scratch()  # type: ignore[misc]
-            for run in self.runs
-        ]
 
 
 class Planner:

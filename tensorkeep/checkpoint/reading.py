@@ -135,7 +135,8 @@ class PieceSource(Source):
         yield reader
 
     def _serve(self, options: ReadOptions, users: Users, request: Request) -> None:
-        runs, buffers = request.runs, request.buffers()
+        runs = request.runs
+        buffers = [run.buffer() for run in runs]
         try:
             with self._reader(request.shard, options.caching) as reader:
                 sound = _fetch(reader, request, buffers, options.verify)
