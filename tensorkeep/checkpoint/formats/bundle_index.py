@@ -1,5 +1,6 @@
 """The index of a TensorBundle: a LevelDB table whose values are protocol buffers. No I/O here."""
 
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
@@ -19,6 +20,9 @@ _TRAILER_SIZE = 5
 _VERSION = 1
 _MAX_KEY_EXPANSION = 64  # TensorFlow spells out every 16th key.
 _MASK_DELTA = 0xA282EAD8
+_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+# The fields of an entry that follow its dtype and shape: shard, offset, size and CRC.
+_AFTER_SHAPE = re.compile(rb"((?:\x18%b)?)\x20(%b)(\x28%b)\x35(.{4})" % ((_VARINT,) * 3), re.DOTALL)
 
 
 class Entry(Struct, gc=False):
@@ -160,6 +164,18 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
 
 
 def _entry(message: bytes) -> Entry:
+    """Most differ from many others only in their offset and CRC, so the rest is parsed once."""
+    if message[:1] == b"\x08" and message[2:3] == b"\x12" and message[1] | message[3] < 0x80:
+        shape_end = 4 + message[3]
+        if match := _AFTER_SHAPE.fullmatch(message, shape_end):
+            shard, offset, size, crc = match.groups()
+            like = _cached_entry(message[:shape_end] + shard + size)
+            crc = unmask(int.from_bytes(crc, "little"))
+            return Entry(like.dtype, like.shape, like.shard, varint(offset, 0)[0], like.size, crc)
+    return _any_entry(message)
+
+
+def _any_entry(message: bytes) -> Entry:
     fields = dict(_fields(message))
     get = fields.get
     slices = tuple(value for n, value in _fields(message) if n == 7) if 7 in fields else ()
@@ -168,6 +184,8 @@ def _entry(message: bytes) -> Entry:
     return Entry(+get(1, 0), _shape(get(2, b"")), shard, offset, size, crc, slices)
 
 
-@lru_cache(maxsize=1024)
+_cached_entry = lru_cache(maxsize=1024)(_any_entry)
+
+
 def _shape(message: bytes) -> Shape:
     return tuple(+dict(_fields(axis)).get(1, 0) for n, axis in _fields(message) if n == 2)

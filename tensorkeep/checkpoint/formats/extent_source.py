@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 from msgspec import Struct
@@ -11,7 +11,7 @@ from msgspec import Struct
 from ...filesystem import run_parallel
 from ...filesystem.handles import Reader
 from ...filesystem.store import Caching
-from ...runtime.dtypes import item_size
+from ...runtime.dtypes import bytes_of, item_size
 from ..pieces import Piece, UnreadableError
 from ..read_plan import Planner, Run
 from ..reading import Found, PieceSource, Users, read_exactly
@@ -21,6 +21,9 @@ from .extents import Extent, Stored, Target
 
 _WINDOW_BUDGET = 128 << 20  # For all windows in flight together.
 _MIN_WINDOW = 1 << 20
+_SMALL = 64 << 10  # Its CRC takes less time than keeping track of a window would.
+
+_item_size = lru_cache(item_size)
 
 
 class _Job(Struct, gc=False):
@@ -61,27 +64,44 @@ class ExtentSource(PieceSource):
 
     def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:
         users = self._prepare([fill.tensor for fill in fills], options)
-        plain: list[Fill] = []
         wanted: dict[Extent, list[Target]] = {}
-        for fill in fills:
-            parts, spec = self.stored[fill.tensor], self.specs[fill.tensor]
-            if len(parts) == 1 and parts[0].extent.shard in self.stats:
-                extent = parts[0].extent
-                is_verified = options.verify and extent.crc is not None
-                if not (is_verified or extent.deflated) and parts[0].is_plain:
-                    plain.append(fill)
-                    continue
-            for part in parts:
+        for fill in self._read_simple(fills, options):
+            for part in self.stored[fill.tensor]:
                 is_needed = part.box is None or part.box.overlap(fill.box)
                 if is_needed and part.extent.shard in self.stats:  # Else it has been reported.
-                    wanted.setdefault(part.extent, []).append(Target(fill, spec, part))
-        if plain:
-            super().read(plain, options)
+                    target = Target(fill, self.specs[fill.tensor], part)
+                    wanted.setdefault(part.extent, []).append(target)
         if failed := self._pass(wanted, users, options):
             afresh = replace(options, caching=Caching.REFRESH, meter=None)
             for job in self._pass({job.extent: job.targets for job in failed}, users, afresh):
                 affected = [target.fill.tensor for target in job.targets]
                 options.report(self._damage(job.extent.shard, str(job.problem), affected))
+
+    def _read_simple(self, fills: Sequence[Fill], options: ReadOptions) -> list[Fill]:
+        """Read what needs no windows as plain pieces. Returns the rest, and any that failed.
+
+        That is what has no CRC to verify, and small tensors, whose CRC is taken where they land.
+        """
+        simple, rest, unverified = [], [], []
+        for fill in fills:
+            parts = self.stored[fill.tensor]
+            extent = parts[0].extent if len(parts) == 1 and parts[0].is_plain else None
+            if extent is None or extent.deflated or extent.shard not in self.stats:
+                rest.append(fill)
+            elif extent.crc is None or not options.verify:
+                simple.append(fill)
+            elif extent.size <= _SMALL and parts[0].lands_in(fill, self.specs[fill.tensor]):
+                simple.append(fill)
+                unverified.append(fill)
+            else:
+                rest.append(fill)
+        if simple:
+            super().read(simple, options)
+        for fill in unverified:
+            extent = self.stored[fill.tensor][0].extent
+            if self.crc.of(bytes_of(fill.out), extent.seed) != extent.crc:  # type: ignore[arg-type]
+                rest.append(fill)
+        return rest
 
     def _prepare(self, tensors: Sequence[int], options: ReadOptions) -> Users:
         if refused := self.refusals.keys() & tensors:
@@ -97,7 +117,7 @@ class ExtentSource(PieceSource):
         return users
 
     def _piece(self, tensor: int, stored: Stored) -> Piece:
-        extent, width = stored.extent, item_size(self.specs[tensor].dtype)
+        extent, width = stored.extent, _item_size(self.specs[tensor].dtype)
         return Piece(tensor, extent.shard, extent.offset + stored.begin, stored.size, width, b"")
 
     @cached_property
@@ -139,14 +159,16 @@ class ExtentSource(PieceSource):
 
     def _runs(self, job: _Job, may_go_direct: bool) -> Iterator[Run]:
         extent, targets, step = job.extent, job.targets, job.step
-        out = targets[0].destination() if may_go_direct and len(targets) == 1 else None
+        first, out = targets[0], None
+        if may_go_direct and len(targets) == 1 and first.stored.lands_in(first.fill, first.spec):
+            out = bytes_of(first.fill.out)  # type: ignore[arg-type]
         starts: Sequence[int] = range(0, extent.size, step)
         if out is None and (job.crcs is None or extent in self._sound):
             spans = [target.span() for target in targets]
             starts = sorted({at for a, b in spans for at in range(a - a % step, b, step)})
         for at in starts:
             size = min(step, extent.size - at)
-            piece = Piece(targets[0].fill.tensor, extent.shard, extent.offset + at, size, size, b"")
+            piece = Piece(first.fill.tensor, extent.shard, extent.offset + at, size, size, b"")
             if out is None:
                 yield Run(piece, None, partial(self._take, job, targets, at))
             else:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from msgspec import Struct
 
-from ...runtime.dtypes import Array, bytes_of, dtype_named
+from ...runtime.dtypes import Array, dtype_named
 from ...runtime.table import Shape, Spec
 from ..boxes import Box, boxes_of_range
 from ..pieces import Shard
@@ -45,6 +45,18 @@ class Stored(Struct, gc=False):
     def is_plain(self) -> bool:
         return not (self.axes or self.big_endian or self.decode)
 
+    def lands_in(self, fill: Fill, spec: Spec) -> bool:
+        """Whether the whole extent can be read straight into the fill's array."""
+        out = fill.out
+        return (
+            type(out) is np.ndarray
+            and out.nbytes == self.size == self.extent.size
+            and fill.start is None
+            and self.is_plain
+            and out.dtype == dtype_named(spec.dtype)
+            and out.flags.c_contiguous
+        )
+
 
 class Target(Struct, gc=False):
     """What one fill wants from one extent."""
@@ -58,19 +70,6 @@ class Target(Struct, gc=False):
     @property
     def box(self) -> Box:
         return self.stored.box or Box.whole(self.spec.shape)
-
-    def destination(self) -> memoryview | None:
-        """The fill's own memory, if the whole extent can be read straight into it."""
-        out, stored = self.fill.out, self.stored
-        is_direct = (
-            type(out) is np.ndarray
-            and out.nbytes == stored.size == stored.extent.size
-            and self.fill.start is None
-            and stored.is_plain
-            and out.dtype == dtype_named(self.spec.dtype)
-            and out.flags.c_contiguous
-        )
-        return bytes_of(out) if is_direct else None  # type: ignore[arg-type]
 
     def span(self) -> tuple[int, int]:
         """The bytes of the extent from the first that is wanted to the last."""

@@ -3,8 +3,10 @@
 import codecs
 import math
 import re
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise
+from operator import attrgetter
 
 import numpy as np
 
@@ -73,19 +75,17 @@ class Bundle(ExtentSource):
             if entry.dtype not in _DTYPES:
                 self.refusals[len(specs)] = "only TensorFlow can decode it, as with an iterator"
                 specs.append(Spec("bytes", ()))
-                self.stored.append([])
-                continue
-            specs.append(_describe(entry.dtype, entry.shape)[0])
-            parts = _slices(key, entry, index) if entry.slices else [(entry, None)]
-            placed = [_place(key, part, box, shards, index) for part, box in parts]
-            self.stored.append([part for part in placed if part])
+                self.stored.append(())
+            else:
+                specs.append(_describe(entry.dtype, entry.shape)[0])
+                self.stored.append(_parts(key, entry, shards, index))
         names = distinct([key.decode(errors="backslashreplace") for key in keys])
         self.tree, self.specs = tree.flat_tree(names), specs
 
     def _find_shards(self, index: Index) -> dict[int, Shard]:
         """A shard that is missing or short gets the size that it needs, and fails on reading."""
         ends: dict[int, int] = {}
-        for entry in sorted(index.entries.values(), key=lambda entry: entry.offset):
+        for entry in sorted(index.entries.values(), key=attrgetter("offset")):
             if entry.size:
                 if entry.offset < ends.get(entry.shard, 0) or entry.shard >= index.shard_count:
                     raise MalformedError("its tensors overlap, or lie in no shard")
@@ -135,16 +135,22 @@ def _describe(dtype: int, shape: Shape) -> tuple[Spec, int]:
     return spec, byte_size(spec.dtype, shape)
 
 
-def _slices(key: bytes, whole: Entry, index: Index) -> list[tuple[Entry, Box | None]]:
-    parts: list[tuple[Entry, Box | None]] = []
-    boxes = []
+def _parts(key: bytes, entry: Entry, shards: dict[int, Shard], index: Index) -> Sequence[Stored]:
+    if entry.slices:
+        slices = _slices(key, entry, index)
+        return [s for part, box in slices if (s := _place(key, part, box, shards, index))]
+    return (whole,) if (whole := _place(key, entry, None, shards, index)) else ()
+
+
+def _slices(key: bytes, whole: Entry, index: Index) -> list[tuple[Entry, Box]]:
+    parts = []
     for encoded in whole.slices:
         part_key, box = bundle_index.slice_of(key, whole.shape, encoded)
         part = index.entries.get(part_key)
         if part is None or (part.dtype, part.shape) != (whole.dtype, box.shape):
             raise MalformedError(f"a slice of {key!r:.200} is missing")
         parts.append((part, box))
-        boxes.append(box)
+    boxes = [box for _, box in parts]
     starts, shapes = (np.array(column, np.int64) for column in zip(*boxes, strict=True))
     if not tiles(whole.shape, starts, shapes):
         raise MalformedError(f"the slices of {key!r:.200} overlap or leave a hole")

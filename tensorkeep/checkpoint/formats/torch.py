@@ -6,11 +6,10 @@ where their bytes are, so opening reads none, and reading is parallel and verifi
 
 import io
 import re
-import warnings
 import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import IO, Any
 
 import numpy as np
@@ -52,7 +51,7 @@ def open_archive(archive: Archive, caching: Caching) -> Source:
     source = _TorchArchive(archive.location, archive.stat)
     source.tree, source.specs = walk.tree, walk.specs
     source.stored = [
-        [_place(spec, tensor.storage_offset(), tensor.stride(), extents[at], big_endian)]
+        (_place(spec, tensor.storage_offset(), tensor.stride(), extents[at], big_endian),)
         for spec, (tensor, at) in zip(walk.specs, walk.found, strict=True)
     ]
     source.checksummed = all(extent.crc is not None for extent in extents.values())
@@ -116,7 +115,7 @@ class _Walk(Flattener):
     def __init__(self, torch: Any, state: object, identify: Callable[[Any], Any]) -> None:
         super().__init__()
         self._torch, self._identify = torch, identify
-        self._describer = replace(runtime_named("numpy"), to_host=self._describe)
+        self._describer = replace(runtime_named("numpy"), to_host=self._to_host)
         self._count = 0
         try:
             self.tree = self.run(state, "the file")
@@ -136,19 +135,25 @@ class _Walk(Flattener):
     def tensor(self, runtime: RuntimeOps, value: object) -> Node:
         return super().tensor(self._describer, value)
 
-    def _describe(self, value: Any) -> HostTensor:
+    def _to_host(self, value: Any) -> HostTensor:
         torch = self._torch
         if type(value) not in (torch.Tensor, torch.nn.Parameter):
             raise TypeError(f"it is a {type(value).__name__}, and not a plain tensor")
         if value.layout != torch.strided or value.is_nested or value.is_quantized:
             raise TypeError("it is sparse, nested or quantized; save it as a dense tensor")
-        spec = Spec(str(value.dtype).removeprefix("torch."), tuple(value.shape))
-        limits.check_spec(spec)
+        spec, size = _describe(value.dtype, value.shape)
         storage = value.untyped_storage()
-        if byte_size(spec.dtype, spec.shape) > max(storage.nbytes(), _MAX_BROADCAST_BYTES):
+        if size > max(storage.nbytes(), _MAX_BROADCAST_BYTES):
             raise ValueError(f"it stretches {storage.nbytes():,} bytes to the shape {spec.shape}")
         view = (value.storage_offset(), value.stride(), spec, value.is_conj(), value.is_neg())
         return HostTensor(spec, value, (self._identify(storage), view) if value.numel() else None)
+
+
+@lru_cache(maxsize=1024)
+def _describe(dtype: object, shape: Shape) -> tuple[Spec, int]:
+    spec = Spec(str(dtype).removeprefix("torch."), tuple(shape))
+    limits.check_spec(spec)
+    return spec, byte_size(spec.dtype, spec.shape)
 
 
 def _import_torch(location: Location) -> Any:
@@ -181,7 +186,7 @@ def _strip(archive: Archive) -> tuple[IO[bytes], dict[int, Extent], bool]:
                 skeleton.writestr("a/version", b"3\n")
                 skeleton.writestr("a/data.pkl", archive.read(member, limits.MAX_SECTION_BYTES))
             elif name.startswith("data/"):
-                skeleton.writestr(f"a/{name}", b"")
+                skeleton.writestr(zipfile.ZipInfo(f"a/{name}"), b"")
                 extents[file.tell()] = member.extent
     file.seek(0)
     return file, extents, big_endian
@@ -189,9 +194,8 @@ def _strip(archive: Archive) -> tuple[IO[bytes], dict[int, Extent], bool]:
 
 def _load(torch: Any, file: IO[bytes], device: str) -> object:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return torch.load(file, map_location=device, weights_only=True, mmap=False)
-    except MemoryError:
+        return torch.load(file, map_location=device, weights_only=True, mmap=False)
+    except (MemoryError, Warning):  # A warning is raised only where the user has asked for that.
         raise
     except Exception as error:  # A garbled pickle can raise anything.
         if refused := _REFUSED_GLOBAL.search(str(error)):
@@ -213,18 +217,27 @@ def _load(torch: Any, file: IO[bytes], device: str) -> object:
 def _place(spec: Spec, first: int, strides: Shape, extent: Extent, big_endian: bool) -> Stored:
     if 0 in spec.shape:
         return Stored(Extent(extent.shard, extent.offset, 0), 0, 0)
-    width = item_size(spec.dtype)
-    reach = sum((n - 1) * stride for n, stride in zip(spec.shape, strides, strict=True)) + 1
-    stored = Stored(extent, first * width, reach * width, big_endian=big_endian)
-    if first < 0 or min(strides, default=0) < 0 or stored.begin + stored.size > extent.size:
+    width, size, axes = _layout(spec, strides)
+    stored = Stored(extent, first * width, size, big_endian=big_endian)
+    if first < 0 or stored.begin + size > extent.size:
         raise MalformedError(f"a tensor of shape {spec.shape} is larger than its stored bytes")
-    if (axes := dense_axes(spec.shape, strides)) is None:
-        if byte_size(spec.dtype, spec.shape) > max(stored.size, _MAX_BROADCAST_BYTES):
-            raise UnsupportedError(f"it stretches {stored.size:,} bytes to the shape {spec.shape}")
+    if axes is None:
+        if byte_size(spec.dtype, spec.shape) > max(size, _MAX_BROADCAST_BYTES):
+            raise UnsupportedError(f"it stretches {size:,} bytes to the shape {spec.shape}")
         stored.decode = partial(_strided, spec, strides, big_endian)
-    elif list(axes) != sorted(axes):
+    elif axes != tuple(range(len(axes))):
         stored.axes = axes
     return stored
+
+
+@lru_cache(maxsize=1024)
+def _layout(spec: Spec, strides: Shape) -> tuple[int, int, Shape | None]:
+    """The size of an element, the bytes from the first to the last, and the `dense_axes`."""
+    if min(strides, default=0) < 0:
+        raise MalformedError(f"a tensor of shape {spec.shape} has a negative stride")
+    width = item_size(spec.dtype)
+    reach = sum((n - 1) * stride for n, stride in zip(spec.shape, strides, strict=True)) + 1
+    return width, reach * width, dense_axes(spec.shape, strides)
 
 
 def _strided(spec: Spec, strides: Shape, big_endian: bool, data: memoryview, verify: bool) -> Array:

@@ -2,6 +2,7 @@ import argparse
 import io
 import json
 import sys
+import warnings
 import zipfile
 from collections import OrderedDict
 
@@ -162,9 +163,18 @@ def test_tensors_that_cannot_be_loaded(memory_root, write, make, cause):
         tensorkeep.load(memory_root)
 
 
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_a_later_pickle_protocol_is_not_called_damage(memory_root):
     fs.write_bytes(memory_root, saved(VIEWS, pickle_protocol=4))
     with pytest.raises(ValueError, match="protocol 4"):
+        tensorkeep.load(memory_root)
+
+
+def test_torch_s_warnings_reach_the_user_and_are_never_damage(memory_root):
+    fs.write_bytes(memory_root, saved(VIEWS, pickle_protocol=3))
+    with pytest.warns(UserWarning, match="protocol 3"):
+        assert_same(tensorkeep.load(memory_root), EXPECTED)
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
         tensorkeep.load(memory_root)
 
 
@@ -223,6 +233,7 @@ def test_no_change_to_an_archive_gives_wrong_values(memory_root):
         assert_same(loaded, {"a": numbered(6), "b": np.ones((3, 2), "f4")})
 
 
+@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_any_pickle_loads_or_raises_a_documented_error(memory_root):
     data = saved({"a": torch.arange(6.0), "b": torch.ones(2, 3).T})
     pickles = mutations(zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl"), 400)
