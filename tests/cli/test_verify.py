@@ -5,7 +5,7 @@ from safetensors.numpy import save_file
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.formats import huggingface
+from tensorkeep.checkpoint.formats import export, huggingface
 from tests.support.trees import flip_bit, manifest_in, shards_in
 
 
@@ -41,7 +41,7 @@ def test_lists_all_damage(cli, local_root):
 
 
 def test_lists_all_damage_to_a_hugging_face_folder(cli, root, monkeypatch):
-    monkeypatch.setattr(huggingface, "SHARD_BYTES", 8000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 8000)
     tensorkeep.save(root, {name: np.ones(1000) for name in "abcdef"}, format="huggingface")
     missing, short, page, flipped, swapped, sound = sorted(fs.glob(f"{root}/*.safetensors"))
     fs.remove(missing)

@@ -26,7 +26,7 @@ class Write(Protocol):
 
 
 def _export(folder: Location, contents: Contents, *, overwrite: bool, meter: Meter | None) -> None:
-    from .huggingface import write
+    from .export import write
 
     write(folder, contents, meter)
 

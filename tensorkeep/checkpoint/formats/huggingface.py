@@ -1,8 +1,5 @@
 """Hugging Face's sharded folders: files of whole tensors, and a JSON index of which has which."""
 
-import errno
-import logging
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,28 +9,17 @@ import msgspec
 from ...filesystem import Stat, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
-from ...runtime import tree
 from ...runtime.dtypes import byte_size
-from ...runtime.names import Leaves
-from ...runtime.table import HostTensor, Spec
-from .. import manifest
+from ...runtime.table import Spec
 from ..errors import CorruptCheckpointError
-from ..header import CODES, METADATA_KEY
 from ..progress import Meter
-from ..source import Contents, Fill, ReadOptions, Source
-from . import safetensors
+from ..source import Fill, ReadOptions, Source
 from .folders import find_entry
 from .opening import MalformedError, UnsupportedError, find_file, insist, read_text, stays_inside
 
 INDEX_NAME = "model.safetensors.index.json"
-SHARD_BYTES = 2_000_000_000
 
 _FILES_AT_ONCE = 2  # Each is moved in parallel itself. A second hides the pause between two.
-_WEIGHTS = re.compile(
-    r".*\.(safetensors|(safetensors|bin)\.index\.json)|pytorch_model.*\.bin|tf_model.*\.h5"
-    rf"|flax_model.*\.msgpack|{re.escape(manifest.NAME)}"
-)
-_log = logging.getLogger("tensorkeep.checkpoint")
 
 
 class _Index(msgspec.Struct):
@@ -88,7 +74,7 @@ class ShardedFolder(Source):
             sum(byte_size(shard.specs[fill.tensor].dtype, fill.box.shape) for fill in own)
             for shard, own in wanted.items()
         ]
-        jobs = list(zip(wanted, _shares(options.meter, sizes), strict=True))
+        jobs = list(zip(wanted, shares_of(options.meter, sizes), strict=True))
 
         def read(job: tuple[Source, Meter | None]) -> None:
             job[0].read(wanted[job[0]], replace(options, meter=job[1]))
@@ -122,8 +108,6 @@ class ShardedFolder(Source):
                 [name for name, file in homes.items() if file in lost],
             )
         pairs = list(zip(locations, filter(None, stats), strict=True))
-        if not all(file.endswith(safetensors.SUFFIX) for file in files):
-            workers = 1  # torch's loader changes state that all threads share.
         shards = run_parallel(lambda pair: open_shard(*pair), pairs, workers=workers)
         return dict(zip(files, shards, strict=True))
 
@@ -159,7 +143,7 @@ def _read_index(location: Location, stat: Stat, caching: Caching) -> dict[str, s
     return homes
 
 
-def _shares(meter: Meter | None, sizes: list[int]) -> Sequence[Meter | None]:
+def shares_of(meter: Meter | None, sizes: list[int]) -> Sequence[Meter | None]:
     """A meter for each part of a transfer, so that the whole has its total from the start."""
     if meter is None:
         return [None] * len(sizes)
@@ -177,95 +161,3 @@ def _shares(meter: Meter | None, sizes: list[int]) -> Sequence[Meter | None]:
         return Meter(report)
 
     return list(map(share, sizes))
-
-
-def write(folder: Location, contents: Contents, meter: Meter | None) -> None:
-    """Write shards, then their index. That cannot replace a model atomically, so it never does."""
-    groups = _plan(_named_tensors(folder, contents))
-    _refuse_occupied(folder)
-    files = [
-        f"model-{n + 1:05}-of-{len(groups):05}{safetensors.SUFFIX}" for n in range(len(groups))
-    ]
-    sizes = [sum(map(_size, group.values())) for group in groups]
-    homes = {name: file for file, group in zip(files, groups, strict=True) for name in group}
-    index = msgspec.json.encode({"metadata": {"total_size": sum(sizes)}, "weight_map": homes})
-    exclusive = folder.capabilities.conditional_commit
-    ours: list[str] = []
-
-    def create(file: str, write: Callable[[Location], object]) -> None:
-        ours.append(file)  # Even a write that fails may have landed.
-        try:
-            write(folder / file)
-        except FileExistsError:
-            ours.remove(file)
-            raise _occupied(folder, file) from None
-
-    try:
-        # One at a time, so that the first shard settles a race between two exports.
-        for file, group, share in zip(files, groups, _shares(meter, sizes), strict=True):
-            part = Contents(tree.flat_tree(list(group)), contents.metadata, list(group.values()))
-            create(
-                file,
-                partial(safetensors.write, contents=part, overwrite=not exclusive, meter=share),
-            )
-        text = memoryview(msgspec.json.format(index) + b"\n")
-        create(INDEX_NAME, lambda location: location.write([text], if_absent=exclusive))
-    except BaseException:
-        _withdraw(folder, ours)
-        raise
-
-
-def _named_tensors(folder: Location, contents: Contents) -> dict[str, HostTensor]:
-    """Every tensor under each of its names, unless the folder could not hold the state."""
-    leaves = Leaves(contents.tree)
-    named = {n: contents.tensors[at] for n, at in zip(leaves.names, leaves.nodes, strict=True)}
-    if not named or "" in named or METADATA_KEY in named:
-        problem = "this is not a dict of named tensors"
-    elif others := Leaves(contents.tree, tensors=False).names:
-        problem = f"{others[0]!r:.200} is no tensor; pass the model's state alone"
-    elif odd := [name for name, tensor in named.items() if tensor.spec.dtype not in CODES]:
-        problem = f"{odd[0]!r:.200} is {named[odd[0]].spec.dtype}, which safetensors lacks"
-    else:
-        return named
-    raise ValueError(f"Cannot save to {folder} as a Hugging Face model: {problem}")
-
-
-def _size(tensor: HostTensor) -> int:
-    return byte_size(tensor.spec.dtype, tensor.spec.shape)
-
-
-def _plan(named: dict[str, HostTensor]) -> list[dict[str, HostTensor]]:
-    groups: list[dict[str, HostTensor]] = []
-    room = -1
-    for name, tensor in named.items():
-        if _size(tensor) > room:
-            groups.append({})
-            room = SHARD_BYTES
-        groups[-1][name] = tensor
-        room -= _size(tensor)
-    return groups
-
-
-def _refuse_occupied(folder: Location) -> None:
-    if find_file(folder):
-        raise folder.error(errno.ENOTDIR, "This is a file, and a Hugging Face model is a folder")
-    for name, _ in folder.children():
-        if _WEIGHTS.fullmatch(name):
-            raise _occupied(folder, name)
-
-
-def _occupied(folder: Location, name: str) -> OSError:
-    return folder.error(
-        errno.EEXIST,
-        f"This folder already holds weights ({name!r:.200}), and a Hugging Face model cannot be "
-        "replaced atomically; save to a new folder, or delete them first",
-    )
-
-
-def _withdraw(folder: Location, files: list[str]) -> None:
-    """Delete what a failed export wrote. While an index may stand, its shards do too."""
-    try:
-        folder.delete_files([file for file in files if file == INDEX_NAME])
-        folder.delete_files([file for file in files if file != INDEX_NAME])
-    except Exception as error:
-        _log.warning("Files of a failed export remain in %s: %s", folder, error)

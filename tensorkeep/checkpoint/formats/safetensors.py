@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 
 from ...filesystem import FileChangedError, Stat, run_parallel
 from ...filesystem.location import Conditions, Location
@@ -14,7 +15,7 @@ from ...runtime.names import Leaves
 from .. import header
 from ..commit import lost, refuse_unsafe
 from ..errors import NewerFormatError
-from ..payloads import Payload, aligned, digests_of_all, whole_payloads
+from ..payloads import aligned, digests_of_all, whole_payloads
 from ..pieces import Piece, Shard, digest
 from ..progress import Meter
 from ..reading import Found, read_exactly
@@ -32,33 +33,40 @@ _MAX_HASHING_THREADS = 8
 
 
 def write(location: Location, contents: Contents, *, overwrite: bool, meter: Meter | None) -> None:
-    leaves = Leaves(contents.tree)  # Other readers know no ties, so each name gets its bytes.
-    payloads = aligned(whole_payloads(contents, leaves.nodes, leaves.names))
     seen = location.find(Caching.REFRESH)
     if seen and seen.is_directory:
         raise location.error(errno.EISDIR)
     refuse_unsafe(location, seen, overwrite=overwrite)
-    digests = _hash(payloads, location)
-    head = seal.sealed_header(contents, payloads, digests)
-    if meter:
-        meter.expect(sum(payload.size for payload in payloads))
+    file = Outgoing(location, contents)
     # A request can arrive after it was given up and sent again, and must not undo a later save.
+    # A local write cannot, so there the last of two writers simply wins.
     is_fenced = not (overwrite and location.capabilities.local)
     try:
-        conditions = location.if_still(seen) if is_fenced else Conditions()
-        send_hashed(location, head, payloads, digests, meter, conditions)
+        file.send(location.if_still(seen) if is_fenced else Conditions(), meter)
     except (FileExistsError, FileChangedError):
         # Ranks that all save the same state to one name have all got what they asked for.
-        if not (overwrite and begins_with(location, memoryview(head))):
+        if not (overwrite and begins_with(location, memoryview(file.head))):
             raise lost(location, overwrite=overwrite) from None
 
 
-def _hash(payloads: list[Payload], location: Location) -> list[bytes]:
-    """The checksums stand in the header, so they take a pass of their own."""
-    groups = plan_shards(payloads, location.capabilities)
-    workers = min(location.capabilities.concurrency, _MAX_HASHING_THREADS)
-    hashed = run_parallel(digests_of_all, groups, workers=workers)
-    return [digests for group in hashed for digests in group]
+class Outgoing:
+    """A file that is ready to be sent. Its header holds the checksums, so they are taken first."""
+
+    def __init__(self, location: Location, contents: Contents) -> None:
+        self._location, limits = location, location.capabilities
+        leaves = Leaves(contents.tree)  # Other readers know no ties, so each name gets its bytes.
+        self._payloads = aligned(whole_payloads(contents, leaves.nodes, leaves.names))
+        groups = plan_shards(self._payloads, limits)
+        hashed = run_parallel(
+            digests_of_all, groups, workers=min(limits.concurrency, _MAX_HASHING_THREADS)
+        )
+        self._digests = list(chain.from_iterable(hashed))
+        self.head = seal.sealed_header(contents, self._payloads, self._digests)
+
+    def send(self, conditions: Conditions, meter: Meter | None) -> None:
+        if meter:
+            meter.expect(sum(payload.size for payload in self._payloads))
+        send_hashed(self._location, self.head, self._payloads, self._digests, meter, conditions)
 
 
 class SafetensorsFile(OneFileSource):

@@ -1,3 +1,4 @@
+import errno
 import json
 
 import numpy as np
@@ -7,7 +8,7 @@ import safetensors.numpy
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.formats import huggingface
+from tensorkeep.checkpoint.formats import export
 from tensorkeep.testing.faults import Faults
 from tests.support.formats import assert_reads_boxes, mutations, numbered, outcomes, sharded
 from tests.support.stores import read_tree, write_tree
@@ -22,7 +23,7 @@ SINGLE = safetensors.numpy.save({"w": numbered(3)})
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(huggingface, "SHARD_BYTES", 100)
+    monkeypatch.setattr(export, "SHARD_BYTES", 100)
 
 
 def with_index(text):
@@ -193,6 +194,19 @@ def test_the_loser_of_a_race_leaves_the_winner_whole(memory_root, small_shards, 
     assert_same(tensorkeep.load(memory_root), rival)
 
 
+def test_a_failed_export_spares_the_rival_that_took_its_names(memory_root, small_shards):
+    def lose_and_fail(call):
+        tensorkeep.save(memory_root, ARRAYS, format="huggingface")
+        raise OSError(errno.ENOSPC, "full")
+
+    faults = Faults()
+    faults.before(lose_and_fail, slot="commit", nth=1)
+    negated = {name: -array for name, array in ARRAYS.items()}
+    with pytest.raises(OSError, match="full"):
+        tensorkeep.save(faults.mount(memory_root), negated, format="huggingface")
+    assert_same(tensorkeep.load(memory_root), ARRAYS)
+
+
 @pytest.mark.interop
 def test_with_transformers(tmp_path, monkeypatch):
     import torch
@@ -207,7 +221,7 @@ def test_with_transformers(tmp_path, monkeypatch):
         dict(sorted(tensorkeep.load(tmp_path / "theirs").items())), dict(sorted(expected.items()))
     )
 
-    monkeypatch.setattr(huggingface, "SHARD_BYTES", 10_000)
+    monkeypatch.setattr(export, "SHARD_BYTES", 10_000)
     config.save_pretrained(tmp_path / "ours")
     tensorkeep.save(tmp_path / "ours", model, format="huggingface")
     loaded, report = transformers.GPT2LMHeadModel.from_pretrained(
