@@ -1,12 +1,10 @@
 """The `tensorkeep` program: all that changes the whole process."""
 
-import atexit
 import contextlib
 import gc
 import os
 import signal
 import sys
-import threading
 from typing import NoReturn
 
 
@@ -30,18 +28,8 @@ def run() -> NoReturn:
         with contextlib.suppress(OSError):
             sys.stdout.flush()
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    elif threading.active_count() == 1 and not sys.flags.dev_mode:
-        _exit_without_teardown()
+    gc.freeze()  # Spares the search for garbage that Python makes on its way out.
     sys.exit(status)
-
-
-def _exit_without_teardown() -> NoReturn:
-    """Freeing every module's objects would add a twentieth to the time that `inspect` takes."""
-    atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
-            stream.flush()
-    os._exit(0)
 
 
 def _collect_new_garbage() -> None:

@@ -139,6 +139,12 @@ def test_a_plugin_s_exit_handler_runs_and_is_heard(tmp_path):
     assert (done.returncode, done.stdout) == (0, b"closed\n")
 
 
+def test_what_a_plugin_wrote_to_a_file_it_never_closed_is_kept(tmp_path):
+    script = "log = open('log', 'w'); log.write('kept'); import tensorkeep.__main__ as m; m.run()"
+    subprocess.run([sys.executable, "-c", script, "ls"], cwd=tmp_path, check=True)
+    assert (tmp_path / "log").read_text() == "kept"
+
+
 @pytest.mark.parametrize("command", ["ls", "cat file", "--help"])
 def test_a_closed_pipe_ends_quietly(tmp_path, command):
     fs.write_bytes(tmp_path / "file", bytes(1 << 20))
