@@ -12,7 +12,7 @@ from tensorkeep.checkpoint.read_plan import Planner
 from tensorkeep.checkpoint.sharding.plan import holding_of, plan
 from tensorkeep.checkpoint.source import Fill
 from tensorkeep.filesystem.location import locate
-from tensorkeep.runtime import Block, HostTensor, Spec
+from tensorkeep.runtime.table import Block, HostTensor, Spec
 from tensorkeep.runtime.tree import flat_tree
 
 from .race import verdict

@@ -1,13 +1,13 @@
 """Copying a save's tensors, so that their owner may change them while the copy is stored."""
 
 import math
-import os
 from typing import TypeAlias
 
 import numpy as np
 from msgspec.structs import replace
 
 from ..filesystem import run_parallel
+from ..filesystem.cores import usable_cores
 from ..runtime.dtypes import RAGGED, Array, dtype_named, item_size
 from ..runtime.table import Block, HostTensor, Readable
 from .boxes import Box, boxes_of_range
@@ -33,7 +33,7 @@ class SnapshotBuffer:
         self._reserve(sum(map(_room_for, contents.tensors)))
         plan = _Plan(self._memory)
         tensors = list(map(plan.add, contents.tensors))
-        run_parallel(_copy, plan.jobs, workers=min(os.cpu_count() or 1, _MAX_THREADS))
+        run_parallel(_copy, plan.jobs, workers=min(usable_cores(), _MAX_THREADS))
         return replace(contents, tensors=tensors)
 
     def release(self) -> None:

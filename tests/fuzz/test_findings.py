@@ -12,7 +12,7 @@ import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep.cache.units import parse_duration, parse_size
 from tensorkeep.checkpoint import manifest
-from tensorkeep.checkpoint.manager import index_file
+from tensorkeep.checkpoint.manager import index_format
 from tensorkeep.runtime.flatten import flatten
 from tests.fuzz.oracle import ROOT, read_every_way, stored
 from tests.fuzz.ours import with_tree
@@ -121,8 +121,8 @@ def test_a_small_bundle_cannot_spell_huge_names():
 def test_a_runs_steps_are_in_order_and_in_their_own_folders(places):
     steps = [{"step": n, "folder": f"step_{at}", "attempt": f"run-{n:020}"} for n, at in places]
     data = gzip.compress(json.dumps({"version": 1, "steps": steps}).encode())
-    with pytest.raises(ValueError, match="out of order"):
-        index_file.decode(memoryview(data), ROOT)
+    with pytest.raises(ValueError, match=r"out of order|another step's"):
+        index_format.decode(data, ROOT)
 
 
 @pytest.mark.parametrize("parse", [parse_size, parse_duration])

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkeep import runtime
-from tensorkeep.runtime import Block, HostTensor, Job, Landing, Spec
 from tensorkeep.runtime.fresh_store import FreshStore
+from tensorkeep.runtime.registry import add_runtime
+from tensorkeep.runtime.table import Block, HostTensor, Job, Landing, RuntimeOps, Spec
 
 _current = threading.local()
 
@@ -44,9 +44,9 @@ def _slices(start, shape):
     return tuple(slice(at, at + n) for at, n in zip(start, shape, strict=True))
 
 
-runtime.register(
+add_runtime(
     "spread",
-    runtime.RuntimeOps(
+    RuntimeOps(
         is_tensor=lambda kind: kind is Spread,
         to_host=lambda t: HostTensor(Spec(t.dtype.name, t.shape), None, blocks=t.blocks),
         from_host=lambda array, kind, device: array,

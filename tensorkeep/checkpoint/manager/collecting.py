@@ -24,7 +24,9 @@ def collect_run(
     # Listed before the index is read, so that it has the claim of every live file among these.
     files = {name: stat.size for name, stat in root.files()}
     uploads = list(root.uploads())
-    gone = run.deleted_by_hand(run.file.read())
+    index = run.file.read()
+    run.file.refuse_newer(index)
+    gone = run.deleted_by_hand(index)
     # Without conditions nobody can be fenced, and a write of the index could undo a commit.
     may_decide = no_writers or root.capabilities.conditional_commit
 

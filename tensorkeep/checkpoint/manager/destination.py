@@ -88,9 +88,7 @@ class StepDestination(Destination):
             entry = replace(self._claim, metrics=order.metrics, pooled=pooled, is_complete=True)
             with self._abortable():
                 index = self._publish(entry, encoded)
-            # A step that the user deleted must not count as one that is kept.
-            is_moot = order.retention.keeps_all and not index.evidence
-            gone = set() if is_moot else self._run.deleted_by_hand(index)
+            gone = self._deleted_by_hand(index)
             index, _ = self._update(lambda now: self._commit(now, entry, gone))
         except BaseException:
             self.abandon()
@@ -159,24 +157,27 @@ class StepDestination(Destination):
 
     def _publish(self, entry: Entry, encoded: Sequence[memoryview]) -> Index:
         """The condition is a version seen while the claim stood, so no successor's can match."""
-        is_conditional = self.directory.capabilities.conditional_commit
+        location = self.directory / manifest.NAME
         for _ in range(ATTEMPTS):
             index, _ = self._update(lambda now: now.allow_manifest(entry))
-            seen = self._seen
             try:
-                (self.directory / manifest.NAME).write(
-                    encoded,
-                    if_absent=is_conditional and seen is None,
-                    if_version=seen.version if is_conditional and seen else None,
-                )
+                location.write(encoded, **location.if_still(self._seen))
             except (FileExistsError, FileChangedError):  # A late writer's, or our own, sent twice.
                 self._seen = self._inspect_folder(index)
             else:
                 return index
         raise self._overtaken()
 
+    def _deleted_by_hand(self, index: Index) -> set[str]:
+        """A deleted step must not be kept in another's place, nor deleted evidence hold shards."""
+        retention = self._order.retention
+        if retention.keeps_all and not index.evidence:
+            return set()
+        counted = retention.counted(index.steps[: index.count_before(self._order.step)])
+        return self._run.deleted_among(index, [*counted, *index.evidence])
+
     def _commit(self, index: Index, entry: Entry, gone: set[str]) -> None:
-        if not index.is_committed(self.id):
+        if not index.is_committed(entry):
             index.claim_of(self.id)
             index.mark_damaged(self._run.damaged)
             index.forget(gone)

@@ -3,8 +3,11 @@
 Each change may be applied again to an index that already has it, as follows a lost reply.
 """
 
+import math
+from bisect import bisect_left
 from collections.abc import Collection, Iterable
-from itertools import filterfalse
+from functools import cached_property
+from operator import attrgetter
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -29,6 +32,14 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     """Whether all of its shards were written, so that `pooled` has them and none is in transit."""
     successors: tuple[str, ...] = ()
     """Attempts that were allowed to replace its manifest in place, and so may have."""
+    unknown: str = ""
+    """The fields that a later release added, as JSON. They are written back as they came."""
+
+    def __post_init__(self) -> None:
+        # Entries are compared, and a dict equals another only if their NaNs are one object.
+        for name, value in self.metrics.items():
+            if math.isnan(value):
+                self.metrics[name] = math.nan
 
     @property
     def attempts(self) -> tuple[str, ...]:
@@ -51,9 +62,24 @@ class Index(Struct, omit_defaults=True):
     """Retired or revoked, with files that may still exist."""
     locks: dict[str, str] = field(default_factory=dict)
     """The folders whose manifest a collector may delete at any moment, and that collector."""
+    writer_version: int = 1
+    """The format version that a release must know to change the run. Any may read it."""
+    unknown: str = ""
+    """As in an entry."""
+
+    def copy(self) -> "Index":
+        """One that can be changed, with the same entries."""
+        lists = (self.steps, self.claims, self.damaged, self.evidence, self.trash)
+        steps, claims, damaged, evidence, trash = map(list.copy, lists)
+        locks, version = dict(self.locks), self.writer_version
+        return Index(steps, claims, damaged, evidence, trash, locks, version, self.unknown)
+
+    def count_before(self, step: int) -> int:
+        return bisect_left(self.steps, step, key=attrgetter("step"))
 
     def entry(self, step: int) -> Entry | None:
-        return next((entry for entry in self.steps if entry.step == step), None)
+        at = self.count_before(step)
+        return self.steps[at] if at < len(self.steps) and self.steps[at].step == step else None
 
     def entries(self) -> list[Entry]:
         return [*self.steps, *self.claims, *self.damaged, *self.evidence, *self.trash]
@@ -61,8 +87,9 @@ class Index(Struct, omit_defaults=True):
     def folders(self) -> set[str]:
         return {entry.folder for entry in self.entries()}
 
-    def is_committed(self, attempt: str) -> bool:
-        return any(entry.attempt == attempt for entry in self.steps)
+    def is_committed(self, claim: Entry) -> bool:
+        listed = self.entry(claim.step)
+        return listed is not None and listed.attempt == claim.attempt
 
     def claim_of(self, attempt: str) -> Entry:
         for claim in self.claims:
@@ -72,8 +99,8 @@ class Index(Struct, omit_defaults=True):
 
     def claim(self, step: int, attempt: str, time_ns: int, *, borrow: bool) -> Entry:
         """Take `step` over from any other writer. With `borrow`, hold what a base step uses."""
-        self.revoke(c for c in self.claims if c.step == step and c.attempt != attempt)
-        _take(self.claims, [claim for claim in self.claims if claim.attempt == attempt])
+        _take(self.claims, {attempt})
+        self.revoke(claim for claim in self.claims if claim.step == step)
         folder = names.step_folder(step)
         if standing := self.entry(step):
             folder = standing.folder
@@ -88,7 +115,8 @@ class Index(Struct, omit_defaults=True):
 
     def base_for(self, step: int) -> Entry | None:
         """The step that `step` is likely to share the most with."""
-        return next((entry for entry in reversed(self.steps) if entry.step < step), None)
+        count = self.count_before(step)
+        return self.steps[count - 1] if count else None
 
     def allow_manifest(self, new: Entry) -> None:
         """If `new` replaces a step in place, have that step hold the files of both."""
@@ -97,52 +125,54 @@ class Index(Struct, omit_defaults=True):
         if old and new.attempt not in old.attempts:
             pooled = None if old.pooled is None else tuple({*old.pooled, *(new.pooled or ())})
             both = replace(old, pooled=pooled, successors=(*old.successors, new.attempt))
-            self.steps[self.steps.index(old)] = both
+            self.steps[self.count_before(old.step)] = both
 
     def commit(self, new: Entry) -> None:
         """List `new` as the latest step. Later steps go, and claims that can no longer commit."""
         claim = self.claim_of(new.attempt)
         self.claims.remove(claim)
-        undone = [entry for entry in self.steps if entry.step >= new.step]
+        undone = self.steps[self.count_before(new.step) :]
         self.retire(undone)
         self.revoke(claim for claim in self.claims if undone or claim.step <= new.step)
         self.steps.append(new)
         # It may have borrowed more than it used, from a step that was retired meanwhile.
-        if spare := tuple(filterfalse(Holdings(self).holds_pooled, claim.pooled or ())):
-            self.trash.append(replace(new, pooled=spare))
+        spare = set(claim.pooled or ()).difference(*(e.pooled or () for e in self.steps[-2:]))
+        if spare:
+            self.trash.append(replace(new, pooled=tuple(sorted(spare))))
 
     def retire(self, entries: Iterable[Entry]) -> None:
-        self.trash += _take(self.steps, entries)
+        """These must be listed."""
+        self.trash += [self.steps.pop(self.count_before(entry.step)) for entry in entries]
 
     def revoke(self, claims: Iterable[Entry]) -> None:
-        self.trash += _take(self.claims, claims)
+        self.trash += _take(self.claims, {claim.attempt for claim in claims})
 
     def abandon(self, claim: Entry) -> None:
         """Its writer gives up, and may have written more since it was revoked and collected."""
-        _take(self.claims, [claim])
-        if not self.is_committed(claim.attempt) and claim not in self.trash:
+        _take(self.claims, {claim.attempt})
+        if not self.is_committed(claim) and claim not in self.trash:
             self.trash.append(claim)
 
     def mark_damaged(self, attempts: Collection[str]) -> None:
-        for entry in _take(self.steps, [e for e in self.steps if e.attempt in attempts]):
+        for entry in _take(self.steps, attempts):
             self.revoke(claim for claim in self.claims if claim.step == entry.step)
             self.damaged.append(entry)
 
     def keep_as_evidence(self, entry: Entry) -> None:
         """The files of the damaged `entry` now lie in its evidence folder."""
-        if _take(self.damaged, [entry]):
+        if _take(self.damaged, {entry.attempt}):
             folder = names.evidence_folder(entry.step, entry.attempt)
             self.evidence.append(replace(entry, folder=folder))
             self.trash.append(entry)
 
     def forget(self, attempts: Collection[str]) -> None:
         """Let go of the steps and the evidence whose folders the user has deleted."""
-        for entries in (self.steps, self.evidence):
-            self.trash += _take(entries, [e for e in entries if e.attempt in attempts])
+        self.trash += _take(self.steps, attempts) + _take(self.evidence, attempts)
 
     def lock_trash(self, collector: str) -> None:
         """Let `collector` delete the manifests of the trash, in folders that nothing else uses."""
-        in_use = {entry.folder for entry in (*self.steps, *self.claims, *self.damaged)}
+        listed = filter(None, (self.entry(entry.step) for entry in self.trash))
+        in_use = {entry.folder for entry in (*listed, *self.claims, *self.damaged)}
         for folder in {entry.folder for entry in self.trash} - in_use:
             if self.locks.setdefault(folder, collector) != collector:
                 self.locks[folder] = NOBODY
@@ -161,11 +191,9 @@ class Holdings:
     """The shards that an index protects. One that exists and is not held will never be again."""
 
     def __init__(self, index: Index) -> None:
-        holders = [*index.steps, *index.claims, *index.damaged, *index.evidence]
-        self._attempts = {attempt for entry in holders for attempt in entry.attempts}
+        self._holders = [*index.steps, *index.claims, *index.damaged, *index.evidence]
         self._writing = {claim.attempt for claim in index.claims}
-        self._pooled = {name for entry in holders for name in entry.pooled or ()}
-        self._unknown = {entry.folder for entry in holders if entry.pooled is None}
+        self._unknown = {entry.folder for entry in self._holders if entry.pooled is None}
 
     def holds(self, folder: str, shard: str) -> bool:
         return folder in self._unknown or names.attempt_of(shard) in self._attempts
@@ -174,9 +202,19 @@ class Holdings:
         is_used = shard in self._pooled or names.attempt_of(shard) in self._writing
         return is_used or bool(self._unknown)
 
+    @cached_property
+    def _attempts(self) -> set[str]:
+        successors = filter(None, map(attrgetter("successors"), self._holders))
+        return {entry.attempt for entry in self._holders}.union(*successors)
 
-def _take(entries: list[Entry], wanted: Iterable[Entry]) -> list[Entry]:
-    attempts = {entry.attempt for entry in wanted}
-    taken = [entry for entry in entries if entry.attempt in attempts]
-    entries[:] = [entry for entry in entries if entry.attempt not in attempts]
+    @cached_property
+    def _pooled(self) -> set[str]:
+        return set().union(*filter(None, map(attrgetter("pooled"), self._holders)))
+
+
+def _take(entries: list[Entry], attempts: Collection[str]) -> list[Entry]:
+    """Remove and return the entries of these attempts."""
+    taken = [entry for entry in entries if entry.attempt in attempts] if attempts else []
+    if taken:
+        entries[:] = [entry for entry in entries if entry.attempt not in attempts]
     return taken

@@ -159,7 +159,7 @@ class CheckpointManager:
         """The one of `steps` with the best `best_metric`, or None if none has it."""
         if self._retention.best_metric is None:
             raise ValueError("best_step needs a manager that was given keep_best and best_metric")
-        return next((entry.step for entry in self._retention.ranked(self._run.steps())), None)
+        return next((entry.step for entry in self._retention.best(self._run.steps())), None)
 
     def should_stop(self) -> bool:
         """Whether SIGTERM has come, so that the loop should save and leave.

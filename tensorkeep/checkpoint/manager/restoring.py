@@ -122,7 +122,7 @@ class Restoration:
         return Restored(
             step=entry.step,
             state=state,
-            metrics=entry.metrics if is_as_listed else metrics_in(source.file),
+            metrics=dict(entry.metrics) if is_as_listed else metrics_in(source.file),
             metadata=source.build(source.metadata),
             uri=source.location.uri,
         )

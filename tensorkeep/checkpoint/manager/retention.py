@@ -1,5 +1,6 @@
 """Which steps to keep. No I/O happens here."""
 
+import heapq
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -41,20 +42,23 @@ class Retention:
         """Those of `steps`, which are in order, that no rule keeps."""
         if self.keeps_all:
             return []
-        kept = {entry.step for entry in steps[-(self.keep_last or 1) :]}
-        kept.update(entry.step for entry in self.ranked(steps)[: self.keep_best])
-        if self.keep_every:
-            kept.update(entry.step for entry in steps if entry.step % self.keep_every == 0)
-        return [entry for entry in steps if entry.step not in kept]
+        older = steps[: -(self.keep_last or 1)]
+        if every := self.keep_every:
+            older = [entry for entry in older if entry.step % every]
+        best = {entry.step for entry in self.best(steps)} if older else ()
+        return [entry for entry in older if entry.step not in best]
 
-    def ranked(self, steps: Sequence[Entry]) -> list[Entry]:
-        """The steps that have the metric, the best first, and of equals the earliest."""
-        if (name := self.best_metric) is None:
+    def counted(self, steps: Sequence[Entry]) -> list[Entry]:
+        """Those of `steps` that may stay in the place of another."""
+        return [*steps[-(self.keep_last or 1) :], *self.best(steps)]
+
+    def best(self, steps: Sequence[Entry]) -> list[Entry]:
+        """The steps that `keep_best` wants, the best first, and of equals the earliest."""
+        if (name := self.best_metric) is None or self.keep_best is None:
             return []
         scored = [entry for entry in steps if not math.isnan(entry.metrics.get(name, math.nan))]
-        return sorted(
-            scored, key=lambda entry: entry.metrics[name], reverse=self.best_mode == "max"
-        )
+        choose = heapq.nlargest if self.best_mode == "max" else heapq.nsmallest
+        return choose(self.keep_best, scored, key=lambda entry: entry.metrics[name])
 
 
 def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

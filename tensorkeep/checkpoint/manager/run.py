@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from ...filesystem import FileChangedError
+from ...filesystem import FileChangedError, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from .. import manifest
@@ -20,6 +20,9 @@ from .rebuilding import folders_of
 ATTEMPTS = 20
 """How often a reader starts over because writers have moved on, before it gives up."""
 
+_STEPS_LISTED_FOR_A_STAT = 16
+"""About how many folders can be listed for the price of asking after one."""
+
 _Result = TypeVar("_Result")
 
 
@@ -33,6 +36,7 @@ class Run:
         """The attempts that were found damaged, for the next save to set aside."""
         self.sound: set[str] = set()
         """The attempts that were written or read through here."""
+        self._has_listed = False
 
     def steps(self) -> list[Entry]:
         """The committed steps, less those that are known to be damaged or were deleted by hand."""
@@ -67,7 +71,17 @@ class Run:
         """The attempts whose folders are gone, given an index that was read before this call."""
         entries = [*index.steps, *index.evidence]
         folders = folders_of(self.root) if entries else {}
+        self._has_listed = True
         return {entry.attempt for entry in entries if entry.folder not in folders}
+
+    def deleted_among(self, index: Index, entries: list[Entry]) -> set[str]:
+        """Like `deleted_by_hand`, but a long run is listed again only if `entries` lack one."""
+        if self._has_listed and len(entries) * _STEPS_LISTED_FOR_A_STAT < len(index.steps):
+            folders, workers = {e.folder for e in entries}, self.root.capabilities.concurrency
+            manifests = [self.root / folder / manifest.NAME for folder in folders]
+            if all(run_parallel(lambda m: m.find(Caching.REFRESH), manifests, workers=workers)):
+                return set()
+        return self.deleted_by_hand(index)
 
     def read(self, entry: Entry, reader: Callable[[NativeSource], _Result]) -> _Result:
         """What `reader` makes of a step. Damage is noted, and raised.

@@ -1,0 +1,133 @@
+"""The index, as bytes: gzipped JSON. No I/O happens here."""
+
+import gzip
+import io
+import json
+import os
+import zlib
+from bisect import bisect_left
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import msgspec
+
+from .. import limits
+from ..errors import NewerFormatError
+from . import names
+from .index import Entry, Index
+
+VERSION = 1
+MAX_BYTES = 256 << 20
+"""Of the JSON."""
+
+_STEPS_PER_MEMBER = 32
+_READ_SIZE = 1 << 20
+_LISTS = ("steps", "claims", "damaged", "evidence", "trash")
+_ENTRY_FIELDS = {*Entry.__struct_fields__} - {"unknown"}
+_INDEX_FIELDS = {"version", "nonce", *Index.__struct_fields__} - {"unknown"}
+
+
+class _Member(NamedTuple):
+    """A gzip file is any number of these, and reads as their texts joined."""
+
+    data: bytes
+    text_size: int
+
+    @classmethod
+    def of(cls, text: str) -> "_Member":
+        return cls(gzip.compress(text.encode(), compresslevel=1, mtime=0), len(text))
+
+
+class Encoder:
+    """Remembers the steps that it has encoded, so that a save pays only for those it changed."""
+
+    def __init__(self) -> None:
+        self._encoded: dict[int, tuple[list[Entry], _Member]] = {}
+        """Groups of neighbouring steps, by the first one's number."""
+
+    def encode(self, index: Index) -> bytes:
+        """Raises `ValueError` for an index that `decode` would refuse for its size."""
+        *groups, latest = _grouped(index.steps, list(self._encoded))
+        self._encoded = encoded = {group[0].step: (group, self._member(group)) for group in groups}
+        # The nonce keeps a version that is a hash of the content from ever coming back.
+        rest = {"nonce": os.urandom(16).hex()} | _fields(msgspec.structs.replace(index, steps=[]))
+        rest |= {name: list(map(_fields, getattr(index, name))) for name in _LISTS if name in rest}
+        members = [
+            _Member.of(f'{{"version": {VERSION}, "steps": ['),
+            *(member for _, member in encoded.values()),
+            _Member.of(f"{_listed(latest)}], {json.dumps(rest).removeprefix('{')}"),
+        ]
+        limits.check_size("index", sum(member.text_size for member in members), MAX_BYTES)
+        return b"".join([member.data for member in members])
+
+    def _member(self, group: list[Entry]) -> _Member:
+        earlier = self._encoded.get(group[0].step)
+        return earlier[1] if earlier and earlier[0] == group else _Member.of(f"{_listed(group)}, ")
+
+
+def _grouped(steps: list[Entry], earlier_firsts: list[int]) -> list[list[Entry]]:
+    """Cut `steps` where they were cut before, and merge the groups that have grown small."""
+    step_of = attrgetter("step")
+    cuts = [0, *(bisect_left(steps, first, key=step_of) for first in earlier_firsts)]
+    cuts += [*range(cuts[-1], len(steps), _STEPS_PER_MEMBER), len(steps)]
+    groups: list[list[Entry]] = [[]]
+    for begin, end in pairwise(cuts):
+        if groups[-1] and begin < end and len(groups[-1]) + end - begin > _STEPS_PER_MEMBER:
+            groups.append([])
+        groups[-1] += steps[begin:end]
+    return groups
+
+
+def _listed(entries: list[Entry]) -> str:
+    return json.dumps(list(map(_fields, entries)))[1:-1]
+
+
+def _fields(record: Entry | Index) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(record)
+    if record.unknown:
+        fields.update(json.loads(fields.pop("unknown")))
+    return fields
+
+
+def decode(data: bytes, uri: object) -> Index:
+    """Raises `ValueError` for damage."""
+    try:
+        fields = json.loads(_inflated(data))
+        if fields["version"] > VERSION:
+            raise NewerFormatError.about(uri, fields["version"], VERSION)
+        _set_unknown_aside(fields, _INDEX_FIELDS)
+        for name in _LISTS:
+            for entry in fields.get(name, ()):
+                _set_unknown_aside(entry, _ENTRY_FIELDS)
+        index = msgspec.convert(fields, Index)
+    except (msgspec.ValidationError, AttributeError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"it is malformed: {error}") from None
+    for entry in index.entries():
+        if names.step_of(entry.folder) != entry.step or not all(
+            map(names.is_attempt, entry.attempts)
+        ):
+            raise ValueError("it names a folder that is another step's, or not a run's")
+    if not all(map(names.attempt_of, set().union(*(e.pooled or () for e in index.entries())))):
+        raise ValueError("it names a shard that is not a run's")
+    steps = [entry.step for entry in index.steps]
+    if steps != sorted(set(steps)):
+        raise ValueError("its steps are out of order")
+    return index
+
+
+def _inflated(data: bytes) -> bytearray:
+    text = bytearray()
+    try:
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+            while more := file.read(_READ_SIZE):
+                text += more
+                limits.check_size("text", len(text), MAX_BYTES)
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"it does not decompress: {error}") from None
+    return text
+
+
+def _set_unknown_aside(fields: dict[str, Any], known: set[str]) -> None:
+    if unknown := fields.keys() - known:
+        fields["unknown"] = json.dumps({name: fields[name] for name in sorted(unknown)})
