@@ -13,7 +13,7 @@ OPS = fs.FilesystemOps(
     api_version=1,
     capabilities=Client.CAPABILITIES,
     capabilities_of=lambda client: client.capabilities,
-    identity_of=lambda client: client.transport.endpoint,
+    identity_of=lambda client: client.endpoint,
     environment={
         "GCS_READ_CACHE_BLOCK_SIZE_MB": ("cache.block_size", "{}MiB"),
         "GCS_READ_CACHE_MAX_SIZE_MB": ("cache.max_bytes", "{}MiB"),

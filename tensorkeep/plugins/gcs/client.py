@@ -15,10 +15,11 @@ from urllib.parse import quote, urlencode
 
 from tensorkeep import filesystem as fs
 
+from ..network.lanes import Lanes
+from ..network.route import Route
+from ..network.transport import Body, Transport
 from .credentials import Credentials
 from .errors import error_for
-from .transport import Body, Transport
-from .wire import TICK_SECONDS
 
 Resource = dict[str, Any]
 """An object's description, as the API gives it."""
@@ -47,44 +48,37 @@ class Client:
         project: str | None = None,
         requester_pays: bool = False,
         parallel_uploads: bool = True,
-        concurrency: int = CAPABILITIES.concurrency,
+        connections: int = CAPABILITIES.concurrency,
     ) -> None:
-        if concurrency < 1:
-            raise ValueError(f"The GCS option concurrency must be at least 1, not {concurrency}")
+        self.lanes = Lanes(connections)
+        """One is held while an object's bytes move."""
         emulator = os.environ.get("STORAGE_EMULATOR_HOST", "")
         if not endpoint and emulator not in ("", "default"):
             endpoint, token = emulator, "anon" if token is None else token
-        self.transport = Transport(endpoint or "https://storage.googleapis.com")
-        if token is None and self.transport.endpoint.startswith("http://"):
+        route = Route(endpoint or "https://storage.googleapis.com")
+        self.transport = Transport(route)
+        self.root = route.url.path.rstrip("/").removesuffix("/storage/v1")
+        """The path at which a gateway serves the API."""
+        self.endpoint = f"{route.url.scheme}://{route.host}{self.root}"
+        if token is None and route.url.scheme == "http":
             token = "anon"  # Credentials that we merely found must not travel in the clear.
         self.retry = retry
-        self.capabilities = replace(self.CAPABILITIES, concurrency=concurrency)
+        self.capabilities = replace(self.CAPABILITIES, concurrency=connections)
         self.parallel_uploads = parallel_uploads
         self.allowance = Allowance(_BUFFER_BYTES)
         self.may_stage: dict[str, bool] = {}
         """For each bucket asked so far, whether we may keep parts in it."""
         self.compose_deletes = False
         """Whether this server has been seen to honour `deleteSourceObjects`."""
-        self._lanes = threading.Semaphore(concurrency)
         self._credentials = Credentials(token, project, retry.stall_timeout)
         self._billing = {"userProject": self._credentials.project} if requester_pays else {}
         if requester_pays and not self._credentials.project:
             raise ValueError("The GCS option requester_pays needs project=, the project to bill")
 
-    @contextlib.contextmanager
-    def lane(self) -> Iterator[None]:
-        """Held while data moves, so that nested parallel work stays within `concurrency`."""
-        while not self._lanes.acquire(timeout=TICK_SECONDS):
-            fs.check_cancelled()
-        try:
-            yield
-        finally:
-            self._lanes.release()
-
     def target(self, url: str, **query: object) -> str:
         """What to request for an API path. Parameters that are None are left out."""
         given = {key: value for key, value in (query | self._billing).items() if value is not None}
-        return f"{self.transport.root}{url}?{urlencode(given, quote_via=quote)}".rstrip("?")
+        return f"{self.root}{url}?{urlencode(given, quote_via=quote)}".rstrip("?")
 
     @contextlib.contextmanager
     def request(

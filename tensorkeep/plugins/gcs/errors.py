@@ -5,6 +5,8 @@ import json
 
 from tensorkeep import filesystem as fs
 
+from ..network.text import printable
+
 
 class UploadDamagedError(ConnectionError):
     """The bytes that arrived do not have the checksum that we declared."""
@@ -16,7 +18,7 @@ class ThrottledError(ConnectionError):
 
 def error_for(status: int, body: bytes, *, anonymous: bool) -> OSError:
     message = _message_in(body)
-    said = f"GCS answered {status}" + (f": {message.rstrip('.')}" if message else "")
+    said = f"GCS answered {status}" + (f": {message}" if message else "")
     if status == 429:
         return ThrottledError(said)
     if status == 408 or (status >= 500 and status != 501):
@@ -52,4 +54,4 @@ def _message_in(body: bytes) -> str:
         message = str(json.loads(body)["error"]["message"])
     except (ValueError, KeyError, TypeError):
         message = "" if _is_web_page(body) else body.decode(errors="replace")
-    return "".join(c if c.isprintable() else " " for c in message[:500]).strip()
+    return printable(message)

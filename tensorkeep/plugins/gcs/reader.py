@@ -1,4 +1,4 @@
-"""Ranged reads, streamed into the caller's buffers and resumed where they broke off."""
+"""Ranged reads of one generation of an object, resumed where they broke off."""
 
 import errno
 import re
@@ -7,13 +7,12 @@ from http.client import HTTPResponse
 
 from tensorkeep import filesystem as fs
 
+from ..network.download import Download
 from .checksums import crc32c, encode_crc
 from .client import Client
 from .names import Name, object_name
 
-_CONTENT_RANGE = re.compile(r"bytes (\d+)-(-?\d+)/(\d+)")
 _CRC = re.compile(r"crc32c=([^,\s]+)")
-_SKIP_BYTES = 1 << 20
 
 
 class Reader:
@@ -26,24 +25,22 @@ class Reader:
         return self.read_many(offset, [out])
 
     def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        download = _Download(self._client, self._name, self._generation, offset, fs.Rope(buffers))
-        self._client.retry.run(download.advance, progress=lambda: download.furthest)
+        download = Download(offset, buffers)
+        read = _Read(self._client, self._name, self._generation, download)
+        self._client.retry.run(read.resume, progress=lambda: download.furthest)
         return download.filled
 
 
-class _Download:
-    """One range of one generation: the pinned one, or else the one that its first byte is from."""
+class _Read:
+    """Keeps to one generation: the pinned one, or else the one that its first byte is from."""
 
-    def __init__(
-        self, client: Client, name: Name, pinned: str | None, offset: int, out: fs.Rope
-    ) -> None:
-        self._client, self._name, self._offset, self._out = client, name, offset, out
+    def __init__(self, client: Client, name: Name, pinned: str | None, download: Download) -> None:
+        self._client, self._name, self._download = client, name, download
         self._pinned = self._generation = pinned
-        self.filled = self.furthest = 0
 
-    def advance(self) -> None:
+    def resume(self) -> None:
         try:
-            while self.filled < len(self._out) and self._fetch():
+            while not self._download.is_done and self._fetch():
                 pass
         except FileNotFoundError:
             if self._generation is None:
@@ -54,30 +51,22 @@ class _Download:
             raise fs.FileChangedError(errno.ESTALE, reason) from None
 
     def _fetch(self) -> bool:
-        """Ask for what is missing. Returns whether the object goes on after what came."""
-        client, start = self._client, self._offset + self.filled
-        target = client.target(
-            f"/download{self._name.url}", alt="media", generation=self._generation
-        )
+        """Ask for what is missing. Returns False if that lies past the end of the object."""
+        client, url = self._client, f"/download{self._name.url}"
+        target = client.target(url, alt="media", generation=self._generation)
         headers = {
-            "Range": f"bytes={start}-{self._offset + len(self._out) - 1}",
+            "Range": self._download.missing,
             "Accept-Encoding": "gzip",  # Or an object stored as gzip comes inflated, and whole.
         }
-        with client.lane(), client.request("GET", target, headers, accept=[416]) as reply:
+        with client.lanes, client.request("GET", target, headers, accept=[416]) as reply:
             if reply.status == 416:
                 reply.read()
                 return False
             self._check_identity(reply)
-            first, end, size = _extent(reply)
-            if start >= size:
-                return False
-            if not first <= start < end:
-                raise ConnectionError(f"Bytes from {start} were asked for, but {first} came")
-            _skip(reply, start - first)
-            self._receive(reply, end - start)
-        if self._offset == 0 and self.filled == size:
-            self._verify(reply)
-        return end < size
+            size = reply.getheader("X-Goog-Stored-Content-Length")
+            self._download.receive(reply, stated_size=size)
+        self._verify(reply)
+        return True
 
     def _check_identity(self, reply: HTTPResponse) -> None:
         generation = reply.getheader("X-Goog-Generation", self._generation)
@@ -88,43 +77,14 @@ class _Download:
         if (stored == "gzip") != (reply.getheader("Content-Encoding") == "gzip"):
             raise OSError(errno.EIO, "The object was recoded on its way here; check any proxy")
 
-    def _receive(self, reply: HTTPResponse, size: int) -> None:
-        for buffer in self._out.cut(self.filled, self.filled + size).buffers:
-            while buffer:
-                count = _read_some(reply, buffer)
-                buffer = buffer[count:]
-                self.filled += count
-                self.furthest = max(self.furthest, self.filled)
-
     def _verify(self, reply: HTTPResponse) -> None:
         """The stored checksum covers a whole object, so only a whole read can use it."""
+        data = self._download.whole_object()
         stored = _CRC.search(reply.getheader("X-Goog-Hash", ""))
-        if stored and stored[1] != encode_crc(crc32c(self._out.cut(0, self.filled))):
+        if data and stored and stored[1] != encode_crc(crc32c(data)):
             raise self._start_again("The bytes that arrived do not have the object's CRC32C")
 
     def _start_again(self, reason: str) -> ConnectionError:
-        self.filled, self._generation = 0, self._pinned
+        self._download.start_again()
+        self._generation = self._pinned
         return ConnectionError(reason)
-
-
-def _extent(reply: HTTPResponse) -> tuple[int, int, int]:
-    """Where the reply's bytes start and end in the object, and the object's size."""
-    if match := _CONTENT_RANGE.fullmatch(reply.getheader("Content-Range", "")):
-        return int(match[1]), int(match[2]) + 1, int(match[3])
-    size = reply.getheader("X-Goog-Stored-Content-Length") or reply.length
-    if reply.status != 200 or size is None:
-        raise ConnectionError("The reply does not say which bytes it holds")
-    return 0, int(size), int(size)
-
-
-def _read_some(reply: HTTPResponse, buffer: memoryview) -> int:
-    if not (count := reply.readinto(buffer)):
-        raise ConnectionError("The connection closed in the middle of a reply")
-    return count
-
-
-def _skip(reply: HTTPResponse, size: int) -> None:
-    """Get past the start of an object whose server ignored our range."""
-    scratch = memoryview(bytearray(min(size, _SKIP_BYTES)))
-    while size:
-        size -= _read_some(reply, scratch[:size])

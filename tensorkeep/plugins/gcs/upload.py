@@ -9,11 +9,11 @@ from urllib.parse import urlsplit
 
 from tensorkeep import filesystem as fs
 
+from ..network.transport import Body
 from .checksums import crc32c, encode_crc
 from .client import Client, Resource, decode
 from .commit import Commit
 from .errors import UploadDamagedError
-from .transport import Body
 
 QUANTUM = 256 << 10
 """Every chunk of a session but the last is a multiple of this."""
@@ -56,7 +56,7 @@ def _upload_at_once(client: Client, commit: Commit, data: fs.Rope, resource: Res
     body: Body = [opening.encode(), *data.buffers, f"\r\n--{boundary}--\r\n".encode()]
     headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
     target = _target(client, commit, "multipart")
-    with client.lane(), client.request("POST", target, headers, body) as reply:
+    with client.lanes, client.request("POST", target, headers, body) as reply:
         return decode(reply.read())
 
 
@@ -127,7 +127,7 @@ class Session:
         location = urlsplit(reply.getheader("Location", ""))
         if not location.query:
             raise ConnectionError("GCS did not say where to send the upload")
-        path = client.transport.root + location.path.removeprefix(client.transport.root)
+        path = client.root + location.path.removeprefix(client.root)
         self._target, self._stored = f"{path}?{location.query}", 0
 
     def _put(self, chunk: fs.Rope, extent: str, *, last: bool = False) -> int:
@@ -136,9 +136,8 @@ class Session:
         headers = {"Content-Range": f"bytes {extent}"}
         if last:
             headers["X-Goog-Hash"] = f"crc32c={self.crc}"
-        fs.check_cancelled()
         request = client.request("PUT", target, headers, chunk.buffers, accept=[308])
-        with client.lane(), request as reply:
+        with client.lanes, request as reply:
             content = reply.read()
         if reply.status != 308:
             self._published = self._checked(decode(content))

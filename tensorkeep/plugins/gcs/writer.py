@@ -5,12 +5,12 @@ from functools import cached_property, partial
 
 from tensorkeep import filesystem as fs
 
+from ..network.spool import Spool
 from .checksums import crc32c, encode_crc
 from .client import Client
 from .commit import Commit, condition_for
 from .names import object_name
 from .parts import Parts, may_stage
-from .spool import Spool
 from .upload import QUANTUM, Session, upload
 
 _WORTH_SPLITTING_BYTES = 16 << 20

@@ -8,12 +8,10 @@ from tensorkeep import filesystem as fs
 
 from . import directories
 from .reading import Reader, map_file
-from .system import usable_cores
 from .versions import describe, version_of
 from .writing import DirectWriter, new_appender, new_writer
 
 _REQUEST_SIZE = 4 << 20
-_MAX_THREADS = 16  # Past this, memory bandwidth is the limit.
 
 
 def translate_name(store: None, uri: str) -> str:
@@ -71,7 +69,7 @@ OPS = fs.FilesystemOps(
         real_directories=True,
         local=True,
         request_size=_REQUEST_SIZE,
-        concurrency=max(2, min(usable_cores(), _MAX_THREADS)),
+        concurrency=16,  # Past this, memory bandwidth is the limit.
     ),
     translate_name=translate_name,
     stat=stat_path,

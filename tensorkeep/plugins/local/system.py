@@ -21,12 +21,6 @@ if _sync_file_range:
     _sync_file_range.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def transfer(
     call: Callable[[list[memoryview], int], int], buffers: Sequence[memoryview]
 ) -> Iterator[int]:

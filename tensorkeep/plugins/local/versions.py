@@ -26,7 +26,13 @@ def version_of(status: os.stat_result) -> str | None:
 def describe(status: os.stat_result, *, is_symlink: bool = False) -> fs.Stat:
     is_directory = stat.S_ISDIR(status.st_mode)
     size = 0 if is_directory else status.st_size
-    return fs.Stat(size, version_of(status), status.st_mtime_ns, is_directory, is_symlink)
+    return fs.Stat(
+        size,
+        version_of(status),
+        status.st_mtime_ns,
+        is_directory=is_directory,
+        is_symlink=is_symlink,
+    )
 
 
 def stamp(path: str, replaced: os.stat_result | None) -> None:

@@ -37,7 +37,8 @@ def table() -> fs.FilesystemOps:
         new_appendable_file=Appender,
         random_access_file=fs.RandomAccessFileOps(read=Reader.read, read_many=Reader.read_many),
         writable_file=fs.WritableFileOps(
-            append=lambda file, data: file.append(data),  # Either kind of writer.
+            append=lambda file, data: file.append_many([data]),  # Either kind of writer.
+            append_many=lambda file, buffers: file.append_many(buffers),
             commit=lambda file: file.commit(),
             abort=lambda file: file.abort(),
             flush=Appender.commit,

@@ -3,7 +3,7 @@
 import errno
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import boto3
@@ -14,9 +14,10 @@ from botocore.exceptions import BotoCoreError
 
 from tensorkeep import filesystem as fs
 
-from .buffers import Body, checksum_of
+from ..network.lanes import Lanes
+from .carrier import Carrier, Receiver, carrying
+from .checksums import checksum_of
 from .errors import FAILURES, ExpiredCredentialsError, translate
-from .sockets import POLL_SECONDS, watch_sockets
 from .staging import Budget
 
 MIN_PART, MAX_PART, MAX_PARTS = 5 << 20, 5 << 30, 10_000
@@ -55,7 +56,6 @@ class Client:
     ) -> None:
         _require("part_size", MIN_PART <= part_size <= MAX_PART, "from 5 MiB to 5 GiB")
         _require("max_buffered", max_buffered >= 0, "at least 0")
-        _require("connections", connections >= 1, "at least 1")
         _require("endpoint", not endpoint or _ENDPOINT.match(endpoint), "like http://host:port")
         self.retry = retry
         self.object_parameters = dict(object_parameters or {})
@@ -83,16 +83,17 @@ class Client:
             retries={"mode": "standard", "total_max_attempts": 1},
             connect_timeout=retry.stall_timeout,
             read_timeout=retry.stall_timeout,
-            max_pool_connections=connections,
             parameter_validation=False,
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
             # Our checksum is a signed header, so a SHA-256 of the body would add little but time.
+            # Nor could boto compute one: it never sees the body.
             s3={"payload_signing_enabled": False}
             | ({"addressing_style": addressing} if addressing else {}),
         )
-        self._slots = threading.Semaphore(connections)
+        self._lanes = Lanes(connections)
         self._renewing = threading.Lock()
+        self._carrier = Carrier(retry.stall_timeout)
         self._boto = self._connect()
 
     def capabilities(self) -> fs.Capabilities:
@@ -108,33 +109,26 @@ class Client:
         return str(self._boto.meta.endpoint_url)
 
     def close(self) -> None:
-        self._boto.close()
+        self._carrier.close()
 
     def call(self, operation: str, **parameters: Any) -> Any:
         """Make a request that is safe to repeat, under the retry policy."""
         return self.retry.run(lambda: self.attempt(operation, parameters))
 
     def attempt(
-        self,
-        operation: str,
-        parameters: Mapping[str, Any],
-        consume: Callable[[Any], Any] = lambda reply: reply,
+        self, operation: str, parameters: Mapping[str, Any], receive: Receiver | None = None
     ) -> Any:
-        """Make a request once, and `consume` its reply while the connection is still ours."""
-        fs.check_cancelled()
-        while not self._slots.acquire(timeout=POLL_SECONDS):
-            fs.check_cancelled()
-        try:
+        """Make a request once. Its `Body` is a rope, and `receive` takes an object's bytes."""
+        parameters = dict(parameters)
+        with self._lanes, carrying(parameters.pop("Body", None), receive):
             boto = self._boto
             try:
-                return _send(boto, operation, parameters, consume)
+                return _send(boto, operation, parameters)
             except ExpiredCredentialsError:
                 with self._renewing:
                     if self._boto is boto:
                         self._boto = self._connect()
-            return _send(self._boto, operation, parameters, consume)
-        finally:
-            self._slots.release()
+            return _send(self._boto, operation, parameters)
 
     def _connect(self) -> Any:
         try:
@@ -144,7 +138,8 @@ class Client:
             boto = session.client("s3", endpoint_url=self._endpoint, config=self._config)
         except BotoCoreError as error:
             raise translate(error, "connect") from None
-        watch_sockets(boto)
+        self._carrier.authorities = core.get_config_variable("ca_bundle")
+        boto.meta.events.register("before-send.s3", self._carrier.send)
         boto.meta.events.register("before-sign.s3", self._adjust)
         return boto
 
@@ -154,11 +149,6 @@ class Client:
         if operation_name == "DeleteObjects":  # Older stores insist on this header.
             md5 = checksum_of(fs.Rope([memoryview(request.data)]), "md5")
             request.headers["Content-MD5"] = md5["ContentMD5"]
-        if isinstance(body := request.data, Body) and not body.tried:
-            # Asking for leave to send costs a round trip, so only a second try does. By then the
-            # first may have been cut off by a refusal that we never got to read.
-            del request.headers["Expect"]
-            body.tried = True
 
 
 def address(path: str) -> dict[str, str]:
@@ -183,13 +173,8 @@ def _require(option: str, valid: object, expected: str) -> None:
         raise ValueError(f"The option {option} of s3:// must be {expected}")
 
 
-def _send(
-    boto: Any, operation: str, parameters: Mapping[str, Any], consume: Callable[[Any], Any]
-) -> Any:
-    if body := parameters.get("Body"):
-        body.seek(0)
+def _send(boto: Any, operation: str, parameters: Mapping[str, Any]) -> Any:
     try:
-        return consume(getattr(boto, operation)(**parameters))
+        return getattr(boto, operation)(**parameters)
     except FAILURES as error:
-        fs.check_cancelled()  # boto wraps whatever a socket raises.
         raise translate(error, operation) from None  # Its errors may quote a credential.

@@ -1,16 +1,17 @@
 """What S3's refusals and boto's failures mean, in Python's own errors."""
 
 import errno
-import http.client
-import ssl
 from collections.abc import Mapping
 from typing import Any
 
 from botocore import exceptions as boto
+from botocore.parsers import ResponseParserError
 
 from tensorkeep import filesystem as fs
 
-FAILURES = (boto.ClientError, boto.BotoCoreError, http.client.HTTPException, ssl.SSLError)
+from ..network.text import printable
+
+FAILURES = (boto.ClientError, boto.BotoCoreError, ResponseParserError)
 """What `translate` takes."""
 
 # Sent with a 4xx status, or inside a 200, although another try may well work.
@@ -45,27 +46,33 @@ class RangeError(OSError):
 
 def translate(error: Exception, operation: str) -> OSError:
     if isinstance(error, boto.ClientError):
-        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        reply = error.response.get("ResponseMetadata", {})
+        status = reply.get("HTTPStatusCode", 0)
+        if status == 404 and _is_web_page(reply.get("HTTPHeaders", {})):
+            reason = "A web page answered 404 in place of S3; check the endpoint and any proxy"
+            return OSError(errno.EIO, reason)
         if operation == "head_object" and status == 400:  # How expiry looks without a body.
             status = 401
         return refusal(error.response.get("Error", {}), status)
     if isinstance(error, _NO_CREDENTIALS):
         return PermissionError(f"{error}; {_CREDENTIALS_HINT}")
-    if isinstance(error, boto.ConnectTimeoutError | boto.ReadTimeoutError):
-        return TimeoutError("The connection to S3 stalled")
-    if "CERTIFICATE_VERIFY_FAILED" in str(error):
-        return OSError("The endpoint's certificate is not trusted; name its CA in AWS_CA_BUNDLE")
-    if isinstance(error, boto.HTTPClientError | boto.ConnectionError):
-        return ConnectionError(str(error))
-    if isinstance(error, boto.BotoCoreError):
-        return OSError(errno.EINVAL, _printable(str(error)))
-    return ConnectionError(f"The reply from S3 broke off ({type(error).__name__})")
+    if isinstance(error, boto.HTTPClientError | boto.ConnectionError):  # In fetching credentials.
+        return ConnectionError(printable(str(error)))
+    if isinstance(error, ResponseParserError):
+        return ConnectionError("The reply was not the XML that S3 sends; check the endpoint")
+    return OSError(errno.EINVAL, printable(str(error)))
+
+
+def _is_web_page(headers: Mapping[str, str]) -> bool:
+    """Judged by the headers, since the reply to a HEAD has nothing else."""
+    from_s3 = any(name.startswith("x-amz") for name in headers)
+    return headers.get("content-type", "").startswith("text/html") and not from_s3
 
 
 def refusal(details: Mapping[str, Any], status: int) -> OSError:
     """The error for S3's `Code` and `Message`, which came with the HTTP `status`."""
     code = str(details.get("Code") or status)
-    said = _printable(f"S3 answered {code}: {details.get('Message') or 'no reason given'}")
+    said = printable(f"S3 answered {code}: {details.get('Message') or 'no reason given'}")
     if code in _EXPIRED or status == 401:
         return ExpiredCredentialsError(f"{said}; renew the AWS credentials")
     if code == "AccessDenied" or status == 403:
@@ -88,7 +95,3 @@ def refusal(details: Mapping[str, Any], status: int) -> OSError:
     if code in _TRANSIENT or status in (408, 429) or 500 <= status < 507:
         return ConnectionError(said)
     return OSError(errno.ENOSPC if status == 507 else errno.EIO, said)
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text[:300]).rstrip(". ")

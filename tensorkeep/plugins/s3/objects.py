@@ -1,6 +1,7 @@
 """Finding, listing and deleting objects and unfinished uploads."""
 
 import contextlib
+import errno
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
@@ -26,6 +27,8 @@ def head(client: Client, path: str) -> dict[str, Any] | None:
 
 def version_of(entry: Mapping[str, Any]) -> str:
     """The ETag, which some stores quote in headers and not in listings."""
+    if not entry.get("ETag"):
+        raise OSError(errno.EIO, "The reply has no ETag, so it is not S3's; check the endpoint")
     return '"{}"'.format(entry["ETag"].strip('"'))
 
 

@@ -1,42 +1,45 @@
 """The memory in which streamed bytes wait to become parts, bounded for the whole store."""
 
-import mmap
 import threading
 import time
 import weakref
 
 from tensorkeep import filesystem as fs
 
-from .sockets import POLL_SECONDS
+from ..network.spool import Spool
+from ..network.wire import TICK_SECONDS
 
 _FREE_BYTES = 256 << 10  # A small file neither waits for the budget nor uses it up.
 _FILLING_SECONDS = 1.0
 
 
 class Stage:
-    """One part's buffer. Its pages cost nothing until they are written."""
+    """One part, while it fills and until it has been sent."""
 
     def __init__(self, budget: "Budget", size: int) -> None:
         self.size = size
-        self.filled = 0
         self.sending = False
         self._budget = budget
-        self._memory = memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
+        self._spool = Spool()
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._spool) == self.size
 
     def take(self, data: memoryview) -> memoryview:
         """Copy what fits of `data`, and return the rest."""
-        count = min(len(data), self.size - self.filled)
-        if self.filled <= _FREE_BYTES < self.filled + count:
+        filled = len(self._spool)
+        count = min(len(data), self.size - filled)
+        if filled <= _FREE_BYTES < filled + count:
             self._budget.admit(self)
-        self._memory[self.filled : self.filled + count] = data[:count]
-        self.filled += count
+        self._spool.append(data[:count])
         return data[count:]
 
-    def contents(self) -> memoryview:
-        return self._memory[: self.filled]
+    def contents(self) -> fs.Rope:
+        return self._spool.contents()
 
     def release(self) -> None:
-        self._memory = memoryview(b"")
+        self._spool = Spool()
         self._budget.release(self)
 
 
@@ -57,7 +60,7 @@ class Budget:
         with self._changed:
             while self._is_full(stage.size) and self._room_is_coming():
                 fs.check_cancelled()
-                self._changed.wait(POLL_SECONDS)
+                self._changed.wait(TICK_SECONDS)
             self._admitted[stage] = threading.get_ident(), time.monotonic()
 
     def release(self, stage: Stage) -> None:

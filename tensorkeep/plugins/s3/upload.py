@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorkeep import filesystem as fs
 
-from .buffers import Body, checksum_of
+from .checksums import checksum_of
 from .client import Client, address
 from .errors import ConflictError, NoSuchUploadError
 from .objects import abort_upload, head, version_of
@@ -145,4 +145,4 @@ class Upload:
         return {**self._address, "UploadId": self._upload_id, "PartNumber": number}
 
     def _body(self, data: fs.Rope) -> dict[str, Any]:
-        return {"Body": Body(data), "ContentLength": len(data), **checksum_of(data, self._checksum)}
+        return {"Body": data, "ContentLength": len(data), **checksum_of(data, self._checksum)}

@@ -2,7 +2,9 @@
 
 import errno
 import io
+import math
 import time
+from collections.abc import Sequence
 
 from tensorkeep import filesystem as fs
 
@@ -27,16 +29,15 @@ class Writer:
         self._stage: Stage | None = None
         self._sending: list[fs.BackgroundCall[None]] = []
 
-    def append(self, data: memoryview) -> None:
-        while data:
-            size = self._part_size()
-            if self._stage is None and len(data) >= max(self._client.budget.limit, 2 * size):
-                data = self._send_in_place(data)
-                continue
-            self._stage = self._stage or Stage(self._client.budget, size)
-            data = self._stage.take(data)
-            if self._stage.filled == size:
-                self._send_stage(self._stage)
+    def append_many(self, buffers: Sequence[memoryview]) -> None:
+        if sum(map(len, buffers)) >= max(self._client.budget.limit, 2 * self._part_size()):
+            buffers = self._send_in_place(buffers).buffers
+        for data in buffers:
+            while data:
+                self._stage = self._stage or Stage(self._client.budget, self._part_size())
+                data = self._stage.take(data)
+                if self._stage.is_full:
+                    self._send_stage(self._stage)
 
     def commit(self) -> None:
         stage = self._stage
@@ -48,7 +49,7 @@ class Writer:
             self._upload.complete()
         elif stage:
             stage.sending = True
-            self._upload.put(fs.Rope([stage.contents()]))
+            self._upload.put(stage.contents())
             stage.release()
         else:
             self._upload.put(fs.Rope())
@@ -71,22 +72,29 @@ class Writer:
 
         def send() -> None:
             try:
-                self._upload.send_part(number, fs.Rope([stage.contents()]))
+                self._upload.send_part(number, stage.contents())
             finally:
                 stage.release()
 
         stage.sending, self._stage = True, None
         self._sending.append(fs.BackgroundCall(send))
 
-    def _send_in_place(self, data: memoryview) -> memoryview:
-        """Send the whole parts of more than could be staged, with no copy. Returns the rest."""
+    def _send_in_place(self, buffers: Sequence[memoryview]) -> fs.Rope:
+        """Send more than could be staged, with no copy. Returns what is too little for a part."""
+        staged = self._stage.contents().buffers if self._stage else []
+        data, at = fs.Rope([*staged, *buffers]), 0
         parts = []
-        while len(data) >= (size := self._part_size()):
-            parts.append((self._next_number(), fs.Rope([data[:size]])))
-            data = data[size:]
+        while (left := len(data) - at) >= (size := self._part_size()):
+            if not self._client.equal_parts:  # Spread the remainder, which would otherwise go last.
+                size = min(math.ceil(left / (left // size)), MAX_PART)
+            parts.append((self._next_number(), data.cut(at, at + size)))
+            at += size
         workers = self._client.connections
         fs.run_parallel(lambda part: self._upload.send_part(*part), parts, workers=workers)
-        return data
+        if self._stage:
+            self._stage.release()
+            self._stage = None
+        return data.cut(at)
 
     def _next_number(self) -> int:
         if self._parts == MAX_PARTS:
@@ -116,12 +124,13 @@ class Appender:
         self._pending = bytearray()
         self._exists = False
 
-    def append(self, data: memoryview) -> None:
-        if len(self._pending) + len(data) <= self._client.budget.limit:
-            self._pending += data
-        else:
-            self.commit()
-            extend(self._client, self._path, data)
+    def append_many(self, buffers: Sequence[memoryview]) -> None:
+        for data in buffers:
+            if len(self._pending) + len(data) <= self._client.budget.limit:
+                self._pending += data
+            else:
+                self.commit()
+                extend(self._client, self._path, data)
 
     def commit(self) -> None:
         if self._pending or not self._exists:

@@ -222,7 +222,7 @@ def test_an_access_token_works_until_it_expires(server, configure):
         ({"token": '{"private_key": "s3cret"}'}, "as a dict"),
         ({"endpoint": "ftp://me:s3cret@127.0.0.1"}, "must look like"),
         ({"requester_pays": True}, "needs project="),
-        ({"concurrency": 0}, "at least 1"),
+        ({"connections": 0}, "at least 1"),
     ],
 )
 def test_a_bad_option_is_explained(server, configure, options, complaint):

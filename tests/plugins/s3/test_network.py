@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tensorkeep
-from benchmarks.meddler import Exchange, lose_reply, refuse, respond
+from benchmarks.meddler import Exchange, Reply, lose_reply, refuse, respond
 from tensorkeep.testing.suite.subject import content, same
 
 SMALL, LARGE = content(400_000), content(11 << 20)
@@ -192,6 +192,47 @@ def test_neither_a_denial_nor_an_outage_reads_as_missing(bucket, proxy, failure,
         text = str(pickle.loads(pickle.dumps(caught.value)))
         assert file.uri in text
         assert "testingtesting" not in text
+
+
+def test_a_gateways_404_page_does_not_read_as_missing(bucket, proxy):
+    page = Reply(404, [("Content-Type", "text/html")], b"<html>No such backend</html>")
+    proxy.on("*", "", lambda exchange: exchange.answer(page))
+    file = bucket / "file"
+    for call in (file.find, lambda: file.open(None).read(0, memoryview(bytearray(1)))):
+        with pytest.raises(OSError, match="web page") as caught:
+            call()
+        assert not isinstance(caught.value, FileNotFoundError)
+
+
+def test_a_listing_that_is_not_xml_is_asked_for_again(bucket, proxy):
+    bucket["run/file"] = b""
+    proxy.on("GET", "list-type", respond(200, "Please log in to the network"), times=1)
+    assert [name for name, _ in (bucket / "run").children()] == ["file"]
+
+
+def test_a_refusal_that_cuts_an_upload_off_is_heard(bucket, proxy, monkeypatch):
+    def turn_away(exchange):
+        exchange.answer(Reply(403, [], b"<Error><Code>AccessDenied</Code></Error>"))
+        exchange.hang_up()
+
+    monkeypatch.setattr(Exchange, "handle_expect_100", lambda exchange: True)  # No "go on".
+    bucket.configure(part_size=16 << 20)
+    proxy.on("PUT", "", turn_away)
+    with pytest.raises(PermissionError):
+        bucket.write("file", LARGE)
+    assert proxy.requests[0].headers["Expect"] is None
+    assert proxy.requests[-1].headers["Expect"] == "100-continue"
+
+
+def test_a_write_follows_its_bucket_to_another_region(bucket, proxy):
+    bucket.configure(region="eu-west-1")
+    proxy.on("PUT", "", refuse(301, "PermanentRedirect"), times=1)
+    here = Reply(200, [("x-amz-bucket-region", "us-east-1")])
+    proxy.on("HEAD", "", lambda exchange: exchange.answer(here), times=1)
+    bucket.write("file", SMALL)
+    assert [request.method for request in proxy.requests] == ["PUT", "HEAD", "PUT"]
+    assert "/us-east-1/" in proxy.requests[-1].headers["Authorization"]
+    assert same(bucket["file"], SMALL)
 
 
 def test_a_denial_is_not_retried(bucket, proxy):

@@ -124,6 +124,19 @@ def test_transfers_copy_nothing_into_python_objects(bucket, endpoint):
     assert peak < 1 << 20
 
 
+@pytest.mark.parametrize("equal_parts", [False, True])
+def test_a_large_batch_is_sent_in_place_behind_what_was_staged(bucket, proxy, equal_parts):
+    bucket.configure(max_buffered=0, equal_parts=equal_parts)
+    data = memoryview(LARGE)
+    with (bucket / "file").create() as writer:
+        writer.append(data[:100])
+        writer.append_many([data[100 : 3 << 20], data[3 << 20 : -100]])
+        sent = uploaded(proxy)
+        writer.append(data[-100:])
+    assert sent == [5 << 20 if equal_parts else (len(LARGE) - 100) // 2] * 2
+    assert same(bucket["file"], LARGE)
+
+
 def test_streams_that_exceed_the_budget_together_do_not_deadlock(bucket):
     bucket.configure(max_buffered=5 << 20)
     at_once(lambda name: bucket.stream(name, LARGE), ["a", "b"])
@@ -212,8 +225,9 @@ def test_a_store_that_ignores_ranges_gives_no_wrong_bytes(bucket, proxy):
 
     bucket["file"] = b"0123456789"
     proxy.on("GET", "", whole_object)
-    with pytest.raises(OSError, match="ignored the range"):
-        (bucket / "file").open(None).read(5, memoryview(bytearray(2)))
+    out = memoryview(bytearray(2))
+    assert (bucket / "file").open(None).read(5, out) == 2
+    assert out == b"56"
 
 
 def test_a_gzip_encoded_object_is_read_as_it_is_stored(bucket):

@@ -40,3 +40,9 @@ def test_an_untrusted_certificate_is_named_and_not_retried(bucket):
     with pytest.raises(OSError, match="not trusted; name its CA in AWS_CA_BUNDLE") as caught:
         bucket.read("file")
     assert not isinstance(caught.value, TimeoutError)
+
+
+def test_a_missing_bundle_does_not_read_as_a_missing_file(bucket, monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "gone.pem"))
+    with pytest.raises(ValueError, match=r"gone\.pem"):
+        (bucket / "file").find()

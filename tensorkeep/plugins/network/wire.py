@@ -6,10 +6,8 @@ import io
 import selectors
 import socket
 import sys
-import threading
 import time
 from collections.abc import Callable
-from http.client import HTTPConnection
 from typing import Any
 
 from tensorkeep import filesystem as fs
@@ -21,30 +19,6 @@ if sys.platform == "linux":
 TICK_SECONDS = 0.1
 
 
-def dial(connection: HTTPConnection) -> "Wire":
-    """Connect on a thread of its own, since nothing can cut short a look-up or a handshake."""
-    failures: list[Exception] = []
-    done = threading.Event()
-
-    def connect() -> None:
-        try:
-            connection.connect()
-        except Exception as error:
-            connection.close()
-            failures.append(error)
-        done.set()
-
-    try:
-        threading.Thread(target=connect, name="tensorkeep", daemon=True).start()
-    except RuntimeError:  # No new threads once the interpreter is exiting.
-        connect()
-    while not done.wait(TICK_SECONDS):
-        fs.check_cancelled()
-    if failures:
-        raise failures[0]
-    return Wire(connection.sock)
-
-
 class Wire(io.RawIOBase):
     """As much of a socket as `http.client` uses. It outlives a reply that closes its reader."""
 
@@ -53,25 +27,39 @@ class Wire(io.RawIOBase):
         """Seconds without progress, after which a call raises `TimeoutError`."""
         self.failure: OSError | None = None
         self._socket = connected
+        self._peeked = b""
         connected.settimeout(TICK_SECONDS)
 
     def sendall(self, data: bytes | memoryview) -> None:
         unsent = memoryview(data)
         while unsent:
-            unsent = unsent[self._persist(self._socket.send, unsent) :]
+            unsent = unsent[self._persist(self._socket.send, unsent, self.patience) :]
 
     def readinto(self, buffer: Any) -> int:
         """Reports a failure as the end of the stream, and keeps it in `failure`.
 
         An exception would make the buffered reader above forget the bytes that it had delivered.
         """
+        if self._peeked:
+            count = min(len(buffer), len(self._peeked))
+            buffer[:count], self._peeked = self._peeked[:count], self._peeked[count:]
+            return count
+        if self.failure:
+            return 0
         try:
-            if not self.failure and (count := self._persist(self._socket.recv_into, buffer)):
+            if count := self._persist(self._socket.recv_into, buffer, self.patience):
                 return count
-            self.failure = self.failure or ConnectionError("The other side closed the connection")
+            self.failure = ConnectionError("The other side closed the connection")
         except OSError as error:
             self.failure = error
         return 0
+
+    def peek(self, within: float) -> bytes:
+        """The start of what arrives in so many seconds, if anything does. It stays to be read."""
+        scratch = memoryview(bytearray(64))
+        with contextlib.suppress(TimeoutError):
+            self._peeked = bytes(scratch[: self._persist(self._socket.recv_into, scratch, within)])
+        return self._peeked
 
     def readable(self) -> bool:
         return True
@@ -91,7 +79,9 @@ class Wire(io.RawIOBase):
             selector.register(self._socket, selectors.EVENT_READ)
             return bool(selector.select(within))
 
-    def _persist(self, move: Callable[[memoryview], int], buffer: memoryview) -> int:
+    def _persist(
+        self, move: Callable[[memoryview], int], buffer: memoryview, patience: float
+    ) -> int:
         backlog, quiet_since = None, 0.0
         while True:
             fs.check_cancelled()
@@ -102,8 +92,8 @@ class Wire(io.RawIOBase):
                     raise
             if (queued := self._backlog()) != backlog:
                 backlog, quiet_since = queued, time.monotonic()
-            elif time.monotonic() - quiet_since >= self.patience:
-                raise TimeoutError(f"The connection was silent for {self.patience:g} s")
+            elif time.monotonic() - quiet_since >= patience:
+                raise TimeoutError(f"The connection was silent for {patience:g} s")
 
     def _backlog(self) -> bytes:
         """Changes while the kernel is still delivering what we sent, which is progress too."""
