@@ -46,8 +46,8 @@ class PluginSuite(
         """What wraps the plugin's table. By default nothing does, so no retry can hide a fault."""
         return lambda ops: ops
 
-    @pytest.fixture
-    def subject(
+    @pytest.fixture(name="subject")
+    def _subject(
         self, root: str, layer: Callable[[FilesystemOps], FilesystemOps]
     ) -> Iterator[Subject]:
         subject = Subject(root, layer, self.page_size)

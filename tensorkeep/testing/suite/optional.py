@@ -1,10 +1,15 @@
 """The optional ops that have no default, where a plugin supplies them."""
 
+import time
+from typing import Any
+
 import pytest
 
+from ...filesystem import Upload
 from .subject import Subject, content, same
 
 _SOURCE, _TARGET = "from a+b%41#?模", "new/to [a]&%41#?型"
+_LANDING_SECONDS = 10
 
 
 class OptionalOpsContract:
@@ -83,11 +88,11 @@ class OptionalOpsContract:
 
     def test_an_aborted_upload_can_never_be_committed(self, subject: Subject) -> None:
         subject.needs("list_uploads", "abort_upload")
-        file = subject.begin("run/file", subject.large_content())
-        uploads = list(subject.call("list_uploads", "run/"))
+        file = subject.begin("run/file")
+        uploads = _write_until_listed(subject, file, "run/")
         if not uploads:
             subject.abort(file)
-            pytest.skip("An unfinished write of this size leaves no upload in the store")
+            pytest.skip("The store listed no upload for an unfinished write of six requests")
         assert list(subject.call("list_uploads", "other/")) == []
         for upload in uploads:
             subject.ops.abort_upload(subject.store, upload)
@@ -95,3 +100,16 @@ class OptionalOpsContract:
             subject.commit(file)
         assert subject.files() == []
         assert list(subject.call("list_uploads", "")) == []
+
+
+def _write_until_listed(subject: Subject, file: Any, prefix: str) -> list[Upload]:
+    """A plugin may hold back a few requests' worth of bytes, and send them in the background."""
+    for _ in range(3):
+        subject.append(file, subject.large_content())
+        if uploads := list(subject.call("list_uploads", prefix)):
+            return uploads
+    deadline = time.monotonic() + _LANDING_SECONDS
+    while not uploads and time.monotonic() < deadline:
+        time.sleep(0.05)
+        uploads = list(subject.call("list_uploads", prefix))
+    return uploads
