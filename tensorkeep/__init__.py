@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .filesystem import FileChangedError, PluginError, RetryPolicy
     from .filesystem.config import configure
     from .filesystem.counters import metrics
-    from .runtime import register_codec
+    from .runtime.codecs import register_codec
     from .runtime.ranks import PerRank
 
 __all__ = [
@@ -51,7 +51,7 @@ _HOMES = {
     "load": "checkpoint.loading",
     "open_checkpoint": "checkpoint.lazy",
     "PerRank": "runtime.ranks",
-    "register_codec": "runtime",
+    "register_codec": "runtime.codecs",
     "save": "checkpoint.saving",
     "FileChangedError": "filesystem",
     "PluginError": "filesystem",

@@ -1,13 +1,13 @@
 """What newly loaded tensors become: whose they are, of which dtype, and on which device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..runtime.dtypes import Array, floating_name, is_floating
 from ..runtime.registry import runtime_named
-from ..runtime.table import Landing, RuntimeOps, Spec
+from ..runtime.table import Landing, RuntimeOps, Spec, finish_all
 from .source import Fill, Source
 
 
@@ -16,6 +16,14 @@ def fills_of(tensor: int, landing: Landing) -> list[Fill]:
         Fill(tensor, block.data, None if tuple(block.data.shape) == landing.shape else block.start)
         for block in landing.blocks
     ]
+
+
+class _Plan(NamedTuple):
+    """How the tensors of one `Spec` are made."""
+
+    runtime: RuntimeOps
+    dtype: np.dtype[Any]
+    land: Callable[[], Landing] | None
 
 
 class Placement:
@@ -40,29 +48,34 @@ class Placement:
         Each has an allocation of its own, so that keeping one does not keep the others.
         """
         specs = list(map(source.specs.__getitem__, tensors))
-        by_spec = {
-            spec: (self._runtime_for(source, spec), source.dtype_named(self.dtype_of(spec)))
-            for spec in set(specs)
-        }
+        by_spec = {spec: self._plan(source, spec) for spec in set(specs)}
         plans = list(map(by_spec.__getitem__, specs))
         source.check(tensors)
         fills: list[Fill] = []
-        made: list[Array | Landing] = []
-        device = self.device
-        for tensor, spec, (runtime, dtype) in zip(tensors, specs, plans, strict=True):
-            if runtime.land_on and (
-                landing := runtime.land_on(device, Spec(self.dtype_of(spec), spec.shape, spec.kind))
-            ):
+        landings: list[Landing] = []
+        arrays: list[Array] = []
+        for tensor, spec, (_, dtype, land) in zip(tensors, specs, plans, strict=True):
+            if land:
+                landings.append(landing := land())
                 fills += fills_of(tensor, landing)
-                made.append(landing)
             else:
-                array = np.empty(spec.shape, dtype)
+                arrays.append(array := np.empty(spec.shape, dtype))
                 fills.append(Fill(tensor, array))
-                made.append(array)
-        return fills, lambda: [
-            it.finish() if isinstance(it, Landing) else runtime.from_host(it, spec.kind, device)
-            for it, spec, (runtime, _) in zip(made, specs, plans, strict=True)
-        ]
+
+        def finish() -> list[Any]:
+            landed, filled, device = iter(finish_all(landings)), iter(arrays), self.device
+            return [
+                next(landed) if land else runtime.from_host(next(filled), spec.kind, device)
+                for spec, (runtime, _, land) in zip(specs, plans, strict=True)
+            ]
+
+        return fills, finish
+
+    def _plan(self, source: Source, spec: Spec) -> _Plan:
+        runtime, name = self._runtime_for(source, spec), self.dtype_of(spec)
+        dtype = source.dtype_named(name)
+        land = runtime.land_on and runtime.land_on(self.device, Spec(name, spec.shape, spec.kind))
+        return _Plan(runtime, dtype, land)
 
     def _runtime_for(self, source: Source, spec: Spec) -> RuntimeOps:
         if self._runtime:

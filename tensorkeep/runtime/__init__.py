@@ -1,18 +1,7 @@
-"""Tensors as host bytes, nested state as a tree, and the table that an array library fills in."""
+"""Tensors as host bytes, nested state as a tree, and the way in for other array libraries."""
 
-from .codecs import Codec, register_codec
+from .library import ArrayLibrary
 from .registry import register
-from .table import Block, Container, HostTensor, Job, Landing, RuntimeOps, Spec
+from .table import Block, HostTensor, Job, Landing, RuntimeOps, Spec  # noqa: F401
 
-__all__ = [
-    "Block",
-    "Codec",
-    "Container",
-    "HostTensor",
-    "Job",
-    "Landing",
-    "RuntimeOps",
-    "Spec",
-    "register",
-    "register_codec",
-]
+__all__ = ["ArrayLibrary", "register"]

@@ -3,23 +3,14 @@
 A checkpoint holds only a codec's name. What that name runs is up to the program that loads it.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
+from .registry import is_runtime, runtime_named, runtimes_in_use
+from .table import Codec
+
 _Value = TypeVar("_Value")
-
-
-@dataclass(frozen=True)
-class Codec:
-    """Stores the instances of exactly `cls` as the tree that `encode` returns."""
-
-    cls: type
-    name: str
-    encode: Callable[[Any], Any]
-    decode: Callable[[Any], Any]
-    update: Callable[[Any, Any], object] | None = None
-    """(target, decoded) sets a target of `into=` in place. By default it is replaced."""
 
 
 def taking(kind: type, decode: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -57,27 +48,23 @@ def register_codec(
         raise TypeError("register_codec takes a class, and functions for encode= and decode=")
     if not isinstance(name, str) or not name or not name.isprintable():
         raise ValueError(f"A codec's name is printable text, not {name!r}")
-    if any(codec.name == name for codec in _standard()):
+    if name in _standard():
         raise ValueError(f"The codec name {name!r} is built in; choose another")
     _by_type[cls] = _by_name[name] = Codec(cls, name, encode, decode)
 
 
 def codec_of(value: object) -> Codec | None:
-    from .registry import runtimes_in_use
-
     kind = type(value)
-    if codec := _by_type.get(kind) or next((c for c in _standard() if c.cls is kind), None):
+    if codec := _by_type.get(kind) or _standard().get(kind):
         return codec
     return next((c for ops in runtimes_in_use() for c in ops.codecs if c.cls is kind), None)
 
 
 def codec_named(name: str) -> Codec:
-    from .registry import is_runtime, runtime_named
-
-    codec = _by_name.get(name) or _find(name, _standard())
+    codec = _by_name.get(name) or _standard().get(name)
     if codec is None and is_runtime(runtime := name.partition(".")[0]):
         try:
-            codec = _find(name, runtime_named(runtime).codecs)
+            codec = next((c for c in runtime_named(runtime).codecs if c.name == name), None)
         except ImportError:  # Any checkpoint loads with NumPy alone, so the plain tree must do.
             codec = Codec(object, name, _unchanged, _unchanged)
     if codec is None:
@@ -92,11 +79,9 @@ def _unchanged(tree: Any) -> Any:
     return tree
 
 
-def _find(name: str, codecs: Iterable[Codec]) -> Codec | None:
-    return next((codec for codec in codecs if codec.name == name), None)
-
-
-def _standard() -> Iterable[Codec]:
+@cache
+def _standard() -> dict[type | str, Codec]:
+    """By type and by name."""
     from .standard_codecs import CODECS  # On need: it imports a dozen modules.
 
-    return CODECS
+    return {key: codec for codec in CODECS for key in (codec.cls, codec.name)}

@@ -35,7 +35,7 @@ RAGGED = frozenset({"str", "bytes", "StringDType"})
 
 def name_of(array: Array) -> str:
     """The stored name of an array's dtype, or `TypeError`."""
-    if array.dtype != object:
+    if array.dtype.kind != "O":
         return name_of_dtype(array.dtype)
     for kind in (bytes, str):
         if all(isinstance(item, kind) for item in array.flat):

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 
 from .codecs import codec_of
-from .containers import is_stateful, unpack
+from .containers import PLAIN, is_stateful, unpack
 from .dtypes import RAGGED, cast, dtype_named, name_of
 from .names import printable
 from .registry import runtime_of
 from .table import HostTensor, RuntimeOps
 from .tree import LITERALS, MAX_DEPTH, Node, all_of_type
-
-_PLAIN = {dict, OrderedDict, list, tuple}
 
 
 class _Refusal(Exception):
@@ -69,7 +67,7 @@ class Flattener:
             return value
         if kind is int:
             return _integer(value)
-        if kind not in _PLAIN:
+        if kind not in PLAIN:
             if codec := codec_of(value):
                 return ["codec", codec.name, self.node(_call(codec.encode, value), depth + 1)]
             if isinstance(value, np.generic):
@@ -82,10 +80,9 @@ class Flattener:
         return self._container(value, depth + 1)
 
     def tensor(self, runtime: RuntimeOps, value: object) -> Node:
-        tensor = _call(runtime.to_host, value)
+        tensor, count = _call(runtime.to_host, value), len(self.tensors)
         identity = id(value) if tensor.identity is None else tensor.identity
-        index = self._index_of.setdefault(identity, len(self.tensors))
-        if index == len(self.tensors):
+        if (index := self._index_of.setdefault(identity, count)) == count:
             self.tensors.append(tensor)
             self._originals.append(value)
         elif tensor.spec.kind.startswith(f"{self.tensors[index].spec.kind}:"):

@@ -3,19 +3,31 @@
 import copy
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+from msgspec import Struct
 
-from .codecs import Codec, codec_of
+from .codecs import codec_of
 from .containers import entries, holds_tensors, is_stateful, unpack
-from .dtypes import dtype_named
-from .misfits import Misfits, describe, has_tensors, is_codec, join
+from .misfits import Misfits, describe
+from .names import join
 from .ranks import PerRank, own_node
 from .registry import runtime_of, runtimes_in_use
 from .selection import Selection
-from .table import Block, Container, Landing, RuntimeOps, Spec
-from .tree import LITERALS, MAPPINGS, SKIPPED, Node, build, children, tensors_in
+from .table import Codec, Container, Landing, RuntimeOps, Spec, finish_all
+from .tree import (
+    LITERALS,
+    MAPPINGS,
+    SKIPPED,
+    Node,
+    build,
+    children,
+    has_tensors,
+    is_codec,
+    items_of,
+    tensors_in,
+)
 
 Finisher: TypeAlias = Callable[[], Any]
 """Runs once all data has been read, and returns the restored value."""
@@ -23,9 +35,19 @@ Finisher: TypeAlias = Callable[[], Any]
 _PLACEHOLDERS = (*LITERALS, int, np.generic, type(...))
 
 
-class Stored(NamedTuple):
+class Pair(Struct, gc=False):
+    """A stored tensor and its target. It is its own `Finisher`: a closure for each tensor would
+    keep Python's garbage collector busier than the load itself."""
+
     name: str
     tensor: int
+    target: object
+    """Kept alive, since an identity is an address, which must not be reused."""
+    landing: Landing
+    loaded: object = None
+
+    def __call__(self) -> object:
+        return self.loaded
 
 
 class Matching:
@@ -36,16 +58,14 @@ class Matching:
         """Each stored tensor that has a target, by index."""
         self.fresh: dict[int, Any] = {}
         """The stored tensors that have none. The caller loads them, and puts them here."""
-        self.rivals: list[tuple[Stored, Stored]] = []
+        self.rivals: list[tuple[Pair, Pair]] = []
         """Tensors that are stored apart, but whose targets are tied. Only the first is read."""
         self.misfits = Misfits(selection)
         self._specs, self._device = specs, device
         self._root: Any = None
-        self._filled_by: dict[Hashable, Stored] = {}
-        self._in_place: set[int] = set()
-        self._finishers: dict[Hashable, Finisher] = {}
-        self._finished: dict[Hashable, Any] = {}
-        self._targets: list[object] = []  # An identity is an address, which must not be reused.
+        self._pairs: list[Pair] = []
+        self._filled_by: dict[Hashable, Pair] = {}  # By the memory that is filled.
+        self._in_place: dict[int, Pair] = {}  # By the target's id.
 
     def run(self, tree: Node, target: Any) -> Finisher:
         self._root = target
@@ -53,7 +73,9 @@ class Matching:
 
         def finish() -> Any:
             # Tensors first: an optimizer looks at its parameters, wherever they are in the tree.
-            self._finished.update({key: finisher() for key, finisher in self._finishers.items()})
+            loaded = finish_all([pair.landing for pair in self._pairs])
+            for pair, tensor in zip(self._pairs, loaded, strict=True):
+                pair.loaded = tensor
             return restore()
 
         return finish
@@ -64,6 +86,8 @@ class Matching:
 
     def _match(self, node: Node, target: Any, name: str, owned: bool) -> Finisher:
         """`owned` marks the inside of a `state_dict`, whose owner decides what it may hold."""
+        if type(node) is int and (runtime := runtime_of(target)):
+            return self._tensor(node, runtime, target, name, owned)
         if owned and isinstance(target, dict | list) and not is_stateful(target):
             target = copy.copy(target)  # It may be the owner's own, which that clears to load.
         if node is SKIPPED:
@@ -72,8 +96,11 @@ class Matching:
             return self._per_rank(node, target, name, owned)
         if is_codec(node) and (codec := codec_of(target)) and codec.name == node[1]:
             return self._coded(node, codec, target, name, owned)
-        if runtime := runtime_of(target):
-            return self._tensor(node, runtime, target, name, owned)
+        if runtime_of(target):
+            if owned and _is_number(node) and not getattr(target, "shape", True):
+                return self._replace(node)
+            problem = f"is stored as {describe(node)}, but its target is a tensor"
+            return self._mismatch(name, problem)
         if isinstance(target, _PLACEHOLDERS):
             return self._replace(node)
         if type(target) not in (list, tuple):
@@ -91,7 +118,7 @@ class Matching:
                 return self._replace(node)
             return self._container(node, container, name, owned)
         if holds_tensors(target):
-            return self._mismatch(name, f"is stored as {describe(node)}, unlike its target")
+            return self._unlike(name, node)
         if container is None and has_tensors(node) and not codec_of(target):
             kind = type(target).__qualname__
             return self._mismatch(name, f"cannot be loaded into a target of type {kind}")
@@ -144,7 +171,7 @@ class Matching:
         if not isinstance(own, dict) or is_codec(node):
             state = self._match(node, own, name, True)
         elif type(node) is not list or node[0] not in MAPPINGS:
-            return self._mismatch(name, f"is stored as {describe(node)}, unlike its target")
+            return self._unlike(name, node)
         elif own and (container := unpack(own)):
             state = self._container(node, container, name, True)
         else:  # State that is yet to be made.
@@ -152,6 +179,7 @@ class Matching:
         return partial(_load_state, target, state)
 
     def _outline(self, node: Node) -> Any:
+        """What `RuntimeOps.state_of` is told of the stored state."""
         if type(node) is int:
             return self._specs[node]
         if (inside := children(node)) is None:
@@ -174,34 +202,28 @@ class Matching:
         return lambda: target.rebuild(target.keys, [finish() for finish in finishers])
 
     def _tensor(
-        self, node: Node, runtime: RuntimeOps, target: Any, name: str, owned: bool
+        self, tensor: int, runtime: RuntimeOps, target: Any, name: str, owned: bool
     ) -> Finisher:
-        if type(node) is not int:
-            if owned and _is_number(node) and not getattr(target, "shape", True):
-                return self._replace(node)
-            return self._mismatch(
-                name, f"is stored as {describe(node)}, but its target is a tensor"
-            )
-        spec, land_in = self._specs[node], runtime.land_in or partial(_land_beside, runtime)
+        spec = self._specs[tensor]
         try:
-            landing = land_in(target, spec, self._device)
+            landing = runtime.land_in(target, spec, self._device)
         except (TypeError, ValueError) as error:
             return self._mismatch(name, f"cannot be loaded into its target: {error}")
         self.misfits.compare(name, spec, landing)
+        pair, is_replaced = Pair(name, tensor, target, landing), landing.identity is None
         # A target that is replaced is only a pattern, and one pattern may serve many tensors.
-        memory = (id(target), node) if landing.identity is None else landing.identity
-        stored = Stored(name, node)
-        if (first := self._filled_by.setdefault(memory, stored)) is stored:
-            self.landings.append((node, landing))
-        elif first.tensor != node:
+        memory = (id(target), tensor) if is_replaced else landing.identity
+        if (first := self._filled_by.setdefault(memory, pair)) is pair:
+            self.landings.append((tensor, landing))
+        elif first.tensor != tensor:
             if owned and not spec.shape:  # Rates and counters that merely start out as one object.
-                return self._replace(node)
-            self.rivals.append((first, stored))
-        self._targets.append(target)
-        if landing.identity is not None:
-            self._in_place.add(id(target))
-        self._finishers.setdefault(key := (id(target), memory), landing.finish)
-        return partial(self._finished.__getitem__, key)
+                return self._replace(tensor)
+            self.rivals.append((first, pair))
+        # Each target is finished once, under however many names it has.
+        finished = first if is_replaced else self._in_place.setdefault(id(target), pair)
+        if finished is pair:
+            self._pairs.append(pair)
+        return finished
 
     def _is_filled(self, target: object) -> bool:
         """Whether it is tied to one that is. Other tools store only one name of a tied weight."""
@@ -213,16 +235,12 @@ class Matching:
         except (TypeError, ValueError):
             return False
 
+    def _unlike(self, name: str, node: Node) -> Finisher:
+        return self._mismatch(name, f"is stored as {describe(node)}, unlike its target")
+
     def _mismatch(self, name: str, problem: str) -> Finisher:
         self.misfits.add(name, problem)
         return lambda: None
-
-
-def _land_beside(runtime: RuntimeOps, target: Any, stored: Spec, device: Any) -> Landing:
-    spec = runtime.to_host(target).spec
-    array = np.empty(spec.shape, dtype_named(spec.dtype))
-    finish = partial(runtime.from_host, array, spec.kind, device)
-    return Landing(spec.shape, array.dtype, [Block((0,) * array.ndim, array)], finish)
 
 
 def _is_one_value(node: Node, target: object, owned: bool) -> bool:
@@ -246,5 +264,4 @@ def _load_state(target: Any, state: Finisher) -> Any:
 
 
 def _is_partly_selected(node: Node) -> bool:
-    inside = children(node)
-    return node is SKIPPED or (inside is not None and any(map(_is_partly_selected, inside[1])))
+    return node is SKIPPED or any(map(_is_partly_selected, items_of(node) or ()))

@@ -8,10 +8,10 @@ import numpy as np
 
 from .containers import entries, holds_tensors, is_stateful, unpack
 from .dtypes import RAGGED, dtype_named, is_floating, name_of_dtype
-from .names import printable
+from .names import join
 from .selection import Selection
 from .table import Landing, Spec
-from .tree import MAX_DEPTH, SKIPPED, Node, children, tensors_in
+from .tree import MAX_DEPTH, SKIPPED, Node, children, has_tensors, is_codec
 
 _SHOWN = 200
 
@@ -94,18 +94,6 @@ def _stored_names(node: Node, name: str) -> Iterator[str]:
             yield from _stored_names(child, join(name, key))
     elif node is not SKIPPED:
         yield name
-
-
-def has_tensors(node: Node) -> bool:
-    return next(tensors_in(node), None) is not None
-
-
-def is_codec(node: Node) -> bool:
-    return type(node) is list and node[0] == "codec"
-
-
-def join(name: str, key: object) -> str:
-    return f"{name}/{printable(key)}" if name else printable(key)
 
 
 def describe(node: Node) -> str:

@@ -1,9 +1,10 @@
 """A tensor's name is its path in the tree, joined by `/`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, TypeAlias
 
-from .tree import MAPPINGS, Node, all_of_type, build, children, without_codecs
+from .tree import MAPPINGS, Node, all_of_type, build, children, items_of, without_codecs
 
 Path: TypeAlias = tuple[Any, ...]
 
@@ -15,38 +16,48 @@ class Leaves:
 
     def __init__(self, tree: Node, *, tensors: bool = True) -> None:
         self.names: list[str] = []
-        self.paths: list[Path] = []
         self.nodes: list[Node] = []
-        self._tensors = tensors
-        self._visit(tree, "", ())
+        self._tree, self._tensors = tree, tensors
+        self._visit(tree, "", "")
         if tensors:
             self.names = distinct(self.names)
+
+    @cached_property
+    def paths(self) -> list[Path]:
+        return list(self._paths(self._tree, ()))
 
     def first_names(self) -> dict[int, str]:
         """One name for each tensor, though it may have several."""
         return dict(zip(reversed(self.nodes), reversed(self.names), strict=True))
 
-    def _visit(self, node: Node, name: str, path: Path) -> None:
+    def _visit(self, node: Node, name: str, separator: str) -> None:
         node = without_codecs(node)
-        keys, nodes = children(node) or ((), [])
-        if not nodes:
+        if not (nodes := items_of(node)):
             if (type(node) is int) == self._tensors:
                 self.names.append(name)
-                self.paths.append(path)
                 self.nodes.append(node)
             return
-        if len(name) > _MAX_PREFIX:
-            name = f"{name[:_MAX_PREFIX]}..."
-        prefix = f"{name}/" if path else ""
-        labels = _labels(node[1]) if node[0] in MAPPINGS else list(map(str, keys))
-        if self._tensors and all_of_type(int, nodes):
-            self.names += [prefix + label for label in labels]
-            self.paths += [(*path, key) for key in keys]
-            self.nodes += nodes
+        prefix = (name if len(name) <= _MAX_PREFIX else f"{name[:_MAX_PREFIX]}...") + separator
+        labels = _labels(node[1]) if node[0] in MAPPINGS else map(str, range(len(nodes)))
+        if all_of_type(int, nodes):
+            if self._tensors:
+                self.names += map(prefix.__add__, labels)
+                self.nodes += nodes
             return
-        for key, label, child in zip(keys, labels, nodes, strict=True):
+        for label, child in zip(labels, nodes, strict=True):
             if type(child) in (int, list) or not self._tensors:
-                self._visit(child, prefix + label, (*path, key))
+                self._visit(child, prefix + label, "/")
+
+    def _paths(self, node: Node, path: Path) -> Iterator[Path]:
+        node = without_codecs(node)
+        keys, nodes = children(node) or ((), [])
+        if not nodes and (type(node) is int) == self._tensors:
+            yield path
+        for key, child in zip(keys, nodes, strict=True):
+            if type(child) is list:
+                yield from self._paths(child, (*path, key))
+            elif (type(child) is int) == self._tensors:
+                yield (*path, key)
 
 
 def _labels(keys: list[Node]) -> list[str]:
@@ -60,6 +71,12 @@ def _label(key: Node) -> str:
         return printable(build(without_codecs(key), raw=True))
     except ValueError:  # A scalar that only another processor has.
         return "..."
+
+
+def join(name: str, key: object) -> str:
+    """The name of an item, given its container's."""
+    label = key if type(key) is str and key.isascii() else printable(key)
+    return f"{name}/{label}" if name else label
 
 
 def printable(key: object) -> str:

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from .codecs import Codec, taking
+from .codecs import taking
 from .registry import runtimes_in_use
-from .table import Job
-from .tree import MAPPINGS, SEQUENCES, Node
+from .table import Codec, Job
+from .tree import Node, all_of_type, is_codec, items_of
 
 _Value = TypeVar("_Value")
 
@@ -31,11 +31,10 @@ def current_job() -> Job | None:
 
 
 def holds_per_rank(node: Node) -> bool:
-    if type(node) is not list:
-        return False
-    if node[0] == "codec":
+    if is_codec(node):
         return node[1] == PER_RANK.name or holds_per_rank(node[2])
-    return (node[0] in MAPPINGS or node[0] in SEQUENCES) and any(map(holds_per_rank, node[-1]))
+    items = items_of(node) or ()
+    return not all_of_type(int, items) and any(map(holds_per_rank, items))
 
 
 def own_node(node: Node) -> Node:

@@ -2,23 +2,30 @@
 
 import importlib
 import sys
+import warnings
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 
+from .library import ArrayLibrary, runtime_for
 from .table import RuntimeOps
 
-ENTRY_POINT_GROUP = "tensorkeep.runtimes"
+_ENTRY_POINT_GROUP = "tensorkeep.runtimes"
 _BUILT_IN = ("numpy", "torch", "jax", "tensorflow", "keras")
 
 _loaded: dict[str, RuntimeOps] = {}
-_by_type: dict[type, RuntimeOps] = {}
+_broken: set[str] = set()
+_by_type: dict[type, RuntimeOps | None] = dict.fromkeys(
+    (type(None), bool, int, float, str, bytes, dict, list, tuple)
+)
 
 
-def register(name: str, ops: RuntimeOps) -> None:
-    """Add an array library. `name` is what `framework=` and its tensors' kinds call it."""
-    if not isinstance(ops, RuntimeOps):
-        raise TypeError(f"The runtime {name!r} must be a RuntimeOps, not {type(ops).__name__}")
-    if not name.isidentifier():
+def register(name: str, library: ArrayLibrary) -> None:
+    """Add an array library. `name` is stored with its tensors, and `framework=` takes it."""
+    add_runtime(name, library if isinstance(library, RuntimeOps) else runtime_for(name, library))
+
+
+def add_runtime(name: str, ops: RuntimeOps) -> None:
+    if not isinstance(name, str) or not name.isidentifier():
         raise ValueError(f"A runtime is named like its module, and {name!r} is no such name")
     if name in _BUILT_IN or _loaded.setdefault(name, ops) is not ops:
         raise ValueError(f"There is already a runtime named {name!r}")
@@ -26,12 +33,7 @@ def register(name: str, ops: RuntimeOps) -> None:
 
 def runtime_named(name: str) -> RuntimeOps:
     """The runtime `name`, importing its library if need be."""
-    if name not in _loaded:
-        load = partial(_built_in, name) if name in _BUILT_IN else _installed().get(name)
-        if load is None:
-            raise ValueError(f"There is no framework named {name!r:.60}; known: {_known()}")
-        _loaded[name] = load()
-    return _loaded[name]
+    return _loaded.get(name) or _loaded.setdefault(name, _load(name))
 
 
 def is_runtime(name: str) -> bool:
@@ -39,11 +41,16 @@ def is_runtime(name: str) -> bool:
 
 
 def runtimes_in_use() -> Iterator[RuntimeOps]:
-    """The runtimes whose libraries this process has imported."""
+    """The runtimes whose libraries this process has imported. A broken one spares the others."""
     yield from (runtime_named(name) for name in _BUILT_IN if sys.modules.get(name))
-    yield from [ops for name, ops in _loaded.items() if name not in _BUILT_IN]
-    waiting = [name for name in _installed() if name not in _loaded and sys.modules.get(name)]
-    yield from map(runtime_named, waiting)
+    for name in _installed():
+        if sys.modules.get(name) and name not in _broken:
+            try:
+                runtime_named(name)
+            except ImportError as error:
+                _broken.add(name)
+                warnings.warn(str(error), stacklevel=2)
+    yield from (ops for name, ops in _loaded.copy().items() if name not in _BUILT_IN)
 
 
 def runtime_of(value: object) -> RuntimeOps | None:
@@ -51,23 +58,30 @@ def runtime_of(value: object) -> RuntimeOps | None:
     kind = type(value)
     if kind not in _by_type:
         runtime = next((ops for ops in runtimes_in_use() if ops.is_tensor(kind)), None)
-        if runtime is None:
+        if runtime is None:  # Not remembered, since its runtime may yet be registered.
             return None
         _by_type[kind] = runtime
     return _by_type[kind]
 
 
-def _built_in(name: str) -> RuntimeOps:
-    ops: RuntimeOps = importlib.import_module(f".adapters.{name}", __package__).OPS
-    return ops
+def _load(name: str) -> RuntimeOps:
+    if name in _BUILT_IN:
+        ops: RuntimeOps = importlib.import_module(f".adapters.{name}", __package__).OPS
+        return ops
+    if name not in _installed():
+        known = ", ".join(sorted({*_BUILT_IN, *_loaded, *_installed()}))
+        raise ValueError(f"There is no framework named {name!r:.60}; known: {known}")
+    try:
+        return runtime_for(name, _installed()[name]())
+    except Exception as error:
+        raise ImportError(
+            f"The {_ENTRY_POINT_GROUP} entry point {name!r} failed to load ({error!r}), so its "
+            "tensors cannot be saved or made; repair or remove the package that declares it"
+        ) from error
 
 
 @cache
-def _installed() -> dict[str, Callable[[], RuntimeOps]]:
+def _installed() -> dict[str, Callable[[], ArrayLibrary]]:
     from importlib.metadata import entry_points
 
-    return {point.name: point.load for point in entry_points(group=ENTRY_POINT_GROUP)}
-
-
-def _known() -> str:
-    return ", ".join(sorted({*_BUILT_IN, *_loaded, *_installed()}))
+    return {point.name: point.load for point in entry_points(group=_ENTRY_POINT_GROUP)}

@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from .codecs import Codec, taking
+from .codecs import taking
 from .dtypes import dtype_named, name_of_dtype
 from .ranks import PER_RANK
+from .table import Codec
 
 _FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")

@@ -1,14 +1,15 @@
-"""The runtime table: everything that an array library fills in. NumPy is the common language."""
+"""The runtime table: all that an adapter fills in. NumPy is the common language."""
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from msgspec import Struct
 
-from .codecs import Codec
 from .dtypes import Array
 
 Shape: TypeAlias = tuple[int, ...]
@@ -47,6 +48,10 @@ class Spec(Struct, frozen=True, gc=False, cache_hash=True):
     """The runtime's name, then anything that it wants to remember: `torch:parameter`."""
 
 
+shared_spec = lru_cache(maxsize=4096)(Spec)
+"""One `Spec` for all tensors that are alike, which spares memory and later hashing."""
+
+
 class Block(Struct, gc=False):
     """A box of a tensor: the index of its first element, and a `Readable` or a `Writable`."""
 
@@ -66,6 +71,10 @@ class HostTensor(Struct, gc=False):
     """What this process holds of a tensor that is spread over several."""
 
 
+def _call_each(functions: list[Callable[[], object]]) -> list[object]:
+    return [function() for function in functions]
+
+
 class Landing(Struct, gc=False):
     """Where a tensor that is being loaded goes. Making one changes nothing."""
 
@@ -73,10 +82,31 @@ class Landing(Struct, gc=False):
     dtype: np.dtype[Any]
     blocks: Sequence[Block]
     """The boxes that this process needs, each with a `Writable` of `dtype`."""
-    finish: Callable[[], object]
-    """Called once the blocks are filled. Returns the tensor."""
+    pending: Any
+    """What `finish` turns into the tensor. By default, a function that returns it."""
     identity: Hashable = None
     """Equal for targets that share their memory, which is then filled once. Each is finished."""
+    finish: Callable[[list[Any]], Iterable[object]] = _call_each
+    """(the `pending` of all landings with an equal `finish`) -> their tensors. A library may
+    be much faster with many at once, and a shared function needs no closure for each."""
+
+
+def whole(data: Writable) -> tuple[Block]:
+    """The blocks of a tensor that lands in one place."""
+    return (Block((0,) * len(data.shape), data),)
+
+
+def finish_all(landings: Sequence[Landing]) -> list[Any]:
+    """The tensor of each landing, once the blocks are filled."""
+    groups: defaultdict[Any, list[int]] = defaultdict(list)
+    for position, landing in enumerate(landings):
+        groups[landing.finish].append(position)
+    tensors: list[Any] = [None] * len(landings)
+    for finish, positions in groups.items():
+        finished = finish([landings[position].pending for position in positions])
+        for position, tensor in zip(positions, finished, strict=True):
+            tensors[position] = tensor
+    return tensors
 
 
 class Container(Struct):
@@ -88,6 +118,18 @@ class Container(Struct):
     """Any state, or further containers."""
     rebuild: Callable[[Sequence[Any] | None, Sequence[Any]], object]
     """(keys, values) -> an object of the original's type, or the original, updated."""
+
+
+@dataclass(frozen=True)
+class Codec:
+    """Stores the instances of exactly `cls` as the tree that `encode` returns."""
+
+    cls: type
+    name: str
+    encode: Callable[[Any], Any]
+    decode: Callable[[Any], Any]
+    update: Callable[[Any, Any], object] | None = None
+    """(target, decoded) sets a target of `into=` in place. By default it is replaced."""
 
 
 class KeyValueStore(Protocol):
@@ -116,11 +158,7 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class RuntimeOps:
-    """One array library. Pass it to `register`, or name it in a `tensorkeep.runtimes` entry point.
-
-    Its name is that of the library's module, and it is loaded only once that has been imported,
-    or when its tensors are asked for.
-    """
+    """One array library. The built-in ones fill this in; others give an `ArrayLibrary`."""
 
     is_tensor: Callable[[type], bool]
     """(type) -> whether the instances of this type are the library's tensors."""
@@ -130,12 +168,12 @@ class RuntimeOps:
     from_host: Callable[[Array, str, Any], object]
     """(array, kind, device) -> a tensor, which may keep `array`. `kind` may be another runtime's,
     and `device` is None unless the user chose one."""
-    land_in: Callable[[Any, Spec, Any], Landing] | None = None
-    """(target, stored, device) -> where values go for `into=`. `device` is for a target that has
-    no memory yet. By default the target is replaced."""
-    land_on: Callable[[Any, Spec], Landing | None] | None = None
-    """(device, spec) -> a new tensor on that device to fill piece by piece. Without one, the
-    whole tensor passes through the host and `from_host`."""
+    land_in: Callable[[Any, Spec, Any], Landing]
+    """(target, stored, device) -> where values go for `into=`: the target itself, or what will
+    replace it. `device` is for a target that has no memory yet."""
+    land_on: Callable[[Any, Spec], Callable[[], Landing] | None] | None = None
+    """(device, spec) -> what makes each such tensor on that device, to fill piece by piece. It
+    allocates nothing itself. Without one, the whole tensor passes through `from_host`."""
     unpack: Callable[[Any], Container | None] | None = None
     """(value) -> its parts, if it is one of the library's own containers."""
     state_of: Callable[[Any, Any, Any], Container | None] | None = None

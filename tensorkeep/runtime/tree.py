@@ -160,11 +160,19 @@ def items_of(node: Node) -> list[Node] | None:
     return node[-1] if is_container else None
 
 
+def is_codec(node: Node) -> bool:
+    return type(node) is list and node[0] == "codec"
+
+
 def without_codecs(node: Node) -> Node:
     """The tree that the codecs at the top of `node`, if any, wrap."""
-    while type(node) is list and node[0] == "codec":
+    while is_codec(node):
         node = node[2]
     return node
+
+
+def has_tensors(node: Node) -> bool:
+    return next(tensors_in(node), None) is not None
 
 
 def tensors_in(node: Node) -> Iterator[int]:

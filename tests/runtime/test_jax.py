@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import tensorkeep
 from tensorkeep import load
 from tensorkeep.runtime.adapters import jax_memory
+from tensorkeep.runtime.table import finish_all
 from tests.support.trees import assert_same
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -92,7 +93,7 @@ def test_host_memory_is_shared_both_ways_and_can_be_donated():
     landing = jax_memory.landing_on(None, (1000,), np.dtype(jnp.bfloat16))
     memory = landing.blocks[0].data
     memory[:] = 1
-    array = landing.finish()
+    [array] = finish_all([landing])
     assert np.shares_memory(jax_memory.memory_of(array), memory)
     assert (jax.jit(lambda x: x + 1, donate_argnums=0)(array) == 2).all()
 
@@ -175,6 +176,26 @@ def test_a_sharded_array_is_never_gathered(saved, either_path, monkeypatch):
     values = np.arange(3 << 20, dtype=np.int32).reshape(-1, 1024)
     assert_equal(load(saved(jax.device_put(values, sharded(None, "y")))), values)
     assert (sum(sizes), max(sizes)) == (values.nbytes, 4 << 20)
+
+
+def test_the_callers_settings_hold_on_the_threads_that_move_values(local_root, either_path):
+    state = [np.full(1 << 19, 0.1 * n) for n in range(1, 9)]
+    tensorkeep.save(local_root, state)
+    device = jax.devices("cpu")[2]
+    with jax.enable_x64(), jax.default_device(device):
+        loaded = load(local_root, framework="jax")
+    assert [(array.dtype, array.devices()) for array in loaded] == [(np.float64, {device})] * 8
+    tensorkeep.save(local_root, loaded)
+    assert_same(load(local_root, framework="numpy"), state)
+
+
+def test_many_arrays_keep_their_order_kinds_and_places(saved):
+    devices = jax.devices("cpu")
+    state = [jax.device_put(n if n % 50 == 0 else np.int32(n), devices[n % 2]) for n in range(400)]
+    loaded = load(saved(state), into=list(state))
+    assert [(a.item(), a.weak_type, a.devices()) for a in loaded] == [
+        (a.item(), a.weak_type, a.devices()) for a in state
+    ]
 
 
 def test_devices(saved):

@@ -1,5 +1,6 @@
 """Finding runtimes: importing no library unasked, and letting any library join."""
 
+import dataclasses
 import subprocess
 import sys
 import textwrap
@@ -43,43 +44,80 @@ def test_numpy_alone_reads_everything_and_imports_no_framework(local_root):
 
 LIBRARY = """
 import numpy as np
-from tensorkeep.runtime import HostTensor, RuntimeOps, Spec
+from tensorkeep.runtime import ArrayLibrary
 
 
 class Vector(list):
     pass
 
 
-def to_host(vector):
-    return HostTensor(Spec("float64", (len(vector),), __name__), np.array(vector, float))
-
-
-OPS = RuntimeOps(
+LIBRARY = ArrayLibrary(
     is_tensor=lambda kind: kind is Vector,
-    to_host=to_host,
-    from_host=lambda array, kind, device: Vector(array.tolist()),
+    to_host=lambda vector: np.array(vector, float),
+    from_host=lambda array, device: Vector(array.tolist()),
 )
 """
 
 
+def joined(name, **changes):
+    """The `Vector` type of a newly registered library."""
+    exec(LIBRARY, module := {})
+    runtime.register(name, dataclasses.replace(module["LIBRARY"], **changes))
+    return module["Vector"]
+
+
 def test_a_library_joins_by_registering(saved):
-    exec(LIBRARY, library := {"__name__": "vectors"})
-    vector = library["Vector"]
-    runtime.register("vectors", library["OPS"])
+    vector = joined("vectors")
     uri = saved(vector([1, 2]))
-    for loaded in (load(uri), load(uri, into=vector([0, 0]))):
-        assert (type(loaded), loaded) == (vector, [1, 2])
+    for loaded in (load(uri), load(uri, into=(target := vector([0, 0])))):
+        assert (type(loaded), loaded, target) == (vector, [1, 2], [0, 0])
     assert load(uri, framework="torch").tolist() == [1, 2]
     assert type(load(saved(np.ones(1)), framework="vectors")) is vector
     with pytest.raises(ValueError, match="already a runtime named 'torch'"):
-        runtime.register("torch", library["OPS"])
+        joined("torch")
+    with pytest.raises(TypeError, match="not an ArrayLibrary"):
+        runtime.register("other", {})
+
+
+def test_a_library_that_can_assign_is_filled_in_place(saved):
+    def assign(vector, array):
+        vector[:] = array.tolist()
+
+    vector = joined("assignable", assign=assign)
+    uri = saved([np.float32([1, 2]), np.ones(0)])
+    with pytest.raises(ValueError, match="has shape"):
+        load(uri, into=[target := vector([0, 0]), vector([0])])
+    assert target == [0, 0]
+    assert load(uri, into=[target, vector()])[0] is target
+    assert target == [1, 2]
+
+
+def test_a_library_may_hand_over_its_values_in_pieces(saved):
+    values, sizes = np.arange(3 << 20, dtype=np.int32).reshape(3, -1), []
+
+    class Remote:
+        shape, dtype = values.shape, values.dtype
+
+        def __getitem__(self, index):
+            sizes.append(values[index].nbytes)
+            return values[index]
+
+    uri = saved(joined("remote", to_host=lambda _: Remote())())
+    assert np.array_equal(load(uri, framework="numpy"), values)
+    assert max(sizes) <= 4 << 20
+    with pytest.raises(TypeError, match=r"'w'.*to_host of 'listy' gave a list"):
+        saved({"w": joined("listy", to_host=list)()})
+
+
+def install(folder, entry_point):
+    (folder / "vectors.py").write_text(LIBRARY)
+    (info := folder / "vectors-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: vectors\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[tensorkeep.runtimes]\nvectors = {entry_point}\n")
 
 
 def test_a_library_joins_by_an_entry_point(tmp_path):
-    (tmp_path / "vectors.py").write_text(LIBRARY)
-    (info := tmp_path / "vectors-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: vectors\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[tensorkeep.runtimes]\nvectors = vectors:OPS\n")
+    install(tmp_path, "vectors:LIBRARY")
     run("import tensorkeep, vectors; tensorkeep.save('it', vectors.Vector([1]))", cwd=tmp_path)
     code = """
         import sys, tensorkeep
@@ -87,5 +125,21 @@ def test_a_library_joins_by_an_entry_point(tmp_path):
         tensorkeep.load("it", framework="numpy")
         assert "vectors" not in sys.modules
         assert type(tensorkeep.load("it")).__name__ == "Vector"
+    """
+    run(code, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("entry_point", ["vectors:MISSING", "vectors:Vector"])
+def test_a_broken_entry_point_spares_the_other_libraries(tmp_path, entry_point):
+    install(tmp_path, entry_point)
+    code = """
+        import numpy, pytest, tensorkeep, vectors
+
+        with pytest.warns(UserWarning, match="entry point 'vectors' failed") as caught:
+            tensorkeep.save("it", numpy.ones(1))
+            assert tensorkeep.load("it") == 1
+        assert len(caught) == 1
+        with pytest.raises(ImportError, match="repair or remove"):
+            tensorkeep.load("it", framework="vectors")
     """
     run(code, cwd=tmp_path)

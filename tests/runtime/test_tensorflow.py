@@ -10,6 +10,7 @@ import pytest
 import tensorkeep
 from tensorkeep import load
 from tensorkeep.runtime.dtypes import dtype_named
+from tensorkeep.runtime.table import Spec, finish_all
 from tests.support.trees import assert_same
 
 pytestmark = pytest.mark.interop
@@ -81,8 +82,9 @@ def test_strings(tf, saved):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_tensors_are_neither_copied_out_nor_in(tf, adapter, dtype):
-    landing = adapter.land_on(None, tensorkeep.runtime.Spec(dtype, (1000,)))
-    assert np.shares_memory(adapter.to_host(landing.finish()).data, landing.blocks[0].data)
+    landing = adapter.land_on(None, Spec(dtype, (1000,)))()
+    [tensor] = finish_all([landing])
+    assert np.shares_memory(adapter.to_host(tensor).data, landing.blocks[0].data)
 
 
 def test_a_large_variable_is_filled_piece_by_piece(tf, local_root, either_path):

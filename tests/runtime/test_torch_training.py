@@ -197,6 +197,32 @@ def test_hooks_that_return_copies(saved, device):
     assert torch.equal(load(saved(original), into=make(device)).weight, original.weight)
 
 
+@pytest.mark.parametrize(
+    "hook", ["state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"]
+)
+def test_loading_is_left_to_a_module_only_if_a_hook_has_a_say(saved, monkeypatch, hook):
+    calls, uri = [], saved(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    monkeypatch.setattr(torch.nn.Module, "load_state_dict", lambda *_: calls.append("load"))
+    model = load(uri, into=torch.nn.Sequential(torch.nn.Linear(2, 2)))
+    torch.testing.assert_close(model.state_dict(), load(uri), rtol=0, atol=0)
+    assert not calls
+    getattr(model[0], f"register_{hook}_hook")(lambda *_: None)
+    load(uri, into=model)
+    assert calls == ["load"]
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize("method", ["load_state_dict", "_load_from_state_dict"])
+def test_a_modules_own_way_of_loading_runs(saved, method, on_class):
+    class Layer(torch.nn.Linear):
+        pass
+
+    calls, layer = [], Layer(2, 2)
+    setattr(Layer if on_class else layer, method, lambda *_: calls.append(method))
+    load(saved(torch.nn.Linear(2, 2)), into=layer)
+    assert calls == [method]
+
+
 def test_extra_state_may_have_grown(saved):
     class Remembering(nn.Module):
         def __init__(self, memory):

@@ -1,14 +1,14 @@
 """JAX arrays, typed keys and pytrees."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from ..dtypes import Array, dtype_named, name_of_dtype
-from ..table import Container, HostTensor, Landing, RuntimeOps, Spec
+from ..table import Container, HostTensor, Landing, RuntimeOps, Shape, Spec, finish_all, shared_spec
 from .jax_distributed import blocks_of, job, spans_ranks
 from .jax_memory import Shards, landing_on, memory_of, put
 
@@ -28,7 +28,7 @@ def to_host(array: Any) -> HostTensor:
     kind = kind_of(array)
     if _is_key(array):
         array = jax.random.key_data(array)
-    spec = Spec(name_of_dtype(array.dtype), array.shape, kind)
+    spec = shared_spec(name_of_dtype(array.dtype), array.shape, kind)
     if not array.is_fully_addressable:
         return HostTensor(spec, None, blocks=blocks_of(array))
     return HostTensor(spec, memory_of(array) if array.is_fully_replicated else Shards(array))
@@ -56,15 +56,13 @@ def land_in(target: Any, stored: Spec, device: Any) -> Landing:
         raise TypeError(f"JAX cannot make {dtype} arrays; 64-bit types need jax_enable_x64")
     is_placed = getattr(target, "committed", True) and target.sharding is not None
     sharding = target.sharding if is_placed else _sharding(device)
-    return _finished(landing_on(sharding, shape, dtype), partial(as_kind, kind=kind))
+    return _landing(sharding, shape, dtype, kind)
 
 
-def land_on(device: Any, spec: Spec) -> Landing | None:
-    dtype = dtype_named(spec.dtype)
-    if not _holds(dtype):
+def land_on(device: Any, spec: Spec) -> Callable[[], Landing] | None:
+    if not _holds(dtype := dtype_named(spec.dtype)):
         return None
-    landing = landing_on(_sharding(device), spec.shape, dtype)
-    return _finished(landing, partial(as_kind, kind=spec.kind))
+    return partial(_landing, _sharding(device), spec.shape, dtype, spec.kind)
 
 
 def unpack(value: Any) -> Container | None:
@@ -116,9 +114,12 @@ def _is_key(array: Any) -> bool:
 
 def _holds(dtype: np.dtype[Any]) -> bool:
     """Whether JAX has this dtype, and will not narrow it."""
-    if dtype.kind in "OSUTmM" or dtype.char in "gG" or dtype.name.startswith("float6_"):
-        return False
-    return bool(jax.dtypes.canonicalize_dtype(dtype) == dtype)
+    return _is_known(dtype) and bool(jax.dtypes.canonicalize_dtype(dtype) == dtype)
+
+
+@cache
+def _is_known(dtype: np.dtype[Any]) -> bool:
+    return not (dtype.kind in "OSUTmM" or dtype.char in "gG" or dtype.name.startswith("float6_"))
 
 
 def _sharding(device: Any) -> Any:
@@ -134,10 +135,11 @@ def _sharding(device: Any) -> Any:
         raise ValueError(f"JAX cannot use device={device!r}: {error}") from error
 
 
-def _finished(landing: Landing, last_step: Callable[[Any], object]) -> Landing:
-    return Landing(
-        landing.shape, landing.dtype, landing.blocks, lambda: last_step(landing.finish())
-    )
+def _landing(sharding: Any, shape: Shape, dtype: np.dtype[Any], kind: str) -> Landing:
+    plain = landing_on(sharding, shape, dtype)
+    if not kind.startswith((_KEY, _WEAK)):
+        return plain
+    return Landing(shape, dtype, plain.blocks, lambda: as_kind(finish_all([plain])[0], kind))
 
 
 def _key_name(key: Any) -> Any:

@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
-from jax._src import distributed
+import jax
 from jax.sharding import Sharding
 
 from ..table import Block, Job
@@ -24,8 +24,12 @@ def blocks_of(array: Any) -> list[Block]:
 
 
 def job() -> Job | None:
-    state = distributed.global_state
-    return state.client and _job(state.client, state.process_id, state.num_processes)
+    if not jax.distributed.is_initialized():
+        return None
+    # JAX has no public way to its store. Only a distributed job depends on this one.
+    from jax._src.distributed import global_state as state
+
+    return _job(state.client, state.process_id, state.num_processes)
 
 
 @lru_cache(maxsize=1)

@@ -1,15 +1,20 @@
 """The memory of JAX arrays, shard by shard. No array is ever gathered whole."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import jax
+import jax.experimental
 import numpy as np
+from msgspec import Struct
 
 from ..dtypes import Array
-from ..table import Block, Landing, Readable, Shape
+from ..table import Block, Landing, Readable, Shape, whole
 from .staging import Relay, aligned_empty
+
+_PUT_AT_ONCE = 128
+_enable_x64 = (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64  # It has moved.
 
 
 class Staged:
@@ -61,15 +66,28 @@ def is_on_host(sharding: Any) -> bool:
     return bool(next(iter(sharding.device_set)).platform == "cpu")
 
 
-def put(array: Array, sharding: Any) -> Any:
+def put(array: Array | list[Array], sharding: Any) -> Any:
     """An array that adopts this memory if it can. With no sharding, it is left uncommitted."""
     return jax.device_put(array, sharding, may_alias=True)
+
+
+class _PutAll(Struct, frozen=True, gc=False):
+    """Finishes the arrays for one place. Most of what `device_put` costs is for the call."""
+
+    sharding: Any
+
+    def __call__(self, arrays: list[Array]) -> Iterator[Any]:
+        for at in range(0, len(arrays), _PUT_AT_ONCE):
+            yield from put(arrays[at : at + _PUT_AT_ONCE], self.sharding)
 
 
 def landing_on(sharding: Any, shape: Shape, dtype: np.dtype[Any]) -> Landing:
     """A new array, of which this process reads the shards that its devices hold, each once."""
     on_host = is_on_host(sharding)
     if sharding is None or len(sharding.device_set) == 1:
+        if on_host:
+            array = aligned_empty(shape, dtype)
+            return Landing(shape, dtype, whole(array), array, finish=_PutAll(sharding))
         block, finish = _block((0,) * len(shape), shape, dtype, [sharding], on_host)
         return Landing(shape, dtype, [block], lambda: finish()[0])
     holders: dict[tuple[Shape, Shape], list[Any]] = {}
@@ -88,8 +106,12 @@ def landing_on(sharding: Any, shape: Shape, dtype: np.dtype[Any]) -> Landing:
 def _block(
     start: Shape, shape: Shape, dtype: np.dtype[Any], places: Sequence[Any], on_host: bool
 ) -> tuple[Block, Callable[[], list[Any]]]:
+    default_device = jax.config.jax_default_device
+
     def send(array: Array) -> list[Any]:
-        return [put(array, place).block_until_ready() for place in places]
+        # A reading thread does not share the caller's settings, and would narrow 64-bit values.
+        with _enable_x64(True), jax.default_device(default_device):
+            return [put(array, place).block_until_ready() for place in places]
 
     if on_host:
         array = aligned_empty(shape, dtype)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from .. import containers
 from ..dtypes import Array
 from ..registry import runtime_named, runtime_of
-from ..table import Container, HostTensor, Landing, RuntimeOps, Spec
+from ..table import Container, HostTensor, Landing, RuntimeOps, Spec, finish_all
 
 _HAS_BACKENDS = hasattr(keras, "Variable")  # Before Keras 3, everything is TensorFlow's own.
 
@@ -38,16 +38,15 @@ def from_host(array: Array, kind: str, device: Any) -> Any:
 
 
 def land_in(target: Any, stored: Spec, device: Any) -> Landing:
-    value, land = target.value, _backend().land_in
-    assert land
-    landing = land(value, stored, device)
+    value = target.value
+    landing = _backend().land_in(value, stored, device)
 
     def finish() -> Any:
-        if (loaded := landing.finish()) is not value:
+        if (loaded := finish_all([landing])[0]) is not value:
             target.assign(loaded)
         return target
 
-    return replace(landing, finish=finish, identity=id(target))
+    return Landing(landing.shape, landing.dtype, landing.blocks, finish, id(target))
 
 
 def unpack(value: Any) -> Container | None:

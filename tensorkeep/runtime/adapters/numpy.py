@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import Array, name_of
-from ..table import Block, HostTensor, Landing, RuntimeOps, Spec
+from ..table import HostTensor, Landing, RuntimeOps, Spec, shared_spec, whole
 
 
 def is_tensor(kind: type) -> bool:
@@ -14,7 +14,7 @@ def is_tensor(kind: type) -> bool:
 
 
 def to_host(array: Array) -> HostTensor:
-    return HostTensor(Spec(name_of(array), array.shape), np.asarray(array))
+    return HostTensor(shared_spec(name_of(array), array.shape), np.asarray(array))
 
 
 def from_host(array: Array, kind: str, device: Any) -> Array:
@@ -24,9 +24,8 @@ def from_host(array: Array, kind: str, device: Any) -> Array:
 def land_in(target: Array, stored: Spec, device: Any) -> Landing:
     """Fill the target, or replace it if it is read-only."""
     array = target if target.flags.writeable else np.empty(target.shape, target.dtype)
-    block = Block((0,) * array.ndim, np.asarray(array))
     identity = id(target) if array is target else None
-    return Landing(array.shape, array.dtype, [block], lambda: array, identity)
+    return Landing(array.shape, array.dtype, whole(np.asarray(array)), array, identity, finish=list)
 
 
 OPS = RuntimeOps(is_tensor=is_tensor, to_host=to_host, from_host=from_host, land_in=land_in)

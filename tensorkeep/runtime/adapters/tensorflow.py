@@ -2,17 +2,18 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from msgspec import Struct
 
 from .. import containers
 from ..dtypes import Array, byte_size, dtype_named, name_of, name_of_dtype
 from ..registry import runtime_of
-from ..table import Block, Container, HostTensor, Landing, RuntimeOps, Spec
+from ..table import Container, HostTensor, Landing, RuntimeOps, Shape, Spec, shared_spec, whole
 from .staging import Relay, aligned_empty, is_aligned
 
 _VARIABLES = {"tensorflow:variable": True, "tensorflow:frozen_variable": False}
@@ -48,6 +49,28 @@ class Slices:
             self._variable[index].assign(piece)
 
 
+class _Maker(Struct, frozen=True, gc=False):
+    """Turns arrays into tensors of one kind, on one device."""
+
+    device: str
+    kind: str
+
+    def __call__(self, arrays: list[Array]) -> list[Any]:
+        return [self.as_kind(self.place(array)) for array in arrays]
+
+    def place(self, array: Array) -> Any:
+        if (tensor := _tensor_of(array)).device == self.device:
+            return tensor
+        with tf.device(self.device):
+            return tf.identity(tensor)
+
+    def as_kind(self, tensor: Any) -> Any:
+        if self.kind not in _VARIABLES:
+            return tensor
+        with tf.device(self.device):
+            return tf.Variable(tensor, _VARIABLES[self.kind])
+
+
 def is_tensor(kind: type) -> bool:
     return issubclass(kind, (tf.Tensor, tf.Variable, tf.SparseTensor, tf.RaggedTensor))
 
@@ -57,7 +80,7 @@ def to_host(value: Any) -> HostTensor:
     name, kind = _name_of(tensor.dtype), "tensorflow"
     if isinstance(value, tf.Variable):
         kind += ":variable" if value.trainable else ":frozen_variable"
-    spec = Spec(name, tuple(tensor.shape), kind)
+    spec = shared_spec(name, tuple(tensor.shape), kind)
     if name == "bytes" or not spec.shape:
         return HostTensor(spec, np.asarray(tensor.numpy(), dtype_named(name)))
     is_staged = name in _SLICEABLE and not is_on_host(tensor.device)
@@ -67,34 +90,30 @@ def to_host(value: Any) -> HostTensor:
 def from_host(array: Array, kind: str, device: Any) -> Any:
     if not _holds(name_of(array)):
         return array
-    with _placing(device):
-        tensor = tf.identity(_tensor_of(array))
-        return tf.Variable(tensor, _VARIABLES[kind]) if kind in _VARIABLES else tensor
+    return _Maker(_device_named(device), kind)([array])[0]
 
 
 def land_in(target: Any, stored: Spec, device: Any) -> Landing:
     current = _values_of(target)
-    name = _name_of(current.dtype)
-    shape = stored.shape if target.shape.is_compatible_with(stored.shape) else tuple(current.shape)
-    if not isinstance(target, tf.Variable):
-        return _landing(Spec(name, shape, "tensorflow"), current.device)
+    name, shape = _name_of(current.dtype), tuple(current.shape)
     dtype = dtype_named(name)
-    is_mirrored = isinstance(target, tf.distribute.DistributedValues)
+    if not isinstance(target, tf.Variable):
+        return _landing(shape, dtype, _Maker(current.device, "tensorflow"))
+    is_fixed = target.shape.is_fully_defined()
+    if not is_fixed and target.shape.is_compatible_with(stored.shape):
+        shape = stored.shape
     is_large = byte_size(name, shape) > _ASSIGNED_WHOLE and name in _SLICEABLE
-    if is_large and target.shape.is_fully_defined() and not is_mirrored:
-        data: Any = Slices(target, dtype)
-        return Landing(shape, dtype, [Block((0,) * len(shape), data)], lambda: target, id(target))
-    relay = Relay(shape, dtype, lambda array: target.assign(_tensor_of(array)))
-
-    def finish() -> Any:
-        relay.result()
-        return target
-
-    return Landing(shape, dtype, [Block((0,) * len(shape), relay)], finish, id(target))
+    if is_large and is_fixed and not isinstance(target, tf.distribute.DistributedValues):
+        return Landing(shape, dtype, whole(Slices(target, dtype)), target, id(target), finish=list)
+    relay = Relay(shape, dtype, partial(_assign, target))
+    return Landing(shape, dtype, whole(relay), relay.result, id(target))
 
 
-def land_on(device: Any, spec: Spec) -> Landing | None:
-    return _landing(spec, device) if _holds(spec.dtype) else None
+def land_on(device: Any, spec: Spec) -> Callable[[], Landing] | None:
+    if not _holds(spec.dtype):
+        return None
+    maker = _Maker(_device_named(device), spec.kind)
+    return partial(_landing, spec.shape, dtype_named(spec.dtype), maker)
 
 
 def unpack(value: Any) -> Container | None:
@@ -108,20 +127,21 @@ def unpack(value: Any) -> Container | None:
     return Container(list(variables), list(variables.values()), lambda keys, values: value)
 
 
-def is_on_host(device: str | None) -> bool:
-    if device is None:
-        return all(each.device_type == "CPU" for each in tf.config.list_logical_devices())
-    return "CPU" in device.upper()
+def is_on_host(device: str) -> bool:
+    return "CPU" in device
 
 
-def _landing(spec: Spec, device: Any) -> Landing:
-    dtype, start = dtype_named(spec.dtype), (0,) * len(spec.shape)
-    make = partial(from_host, kind=spec.kind, device=device)
-    if is_on_host(_device_name(device)):
-        array = aligned_empty(spec.shape, dtype)
-        return Landing(spec.shape, dtype, [Block(start, array)], partial(make, array))
-    relay = Relay(spec.shape, dtype, make)
-    return Landing(spec.shape, dtype, [Block(start, relay)], relay.result)
+def _landing(shape: Shape, dtype: np.dtype[Any], maker: _Maker) -> Landing:
+    if is_on_host(maker.device):
+        array = aligned_empty(shape, dtype)
+        return Landing(shape, dtype, whole(array), array, finish=maker)
+    relay = Relay(shape, dtype, maker.place)
+    return Landing(shape, dtype, whole(relay), lambda: maker.as_kind(relay.result()))
+
+
+def _assign(variable: Any, array: Array) -> Any:
+    variable.assign(_tensor_of(array))
+    return variable
 
 
 def _variables_in(value: Any, path: tuple[str, ...], seen: dict[int, Any]) -> Iterator[Any]:
@@ -143,7 +163,7 @@ def _variables_in(value: Any, path: tuple[str, ...], seen: dict[int, Any]) -> It
 
 
 def _values_of(value: Any) -> Any:
-    if isinstance(value, tf.SparseTensor | tf.RaggedTensor):
+    if isinstance(value, (tf.SparseTensor, tf.RaggedTensor)):
         raise TypeError(f"a {type(value).__name__} is not supported; use its component tensors")
     tensor = tf.convert_to_tensor(value)
     if tf.is_symbolic_tensor(tensor):
@@ -157,12 +177,15 @@ def _tensor_of(array: Array) -> Any:
     if name in _ADOPTABLE and array.size and array.flags.writeable and is_aligned(array):
         lent = array.view(np.uint16) if name == "bfloat16" else array
         tensor = tf.experimental.dlpack.from_dlpack(lent.__dlpack__())
+        if lent is array:
+            return tensor
         with tf.device("CPU"):
-            return tensor if lent is array else tf.bitcast(tensor, tf.bfloat16)
+            return tf.bitcast(tensor, tf.bfloat16)
     with tf.device("CPU"):
         return tf.constant(array, tf.string if name == "bytes" else None)
 
 
+@cache
 def _name_of(dtype: Any) -> str:
     if dtype.is_quantized or not dtype.is_numpy_compatible:
         raise TypeError(f"tensors of dtype {dtype.name} are not supported")
@@ -174,10 +197,15 @@ def _holds(name: str) -> bool:
     return name in _SLICEABLE or name == "bytes"
 
 
-def _device_name(device: Any) -> str | None:
+def _device_named(device: Any) -> str:
+    """The full name of `device=`, or of the default on this thread, which others do not share."""
+    with contextlib.nullcontext() if device is None else tf.device(_checked(device)):
+        name: str = tf.identity(0.0).device
+    return name
+
+
+def _checked(device: Any) -> str:
     """Left to itself, TensorFlow falls back to the CPU from a device that it does not have."""
-    if device is None:
-        return None
     name = str(getattr(device, "name", device))
     try:
         wanted = tf.DeviceSpec.from_string(name)
@@ -187,10 +215,6 @@ def _device_name(device: Any) -> str | None:
     if wanted.job in (None, "localhost") and len(found) <= (wanted.device_index or 0):
         raise ValueError(f"TensorFlow cannot use device={device!r}: there is no such device")
     return name
-
-
-def _placing(device: Any) -> Any:
-    return contextlib.nullcontext() if device is None else tf.device(_device_name(device))
 
 
 OPS = RuntimeOps(

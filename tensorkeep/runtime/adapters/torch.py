@@ -8,9 +8,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch.torch_version import TorchVersion
 
-from ..codecs import Codec, taking
+from ..codecs import taking
 from ..dtypes import Array, dtype_named, name_of
-from ..table import Block, HostTensor, Landing, RuntimeOps, Spec
+from ..table import Codec, HostTensor, Landing, RuntimeOps, Spec, shared_spec, whole
 from .torch_distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of
 from .torch_memory import DTYPES, NAMES, identity_of, memory_of, tensor_of
 from .torch_state import state_of
@@ -34,8 +34,9 @@ def to_host(tensor: Any) -> HostTensor:
     _require_dense(tensor)
     if tensor.is_meta:
         raise ValueError("a tensor on the meta device has no values; materialise it first")
-    spec = Spec(NAMES[tensor.dtype], tuple(tensor.shape), kind_of(tensor))
-    return HostTensor(spec, memory_of(tensor), identity_of(tensor))
+    memory = memory_of(tensor)
+    spec = shared_spec(NAMES[tensor.dtype], memory.shape, kind_of(tensor))
+    return HostTensor(spec, memory, identity_of(tensor))
 
 
 def from_host(array: Array, kind: str, device: Any) -> Any:
@@ -47,24 +48,34 @@ def from_host(array: Array, kind: str, device: Any) -> Any:
 
 def land_in(target: Any, stored: Spec, device: Any) -> Landing:
     if type(target) not in _PLAIN and is_dtensor(target):
-        host, finish = to_host(target), partial(_mark_changed, target)
+        host = to_host(target)
         dtype = dtype_named(host.spec.dtype)
-        return Landing(host.spec.shape, dtype, host.blocks, finish, host.identity)
+        return Landing(host.spec.shape, dtype, host.blocks, target, host.identity, _mark_changed)
     _require_dense(target)
-    axes = zip(target.shape, target.stride(), strict=True)
-    if not target.is_contiguous() and any(n > 1 and not step for n, step in axes):
+    if not target.is_contiguous() and _is_expanded(target):
         raise ValueError("it is expanded, so that its elements share memory; clone it first")
     if target.is_meta:
         real = _real_twin(target, _CPU if device is None else _device(device))
-        return _landing(real, partial(_become, target, real))
-    return _landing(target, partial(_mark_changed, target))
+        memory, become = memory_of(real), partial(_become, target, real)
+        return Landing(memory.shape, memory.dtype, whole(memory), become, identity_of(real))
+    memory, identity = memory_of(target), identity_of(target)
+    return Landing(memory.shape, memory.dtype, whole(memory), target, identity, _mark_changed)
 
 
-def land_on(device: Any, spec: Spec) -> Landing | None:
+def land_on(device: Any, spec: Spec) -> Callable[[], Landing] | None:
     if device is None or spec.dtype not in DTYPES:
         return None
-    tensor = torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=_device(device))
-    return _landing(tensor, partial(as_kind, tensor, spec.kind))
+    place = _device(device)
+
+    def land() -> Landing:
+        tensor = torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=place)
+        memory = memory_of(tensor)
+        return Landing(memory.shape, memory.dtype, whole(memory), tensor, finish=finish)
+
+    def finish(tensors: list[Any]) -> list[Any]:
+        return [as_kind(tensor, spec.kind) for tensor in tensors]
+
+    return land
 
 
 def kind_of(tensor: Any) -> str:
@@ -115,16 +126,14 @@ def _device(device: Any) -> Any:
     return place
 
 
-def _landing(tensor: Any, finish: Callable[[], object]) -> Landing:
-    memory = memory_of(tensor)
-    blocks = [Block((0,) * tensor.ndim, memory)]
-    return Landing(memory.shape, memory.dtype, blocks, finish, identity_of(tensor))
+def _is_expanded(tensor: Any) -> bool:
+    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _mark_changed(target: Any) -> Any:
+def _mark_changed(targets: list[Any]) -> list[Any]:
     """Autograd must refuse a backward pass that saved the old values."""
-    torch.autograd.graph.increment_version(target)
-    return target
+    torch.autograd.graph.increment_version(targets)
+    return targets
 
 
 def _real_twin(meta: Any, device: Any) -> Any:

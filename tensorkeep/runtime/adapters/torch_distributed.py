@@ -64,7 +64,7 @@ def blocks_of(tensor: Any, local: Any) -> list[Block]:
 def identity_of_shard(tensor: Any, local: Any) -> Hashable:
     """Equal for tied DTensors on every rank, even on one whose shard is empty."""
     view = (local.storage_offset(), local.shape, local.stride(), local.dtype)
-    return local.untyped_storage()._cdata, view, tensor.shape, tensor.placements
+    return local.untyped_storage(), view, tensor.shape, tensor.placements
 
 
 def _chunks(runs: Sequence[range], count: int) -> list[list[range]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct
 
 from ..dtypes import Array, dtype_named, name_of_dtype
 
@@ -20,19 +21,15 @@ DTYPES = {name: getattr(torch, name) for name in (*_WIDE, *_NARROW) if hasattr(t
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-class _Storage:
+class _Storage(Struct, gc=False):
     """Lends a storage to NumPy. `Tensor.numpy()` would forbid resizing it ever after."""
 
-    __slots__ = ("__array_interface__", "_storage")
+    storage: Any
 
-    def __init__(self, storage: Any) -> None:
-        self._storage = storage
-        self.__array_interface__ = {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (storage.nbytes(),),
-            "data": (storage.data_ptr(), False),
-        }
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        size, address = self.storage.nbytes(), self.storage.data_ptr()
+        return {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
 
 
 class Staged:
@@ -67,8 +64,9 @@ def identity_of(tensor: Any) -> Hashable:
     """Equal for tensors that read the same memory in the same way. None for empty ones."""
     if not (address := tensor.data_ptr()):
         return None
-    reading = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
-    return tensor.get_device(), address, reading
+    flags = tensor.is_conj(), tensor.is_neg()
+    # One flat tuple of plain values, which the garbage collector soon stops tracking.
+    return tensor.get_device(), address, tensor.dtype, *flags, *tensor.shape, *tensor.stride()
 
 
 def tensor_of(array: Array) -> Any:

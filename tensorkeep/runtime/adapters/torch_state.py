@@ -3,15 +3,25 @@
 import warnings
 from collections.abc import Sequence
 from itertools import chain
+from operator import is_
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from ..containers import is_stateful
 from ..table import Container, Spec
 from .torch_memory import DTYPES
 
 _COMPILED = "_orig_mod."  # What `torch.compile` adds to the names of a module's tensors.
+_STATE_METHODS = (
+    *("state_dict", "_save_to_state_dict", "get_extra_state"),
+    *("load_state_dict", "_load_from_state_dict", "set_extra_state"),
+)
+_STATE_HOOKS = (
+    *("_state_dict_pre_hooks", "_state_dict_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
 
 
 def state_of(target: Any, stored: Any, into: Any) -> Container | None:
@@ -29,26 +39,24 @@ def state_of(target: Any, stored: Any, into: Any) -> Container | None:
 
 
 def _module_state(module: Any, stored: dict[Any, Any]) -> Container:
-    is_meta = bool(_still_on_meta(module))
+    is_plain = _keeps_state_plainly(list(module.modules()))
+    is_meta = not is_plain and bool(_still_on_meta(module))
     # A meta tensor is given its memory in place, which takes the object and not a detached alias.
-    state = module.state_dict(keep_vars=True) if is_meta else module.state_dict()
+    state = module.state_dict(keep_vars=True) if is_plain or is_meta else module.state_dict()
+    own = list(state.values())
+    if is_plain:  # The same answer, without walking the modules for their parameters again.
+        is_meta = any(tensor.is_meta for tensor in chain(own, module.buffers()))
     names = _names_in(stored, list(state))
     for name, (key, value) in zip(names, state.items(), strict=True):
         entry = stored.get(name, ...)
-        if entry is not ... and (
-            str(key).endswith("_extra_state") or torch.nn.parameter.is_lazy(value)
-        ):
+        if entry is not ... and (str(key).endswith("_extra_state") or is_lazy(value)):
             state[key] = _room_for(entry, None, None)
 
     def load(keys: Any, values: Sequence[Any]) -> Any:
-        state.update(zip(list(state), values, strict=True))  # It carries the modules' versions.
-        is_inference = any(
-            not torch.nn.parameter.is_lazy(tensor) and tensor.is_inference()
-            for tensor in chain(module.parameters(), module.buffers())
-        )
-        with torch.inference_mode(is_inference or torch.is_inference_mode_enabled()):
-            # It copies nothing that was filled in place, and it runs the hooks.
-            module.load_state_dict(state, **({"assign": True} if is_meta else {}))
+        # With nothing to do, `load_state_dict` still takes time with modules times tensors.
+        if not (is_plain and all(map(is_, values, own))):
+            state.update(zip(list(state), values, strict=True))  # It carries the modules' versions.
+            _load_module(module, state, assign=is_meta)
         if is_meta and (left := _still_on_meta(module)):
             warnings.warn(
                 f"The checkpoint gave no values for {', '.join(left)}, which stay on the meta "
@@ -58,6 +66,26 @@ def _module_state(module: Any, stored: dict[Any, Any]) -> Container:
         return module
 
     return Container(names, list(state.values()), load)
+
+
+def _keeps_state_plainly(modules: list[Any]) -> bool:
+    """Whether no method or hook has a say, so that filling the tensors is all there is to loading.
+
+    PyTorch offers no way to ask for hooks. Should it come to keep them elsewhere, this says no.
+    """
+    classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
+    owners = chain(classes - {torch.nn.Module}, modules)
+    if not all(vars(owner).keys().isdisjoint(_STATE_METHODS) for owner in owners):
+        return False
+    return not any(getattr(module, hooks, True) for module in modules for hooks in _STATE_HOOKS)
+
+
+def _load_module(module: Any, state: dict[str, Any], *, assign: bool) -> None:
+    """It copies nothing that was filled in place, and it runs the hooks."""
+    tensors = chain(module.parameters(), module.buffers())
+    is_inference = any(not is_lazy(tensor) and tensor.is_inference() for tensor in tensors)
+    with torch.inference_mode(is_inference or torch.is_inference_mode_enabled()):
+        module.load_state_dict(state, **({"assign": True} if assign else {}))
 
 
 def _names_in(stored: dict[Any, Any], keys: list[Any]) -> list[Any]:
@@ -151,7 +179,7 @@ def _check_moments(optimizer: Any, stored: dict[Any, Any], parameters: dict[Any,
     problems = [
         f"state/{key}/{name} has shape {spec.shape}, but its parameter has {tuple(parameter.shape)}"
         for key, parameter in parameters.items()
-        if isinstance(stored.get(key), dict) and not torch.nn.parameter.is_lazy(parameter)
+        if isinstance(stored.get(key), dict) and not is_lazy(parameter)
         for name, spec in stored[key].items()
         if isinstance(spec, Spec) and spec.shape not in ((), _moment_shape(name, parameter))
     ]
@@ -183,7 +211,7 @@ def _room_for(stored: Any, own: Any, parameter: Any) -> Any:
     dtype = DTYPES[stored.dtype]
     if isinstance(own, torch.Tensor) and (own.shape, own.dtype) == (stored.shape, dtype):
         return own
-    if parameter is None or not stored.shape or torch.nn.parameter.is_lazy(parameter):
+    if parameter is None or not stored.shape or is_lazy(parameter):
         return torch.empty(stored.shape, dtype=dtype, device="cpu")
     if stored.shape == parameter.shape:  # With its device, its strides and its sharding.
         return torch.empty_like(parameter, dtype=dtype)
