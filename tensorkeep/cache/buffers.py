@@ -1,7 +1,11 @@
 """Moving bytes between blocks and the buffers of a caller."""
 
 import io
+import sys
 from collections.abc import Callable, Sequence
+
+# These crash if a view of a BytesIO is collected in a cycle, such as a failed read's traceback.
+_VIEWS_ARE_UNSAFE = (3, 12, 0) <= sys.version_info < (3, 12, 2)
 
 
 class _Holder(io.BytesIO):
@@ -13,6 +17,9 @@ class _Holder(io.BytesIO):
 
 def filled_bytes(size: int, fill: Callable[[memoryview], int]) -> bytes:
     """What `fill` puts into a new buffer of `size` bytes. Unless it is short, nothing is copied."""
+    if _VIEWS_ARE_UNSAFE:
+        view = memoryview(bytearray(size))
+        return bytes(view[: fill(view)])
     stream = _Holder(bytes(size))
     count = fill(stream.getbuffer())
     return stream.getvalue()[:count]
