@@ -29,7 +29,7 @@ class Tally:
 
 
 def check_filled(offset: int, filled: int, expected: int) -> None:
-    """Keep a read that was cut short from being cached as the end of a file of known size."""
+    """Keep a read that was cut short from passing for the end of a file of known size."""
     if filled < expected:
         raise OSError(
             errno.EIO,

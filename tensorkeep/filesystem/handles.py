@@ -92,10 +92,8 @@ class Reader:
         self._open()
 
     def _miscount(self, slot: str, filled: object, size: int) -> PluginError:
-        return PluginError(
-            f"The {self._store.scheme}:// plugin's {slot} must return the number of bytes "
-            f"filled, 0 to {size}, but returned {filled!r:.40} for {self.location}."
-        )
+        rule = f"{slot} must return the number of bytes filled, 0 to {size}"
+        return self.location.broken(rule, filled)
 
     def close(self) -> None:
         if not self.closed:

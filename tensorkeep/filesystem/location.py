@@ -95,10 +95,7 @@ class Location:
         store = self.store
         stat = self.call(store.tables[caching].stat, store.handle, self.path)
         if not isinstance(stat, Stat):
-            raise PluginError(
-                f"The {store.scheme}:// plugin's stat must return a Stat or raise "
-                f"FileNotFoundError, but returned {type(stat).__name__} for {self}."
-            )
+            raise self.broken("stat must return a Stat or raise FileNotFoundError", stat)
         return stat
 
     def stat(self, caching: Caching = Caching.BLOCKS) -> Stat:
@@ -121,9 +118,13 @@ class Location:
         """The plugin's listing as it comes, markers included, with names relative to here."""
         store, base = self.store, uris.as_prefix(self.path)
         listing = store.ops.list(store.handle, base + prefix, recursive=recursive)
-        for path, stat in self._iterate(listing):
-            if path.startswith(base + prefix):
-                yield path[len(base) :], stat
+        for entry in self._iterate(listing):
+            match entry:
+                case str(path), Stat() as stat:
+                    if path.startswith(base + prefix):
+                        yield path[len(base) :], stat
+                case _:
+                    raise self.broken("list must give (path, Stat) pairs", entry)
 
     def children(self, prefix: str = "") -> Iterator[tuple[str, Stat]]:
         """The files and directories directly inside whose names start with `prefix`."""
@@ -210,6 +211,11 @@ class Location:
         """Run the op named `slot` on this path."""
         store = self.store
         return self.call(getattr(store.ops, slot), store.handle, self.path, *args, **options)
+
+    def broken(self, rule: str, result: object) -> PluginError:
+        """The error for a plugin whose `result` for this URI goes against `rule`."""
+        shown = redact(repr(result))[:60]
+        return PluginError(f"The {self.store.scheme}:// plugin's {rule}; got {shown} for {self}.")
 
     def _iterate(self, listing: Iterable[Any]) -> Iterator[Any]:
         try:

@@ -9,8 +9,9 @@ Rules for every slot:
   `FileNotFoundError` means that the store answered, and that the file is not there.
 """
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 ABI_VERSION = 1
@@ -32,6 +33,7 @@ class Stat:
     size: int = 0
     version: Version | None = None
     mtime_ns: int | None = None
+    _: KW_ONLY
     is_directory: bool = False
     is_symlink: bool = False
     """The other fields describe what it leads to. Walking or deleting a tree stops here."""
@@ -54,6 +56,12 @@ class _Extensible(type):
         table = super().__call__(**{name: slots[name] for name in slots if name in known})
         object.__setattr__(table, "_unknown", tuple(name for name in slots if name not in known))
         return table
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        """So that `help` and editors show the slots, and not the call above."""
+        _, *slots = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+        return inspect.Signature(slots)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +132,7 @@ class FilesystemOps(metaclass=_Extensible):
     """(store, path) -> Stat, or `FileNotFoundError`."""
     list: Callable[..., Iterable[tuple[str, Stat]]] = _REQUIRED
     """(store, prefix, *, recursive) -> lazy (path, Stat), in any order, for the paths that start
-    with `prefix`. Unless `recursive`, it may give a directory in place of all that is below it."""
+    with `prefix`, if any. Unless `recursive`, a directory may stand for all that is below it."""
     delete: Callable[[Any, str], object] = _REQUIRED
     """(store, path). Deletes one file, or raises `FileNotFoundError`."""
     new_random_access_file: Callable[..., Any] = _REQUIRED
@@ -203,6 +211,7 @@ STORE_SLOTS = {
     "list_uploads": "store prefix",
     "abort_upload": "store upload",
 }
+LISTING_SLOTS = ("list", "list_uploads")
 READER_SLOTS = {"read": "file offset out", "read_many": "file offset buffers", "close": "file"}
 WRITER_SLOTS = {
     "append": "file data",

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..cache.buffers import filled_bytes
+from ..cache.source import check_filled
 from .location import Location
 from .ops import Stat
 from .store import Caching
@@ -68,6 +69,8 @@ class ReadableFile(io.RawIOBase):
             filled = self._reader.read_parallel(position, buffer[: self._size - position])
         else:
             filled = self._reader.read(position, buffer)
+        if not filled and len(buffer):
+            self._confirm_end()
         self._position = position + filled
         return filled
 
@@ -89,5 +92,12 @@ class ReadableFile(io.RawIOBase):
             if part:
                 yield part
             if len(part) < size:
+                self._confirm_end()
                 return
             wanted = 0
+
+    def _confirm_end(self) -> None:
+        """A reply that was cut short must not pass for the end. Only files in /sys overstate."""
+        location = self._reader.location
+        if self._end == self._size and not location.capabilities.local:
+            location.call(check_filled, 0, self._position, self._size)

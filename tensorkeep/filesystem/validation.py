@@ -11,6 +11,7 @@ from .errors import PluginError
 from .ops import (
     ABI_VERSION,
     API_VERSION,
+    LISTING_SLOTS,
     READER_SLOTS,
     SETUP_SLOTS,
     STORE_SLOTS,
@@ -102,8 +103,10 @@ def _check_contents(ops: FilesystemOps) -> Iterator[str]:
             yield from _check_spelling(table)
     if ops.init is not None and not callable(ops.init):
         yield "init is not callable"
-    if not isinstance(ops.environment, Mapping):
-        yield "environment must be a mapping"
+    elif _is_deferred("init", ops.init):
+        yield "init must be a plain function"
+    if not isinstance(ops.environment, Mapping) or not all(map(_is_pair, ops.environment.values())):
+        yield "environment must be a mapping of variables to (option, template)"
     if not isinstance(ops.aliases, tuple | list) or not all(map(_is_scheme, ops.aliases)):
         yield "aliases must be a tuple of schemes in lower case"
     yield from _check_capabilities(ops)
@@ -114,12 +117,18 @@ def _check_contents(ops: FilesystemOps) -> Iterator[str]:
 
 
 def _check_capabilities(ops: FilesystemOps) -> Iterator[str]:
-    for limit in ("request_size", "concurrency"):
-        value = getattr(ops.capabilities, limit)
-        if type(value) is not int or value < 1:
-            yield f"capabilities.{limit} must be a positive integer, not {value!r}"
+    for field in dataclasses.fields(Capabilities):
+        value = getattr(ops.capabilities, field.name)
+        if field.type is bool and type(value) is not bool:
+            yield f"capabilities.{field.name} must be True or False, not {value!r}"
+        if field.type is int and (type(value) is not int or value < 1):
+            yield f"capabilities.{field.name} must be a positive integer, not {value!r}"
     if ops.capabilities.real_directories and not (ops.create_dir and ops.delete_dir):
         yield "real_directories needs create_dir and delete_dir"
+
+
+def _is_pair(entry: object) -> bool:
+    return isinstance(entry, tuple | list) and [type(item) for item in entry] == [str, str]
 
 
 def _is_scheme(name: object) -> bool:
@@ -134,8 +143,16 @@ def _check_slots(table: object, slots: Mapping[str, str]) -> Iterator[str]:
                 yield f"the required op {name} is missing"
         elif not callable(function):
             yield f"{name} is not callable"
+        elif _is_deferred(name, function):
+            yield f"{name} must be a plain function, which has done its work when it returns"
         elif not _accepts(function, parameters):
             yield f"{name} must accept ({', '.join(parameters.split())})"
+
+
+def _is_deferred(slot: str, function: Any) -> bool:
+    """Calling an `async def` or a generator runs none of it, so a commit would seem to succeed."""
+    is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+    return is_async or (inspect.isgeneratorfunction(function) and slot not in LISTING_SLOTS)
 
 
 def _accepts(function: Any, parameters: str) -> bool:

@@ -301,3 +301,21 @@ def test_a_large_read_under_the_cap_is_kept(remote):
         with fs.open(store.uri, "rb") as file:
             assert read_into_array(file) == DATA
     assert store.count() == len(DATA)
+
+
+@pytest.mark.parametrize("cap", [0, 8 * BLOCK, 64 * BLOCK])
+@pytest.mark.parametrize("read", [lambda f: f.read(), read_into_array, list])
+def test_a_reply_cut_short_never_passes_for_the_end_of_the_file(register, read, cap):
+    def cut_short(file, offset, out):
+        return memory.OPS.random_access_file.read(file, offset, out[: max(9 * BLOCK - offset, 0)])
+
+    far = replace(memory.OPS.capabilities, local=False, request_size=4 * BLOCK)
+    reader = fs.RandomAccessFileOps(read=cut_short)
+    scheme = register(replace(memory.OPS, capabilities=far, random_access_file=reader))
+    tensorkeep.configure(scheme, cache={"block_size": BLOCK, "max_bytes": cap})
+    uri = f"{scheme}://{uuid.uuid4().hex}"
+    fs.write_bytes(uri, DATA)
+    with pytest.raises(OSError, match=f"ended at byte .*{uri}"), fs.open(uri, "rb") as file:
+        read(file)
+    with pytest.raises(OSError, match="ended at byte"):
+        fs.read_bytes(uri)

@@ -160,3 +160,9 @@ def test_a_finalizer_or_a_signal_handler_may_count_in_the_middle_of_a_count():
     thread.join(10)
     assert not thread.is_alive()
     assert counters.snapshot()["errors"] == 1
+
+
+@pytest.mark.parametrize("entry", ["ab", "a/name", ("a/name", 3)])
+def test_a_listing_of_the_wrong_shape_names_the_plugin(place, entry):
+    with pytest.raises(fs.PluginError, match=r"list must give \(path, Stat\) pairs"):
+        fs.listdir(place(list=lambda store, prefix, recursive: [entry]).uri)

@@ -1,3 +1,4 @@
+import inspect
 import io
 import os
 import subprocess
@@ -14,6 +15,14 @@ from tensorkeep.plugins.memory import OPS
 READER, WRITER = OPS.random_access_file, OPS.writable_file
 SLOTS = {field.name: getattr(OPS, field.name) for field in fields(OPS)}
 GOOD_PLUGIN = "from tensorkeep.plugins.memory import OPS"
+
+
+async def awaited(file):
+    pass
+
+
+def lazy(file):
+    yield
 
 
 def works(scheme):
@@ -46,6 +55,11 @@ def works(scheme):
         ({"writable_file": replace(WRITER, flush=None)}, "needs writable_file.flush"),
         ({"list_uploads": lambda store, prefix: ()}, "need each other"),
         ({"environment": None}, "environment must be a mapping"),
+        ({"environment": {"ACME_REGION": "region"}}, r"variables to \(option, template\)"),
+        ({"capabilities": fs.Capabilities(atomic_commit="no")}, "must be True or False"),
+        ({"writable_file": replace(WRITER, commit=awaited)}, "commit must be a plain function"),
+        ({"writable_file": replace(WRITER, commit=lazy)}, "commit must be a plain function"),
+        ({"init": awaited}, "init must be a plain function"),
     ],
 )
 def test_a_bad_table_is_refused_and_leaves_no_trace(changes, complaint):
@@ -155,3 +169,7 @@ print(*sys.modules)
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "tensorkeep.plugins.local" in loaded
     assert not {"fsspec", "gcsfs", "aiohttp", "boto3", "torch"} & set(loaded)
+
+
+def test_a_tables_signature_shows_its_slots():
+    assert list(inspect.signature(fs.FilesystemOps).parameters) == list(SLOTS)

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import defaults
 from ..errors import FileChangedError
-from ..ops import FilesystemOps, Version
+from ..ops import LISTING_SLOTS, FilesystemOps, Version
 from ..retry import RetryPolicy
 from .intercept import Op, intercept
 
@@ -34,7 +34,7 @@ def retrying(ops: FilesystemOps, policy: RetryPolicy) -> FilesystemOps:
             return lambda *args, **options: policy.run(partial(op, *args, **options))
         if slot in _ALREADY_DONE:
             return partial(_once, policy, op, _ALREADY_DONE[slot])
-        if slot in ("list", "list_uploads"):
+        if slot in LISTING_SLOTS:
             return partial(_list, policy, op)
         if slot == "copy":
             return partial(_copy, policy, op)
