@@ -25,7 +25,8 @@ def save_async(
     """Like `save`, but returns as soon as it has a snapshot, and `state` may change again.
 
     One save is in flight at a time: this first waits for the previous one, and raises its failure
-    unless that was read from its future. The process waits for the save before it exits.
+    unless that was read from its future. The process waits for the save before it exits. In a
+    collective save, it also waits until every rank has its snapshot.
     """
     with Enlistment(state, collective=collective, from_rank0=from_rank0) as enlistment:
         location = locate(uri)
@@ -33,4 +34,4 @@ def save_async(
         format = format_for(location, format)
     team = enlistment.join()
     store = partial(write, location, format, team=team, overwrite=overwrite)
-    return lane.PLAIN.submit(str(location), contents, store, team)
+    return lane.PLAIN.submit(location, contents, store, team, may_recur=True)

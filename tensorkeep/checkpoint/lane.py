@@ -1,5 +1,6 @@
 """Saves that follow one another, on a thread of their own, and whose failures are never lost."""
 
+import atexit
 import concurrent.futures
 import contextlib
 import contextvars
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from ..filesystem.location import Location
 from .courtesy import in_background
 from .sharding.team import Team
 from .snapshot import SnapshotBuffer
@@ -65,16 +67,31 @@ class Lane:
         self._turn = threading.RLock()
         self._buffer = SnapshotBuffer()
         self._last: _Save | None = None
+        self._last_place: tuple[str, str] | None = None
 
     def submit(
-        self, what: str, contents: Contents, write: Callable[[Contents], object], team: Team
+        self,
+        what: Location | str,
+        contents: Contents,
+        write: Callable[[Contents], object],
+        team: Team,
+        *,
+        may_recur: bool,
     ) -> concurrent.futures.Future[None]:
-        """Wait for a turn, take a snapshot of `contents`, and have `write` store it."""
+        """Wait for a turn, take a snapshot of `contents`, and have `write` store it.
+
+        Args:
+            may_recur: The next save may look the same, so a rank that skipped this one could join
+                it with later state. No rank then goes back to training until all have come.
+        """
         with contextlib.ExitStack() as until_handed_over, self._turn:
             until_handed_over.enter_context(team)
             self.wait()
             snapshots = [self._buffer.take(contents)]
-            save = self._last = _Save(what)
+            if may_recur:
+                team.lead(lambda: None)
+            save = self._last = _Save(str(what))
+            self._last_place = _place_of(what) if isinstance(what, Location) else None
 
             def work() -> None:
                 in_background.set(True)
@@ -101,11 +118,15 @@ class Lane:
             self.wait()
             yield
 
-    def wait(self, what: str | None = None) -> None:
-        """Wait for the last save, if it is of `what`, and raise its failure unless it was seen."""
-        save = self._last
-        if save and what in (None, save.what) and save in _unreported:
+    def wait(self) -> None:
+        """Wait for the last save, and raise its failure unless it was seen."""
+        if (save := self._last) and save in _unreported:
             save.result()
+
+    def wait_for(self, location: Location) -> None:
+        """Like `wait`, if the last save is to `location`, however that was spelt."""
+        if self._last_place == _place_of(location):
+            self.wait()
 
     def release(self) -> None:
         """Wait, and free the snapshot's memory."""
@@ -114,6 +135,10 @@ class Lane:
                 self.wait()
             finally:
                 self._buffer.release()
+
+
+def _place_of(location: Location) -> tuple[str, str]:
+    return location.store.scheme, location.path.rstrip("/")
 
 
 PLAIN = Lane()
@@ -139,7 +164,7 @@ class _FailingAtExit:
 
 
 def _finish_at_exit() -> None:
-    for save in list(_unreported):
+    while save := next(iter(_unreported.copy()), None):  # Other threads may still begin some.
         if (error := save.exception()) and sys.stderr:
             print(f"tensorkeep: {save.what} was not saved:", file=sys.stderr)
             traceback.print_exception(error)
@@ -153,8 +178,8 @@ def _disown_saves() -> None:
 
 
 os.register_at_fork(after_in_child=_disown_saves)
-# These hooks run last in, first out, and before those of `atexit`. So the saves finish while the
-# executors and clients that a plugin may use still work.
+# Saves must finish while the executors and clients that a plugin may use still work. Executors stop
+# in a private hook, before `atexit`'s; ours is registered later there, and so runs earlier.
 with contextlib.suppress(RuntimeError):  # First imported during exit, when saves block instead.
     importlib.import_module("concurrent.futures.thread")
-    threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+    getattr(threading, "_register_atexit", atexit.register)(_finish_at_exit)

@@ -49,7 +49,7 @@ def save(
         contents = enlistment.take_apart(location, metadata)
         format = format_for(location, format)
     with enlistment.join() as team, metering(progress, "Saving") as meter:
-        lane.PLAIN.wait(str(location))  # Or an earlier background save could land last.
+        lane.PLAIN.wait_for(location)  # Or an earlier background save could land last.
         write(location, format, contents, team=team, overwrite=overwrite, meter=meter)
 
 

@@ -64,14 +64,15 @@ def test_the_blocks_of_a_distributed_tensor_are_copied():
     assert (copy.data, copy.blocks[0].start, copy.blocks[0].data.sum()) == (None, (2, 0), 8)
 
 
+@pytest.mark.parametrize("suffix", ["", "/"])
 @pytest.mark.parametrize("second", [tensorkeep.save, tensorkeep.save_async])
-def test_the_next_save_waits_and_lands_last(memory_root, second):
+def test_the_next_save_waits_and_lands_last(memory_root, second, suffix):
     faults, pause = Faults(), Pause()
     faults.before(pause, slot="commit", nth=1)
     uri = faults.mount(memory_root)
     first = tensorkeep.save_async(uri, np.zeros(3))
     results = []
-    thread = threading.Thread(target=lambda: results.append(second(uri, np.ones(3))))
+    thread = threading.Thread(target=lambda: results.append(second(uri + suffix, np.ones(3))))
     with pause:
         thread.start()
         thread.join(0.1)
@@ -137,14 +138,14 @@ def test_memory_stays_at_one_snapshot(local_root):
     assert now < state["w"].nbytes / 4
 
 
-def run_script(body, *args):
+def run_script(body, *args, first=""):
     prelude = """
         import os, signal, sys, threading
         import numpy as np, tensorkeep
         from tensorkeep.testing import Faults, Pause
         faults, state = Faults(), {"w": np.arange(1 << 20)}
     """
-    code = textwrap.dedent(prelude) + textwrap.dedent(body)
+    code = first + textwrap.dedent(prelude) + textwrap.dedent(body)
     command = [sys.executable, "-c", code, *args]
     return subprocess.run(command, capture_output=True, text=True, timeout=120)
 
@@ -181,6 +182,18 @@ def test_a_failure_that_nobody_saw_fails_the_process(local_root):
     assert ended.returncode == 120
     assert "was not saved" in ended.stderr and "The disk is full" in ended.stderr
     assert tensorkeep.load(f"{local_root}/last")["w"][-1] == (1 << 20) - 1
+
+
+def test_without_the_early_hook_exit_still_waits_and_reports(local_root):
+    ended = run_script(
+        """
+        faults.before(OSError(28, "The disk is full"), slot="commit")
+        tensorkeep.save_async(faults.mount(sys.argv[1]), state)
+        """,
+        local_root,
+        first="import concurrent.futures.thread, threading; del threading._register_atexit",
+    )
+    assert ended.returncode == 120 and "The disk is full" in ended.stderr
 
 
 def test_a_forked_child_neither_waits_for_its_parents_save_nor_ignores_sigterm(local_root):

@@ -31,10 +31,6 @@ _RESERVED_ON_TRUST = 1 << 30
 class Destination:
     """Where one save goes: a folder of its own, unless a subclass says otherwise."""
 
-    attempt: Attempt
-    id: str
-    """The attempt's, which goes in the manifest. `begin` sets it."""
-
     def __init__(self, directory: Location, *, overwrite: bool) -> None:
         self.directory = directory
         self.is_shared = False
@@ -42,28 +38,27 @@ class Destination:
         self._overwrite = overwrite
         self._shards: ShardWriter | None = None
 
-    def begin(self) -> Any:
-        """On the leader: start the attempt. Returns a ticket of plain data for every rank."""
-        self.attempt = Attempt(self.directory, overwrite=self._overwrite)
-        self.id = self.attempt.id
-        return self.id
+    def begin(self) -> tuple[str, Any]:
+        """On the leader: start an attempt. Returns its id, and plain data for every rank."""
+        self._attempt = Attempt(self.directory, overwrite=self._overwrite)
+        return self._attempt.id, None
 
     def store(
-        self, ticket: Any, rank: int, payloads: Sequence[Payload], meter: Meter | None
+        self, stem: str, ticket: Any, payloads: Sequence[Payload], meter: Meter | None
     ) -> list[Piece]:
-        """On every rank: a durable piece for each payload, in any order."""
-        self._shards = ShardWriter(self.directory, f"{ticket}-{rank}" if rank else ticket)
+        """On every rank: a durable piece for each payload, in shards named after `stem`."""
+        self._shards = ShardWriter(self.directory, stem)
         return self._shards.write(payloads, meter)
 
     def commit(self, encoded: Sequence[memoryview]) -> None:
         """On the leader, once all ranks have stored their pieces."""
-        self.attempt.commit(encoded, on_loss=self.abandon)
+        self._attempt.commit(encoded, on_loss=self.abandon)
 
     def abandon(self) -> None:
         """On the leader, after `begin`, once it is certain that nothing will be committed."""
         if self.is_shared:
             with contextlib.suppress(OSError):  # Left for `tensorkeep gc`.
-                names = [name for name, _ in self.directory.files(self.attempt.id)]
+                names = [name for name, _ in self.directory.files(self._attempt.id)]
                 delete_quietly(self.directory, names)
         elif self._shards:
             self._shards.discard()
@@ -80,27 +75,35 @@ def write_to(
     destination.is_shared = team.size > 1
     is_ours_to_abandon = False
 
-    def begin() -> Any:
+    def begin() -> tuple[str, Any]:
         nonlocal is_ours_to_abandon
-        ticket = destination.begin()
+        begun = destination.begin()
         is_ours_to_abandon = True
-        return ticket
+        return begun
 
     def commit(parts: list[bytes]) -> None:
         nonlocal is_ours_to_abandon
-        encoded = share.manifest(destination.id, parts)
+        encoded = share.manifest(attempt, parts)
         is_ours_to_abandon = False
         destination.commit(encoded)
 
     try:
         share = share_of(contents, team, begin)
-        store = partial(destination.store, share.ticket, team.rank, share.payloads, meter)
+        attempt, ticket = share.begun
+        stem = f"{attempt}-{team.rank}" if team.rank else attempt
+        store = partial(destination.store, stem, ticket, share.payloads, meter)
         team.decide(share.part(team.guard(store)), commit)
     except BaseException as error:
         team.disband(error)
         if is_ours_to_abandon:
             destination.abandon()
         raise
+
+
+def is_link(directory: Location) -> bool:
+    """It costs no request on a store that can have none."""
+    stat = directory.find() if directory.capabilities.real_directories else None
+    return stat is not None and stat.is_symlink
 
 
 class NativeSource(PieceSource):
@@ -161,4 +164,15 @@ class NativeSource(PieceSource):
 
     @cached_property
     def _pool(self) -> Location:
-        return self.location.parent / manifest.POOL
+        step = self.location
+        if is_link(step) and (step / ".." / manifest.POOL).find():  # Beside the link's target.
+            return step / ".." / manifest.POOL
+        return step.parent / manifest.POOL
+
+    def _damage(self, shard: Shard, problem: str, tensors: Sequence[int]) -> CorruptCheckpointError:
+        if shard.pooled and not any(self._pool.entries(recursive=False)):
+            problem += (
+                f" with all of {manifest.POOL}, so this incremental step may have been taken out "
+                "of its run, which can be copied only as a whole"
+            )
+        return super()._damage(shard, problem, tensors)

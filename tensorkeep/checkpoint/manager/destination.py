@@ -14,11 +14,12 @@ from ...filesystem.store import Caching
 from .. import manifest
 from ..commit import refuse_unsafe
 from ..errors import CorruptCheckpointError
-from ..formats.native import Destination
+from ..formats.native import Destination, is_link
 from ..manifest_file import ManifestFile
 from ..payloads import Payload
 from ..pieces import Piece, Shard, digest
 from ..progress import Meter
+from ..sharding.team import Team
 from ..writing import ShardWriter
 from . import names, reuse
 from .evidence import set_aside
@@ -43,13 +44,13 @@ class _Unread(Exception):
 class StepDestination(Destination):
     """`store` moves bytes, on every rank. All the rest decides, on the leader alone."""
 
-    def __init__(self, run: Run, order: Order, *, ranks: int = 1) -> None:
+    def __init__(self, run: Run, order: Order, team: Team) -> None:
         super().__init__(run.root / names.step_folder(order.step), overwrite=order.rewind)
-        self._run, self._order, self._ranks = run, order, ranks
+        self._run, self._order, self._team = run, order, team
+        self._id = names.new_attempt()
         self._seen: Stat | None = None
 
-    def begin(self) -> Any:
-        self.id = names.new_attempt()
+    def begin(self) -> tuple[str, Any]:
         index, self._claim = self._take_claim()
         try:
             self.directory = self._run.root / self._claim.folder
@@ -62,19 +63,18 @@ class StepDestination(Destination):
             self.abandon()
             raise
         base = index.base_for(self._order.step)
-        return [self.id, self._claim.folder, base and base.folder, self._claim.pooled]
+        return self._id, [self._claim.folder, base and base.folder, self._claim.pooled]
 
     def store(
-        self, ticket: Any, rank: int, payloads: Sequence[Payload], meter: Meter | None
+        self, stem: str, ticket: Any, payloads: Sequence[Payload], meter: Meter | None
     ) -> list[Piece]:
-        attempt, folder, base, borrowed = ticket
-        root, stem = self._run.root, f"{attempt}-{rank}" if rank else attempt
+        root, (folder, base, borrowed) = self._run.root, ticket
         if not self._order.incremental:
             with self._abortable():
                 return ShardWriter(root / folder, stem).write(payloads, meter)
         pool, kept = root / manifest.POOL, []
         if base and borrowed:
-            stored = reuse.stored_pieces(root / base, set(borrowed), rank, self._ranks)
+            stored = reuse.stored_pieces(root / base, set(borrowed), self._team)
             kept = reuse.reusable(pool, payloads, stored)
         unchanged = {piece.tensor for piece in kept}
         rest = [payload for payload in payloads if payload.tensor not in unchanged]
@@ -93,7 +93,7 @@ class StepDestination(Destination):
         except BaseException:
             self.abandon()
             raise
-        self._run.sound.add(self.id)
+        self._run.sound.add(self._id)
         self._sweep(lambda: index)
 
     def abandon(self) -> None:
@@ -101,14 +101,15 @@ class StepDestination(Destination):
 
         def give_up(index: Index) -> None:
             index.abandon(self._claim)
-            index.lock_trash(self.id)
+            index.lock_trash(self._id)
 
         self._sweep(lambda: self._run.file.update(give_up)[0])
 
     def _take_claim(self) -> tuple[Index, Entry]:
         run, order = self._run, self._order
         # One rank could take hours over what many have written, so a team relies on its restore.
-        relies_on_base = self._ranks == 1 and (order.incremental or not order.retention.keeps_all)
+        is_alone = self._team.size == 1
+        relies_on_base = is_alone and (order.incremental or not order.retention.keeps_all)
 
         def claim(index: Index) -> Entry:
             index.mark_damaged(run.damaged)
@@ -116,7 +117,7 @@ class StepDestination(Destination):
             base = index.base_for(order.step)
             if relies_on_base and base and base.attempt not in run.sound:
                 raise _Unread
-            return index.claim(order.step, self.id, time.time_ns(), borrow=order.incremental)
+            return index.claim(order.step, self._id, time.time_ns(), borrow=order.incremental)
 
         for _ in range(ATTEMPTS):
             try:
@@ -144,13 +145,16 @@ class StepDestination(Destination):
         location, step = self.directory / manifest.NAME, self._order.step
         if (seen := location.find(Caching.REFRESH)) is None:
             return None
+        if is_link(self.directory):
+            reason = "This is a link to a checkpoint that may be another run's; remove the link"
+            raise self.directory.error(errno.EEXIST, reason)
         if index.entry(step):
             refuse_unsafe(self.directory, seen, overwrite=True)
         with contextlib.suppress(CorruptCheckpointError, FileChangedError):
             file = ManifestFile(location, seen, Caching.REFRESH)
             is_set_aside = any(entry.step == step for entry in index.evidence)
             if not (is_set_aside or self._order.rewind or is_runs_own(file, index)):
-                self._update(lambda now: now.claim_of(self.id))  # Or it is a successor's.
+                self._update(lambda now: now.claim_of(self._id))  # Or it is a successor's.
                 reason = "This checkpoint is not one of the run's; move it, or pass rewind=True"
                 raise self.directory.error(errno.EEXIST, reason)
         return seen
@@ -178,13 +182,13 @@ class StepDestination(Destination):
 
     def _commit(self, index: Index, entry: Entry, gone: set[str]) -> None:
         if not index.is_committed(entry):
-            index.claim_of(self.id)
+            index.claim_of(self._id)
             index.mark_damaged(self._run.damaged)
             index.forget(gone)
             self._check_order(index)
             index.commit(entry)
             index.retire(self._order.retention.retired(index.steps))
-        index.lock_trash(self.id)
+        index.lock_trash(self._id)
 
     def _update(self, change: Callable[[Index], _Result]) -> tuple[Index, _Result]:
         try:
@@ -205,7 +209,7 @@ class StepDestination(Destination):
     def _sweep(self, index: Callable[[], Index]) -> None:
         """Tidy up, without failing a save that has committed or hiding why another did not."""
         try:
-            sweep(self._run.file, index(), self.id)
+            sweep(self._run.file, index(), self._id)
         except Exception as error:
             _log.warning("Unused files remain in %s, for a later save: %s", self._run.root, error)
 

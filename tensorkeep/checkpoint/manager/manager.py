@@ -94,7 +94,7 @@ class CheckpointManager:
                 that were at or after it are deleted.
         """
         order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
-        destination = StepDestination(self._run, order, ranks=team.size)
+        destination = StepDestination(self._run, order, team)
         with team, self._lane.turn(), metering(progress, "Saving") as meter:
             write_to(destination, contents, meter=meter, team=team)
 
@@ -113,8 +113,9 @@ class CheckpointManager:
         by `wait`, `close` or the next save.
         """
         order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
-        write = partial(write_to, StepDestination(self._run, order, ranks=team.size), team=team)
-        return self._lane.submit(f"step {order.step} of {self._run.root}", contents, write, team)
+        write = partial(write_to, StepDestination(self._run, order, team), team=team)
+        what = f"step {order.step} of {self._run.root}"
+        return self._lane.submit(what, contents, write, team, may_recur=rewind)
 
     def restore(
         self,

@@ -12,18 +12,19 @@ from ...filesystem.store import Caching
 from ..courtesy import workers_for
 from ..errors import CorruptCheckpointError
 from ..manifest_file import ManifestFile
-from ..payloads import Payload
+from ..payloads import Payload, digests_of_all
 from ..pieces import Piece, Shard
+from ..sharding.team import Team
 
 _HASHED_PER_JOB = 8 << 20
 
 
-def stored_pieces(base: Location, borrowed: Collection[str], rank: int, ranks: int) -> list[Piece]:
+def stored_pieces(base: Location, borrowed: Collection[str], team: Team) -> list[Piece]:
     """This rank's share of the base step's pieces, so that no two ranks reuse the same one."""
     try:
         if (file := ManifestFile.find(base, Caching.REFRESH)) is None:
             return []
-        parts = file.parts(range(rank, len(file.head.parts), ranks)).values()
+        parts = file.parts(range(team.rank, len(file.head.parts), team.size)).values()
     except (CorruptCheckpointError, FileChangedError):
         return []
     pieces = (piece for part in parts for piece in part.pieces(np.arange(len(part.tensor))))
@@ -67,5 +68,5 @@ def _digests(payloads: Sequence[Payload], workers: int) -> list[bytes]:
             room = _HASHED_PER_JOB
         jobs[-1].append(payload)
         room -= payload.size
-    hashed = run_parallel(lambda job: list(map(Payload.digests, job)), jobs, workers=workers)
+    hashed = run_parallel(digests_of_all, jobs, workers=workers)
     return [digests for job in hashed for digests in job]

@@ -26,13 +26,13 @@ class Share:
     """What this rank writes: everything, unless a subclass knows better."""
 
     payloads: list[Payload]
-    ticket: Any
+    begun: Any
     """What `begin` returned on the leader."""
 
     def __init__(self, contents: Contents, begin: Callable[[], Any]) -> None:
         self._contents = contents
         self.payloads = payloads_of(contents)
-        self.ticket = begin()
+        self.begun = begin()
 
     def part(self, pieces: Sequence[Piece]) -> bytes:
         """This rank's part of the manifest, given the pieces that hold its payloads."""
@@ -67,7 +67,7 @@ class _RankShare(Share):
                 raise disagreement(descriptions[0], descriptions[dissenter], dissenter)
 
             team.decide(description if team.rank in (0, dissenter) else None, refuse)
-        self.ticket, blocks, wholes, first_own = orders
+        self.begun, blocks, wholes, first_own = orders
         self._take(np.frombuffer(blocks, "<i8").tolist(), wholes, first_own)
 
     def part(self, pieces: Sequence[Piece]) -> bytes:
@@ -103,9 +103,9 @@ class _RankShare(Share):
             return ["list", [rewrite(trees[path], first.__add__) for trees, first in pairs]]
 
         self._tree = rewrite(self._parted.tree, int, of_all_ranks)
-        ticket = self._begin()
+        begun = self._begin()
         orders = zip(blocks, wholes, firsts, strict=True)
-        return [(0, (ticket, b.astype("<i8").tobytes(), w, first)) for b, w, first in orders]
+        return [(0, (begun, b.astype("<i8").tobytes(), w, first)) for b, w, first in orders]
 
     def _take(self, blocks: list[int], wholes: list[int], first_own: int) -> None:
         """Make the payloads. They are numbered by position, since a tensor may have several."""

@@ -10,6 +10,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
+from tensorkeep.checkpoint import lane
 from tensorkeep.checkpoint.sharding.joining import join
 from tensorkeep.filesystem import parallel
 from tensorkeep.testing import Faults
@@ -161,6 +162,35 @@ def test_a_rank_that_skipped_a_save_joins_the_next_to_that_uri(
     time_out_without(absentee, job, uri, monkeypatch)
     job.clocks[:] = [1, 1, 1]
     assert_next_save_works(job, uri)
+
+
+@pytest.mark.parametrize("absentee", [0, 2])
+@pytest.mark.parametrize("is_managed", [False, True])
+def test_a_skipped_background_save_never_mixes_two_steps(
+    job, memory_root, monkeypatch, absentee, is_managed
+):
+    monkeypatch.setenv("TENSORKEEP_RANK_TIMEOUT", "1")
+    # A rank is a thread here, and needs the lane that a process has to itself.
+    monkeypatch.setattr(lane, "PLAIN", type("Lanes", (lane.Lane, threading.local), {})())
+    collective, uri = threading.Barrier(3), f"{memory_root}/step_0"
+    managers = [tensorkeep.CheckpointManager(memory_root) for _ in range(3)]
+
+    def begin(step, rank):
+        state = {"w": Spread.split(OLD + step, rank, 3)}
+        if is_managed:
+            return managers[rank].save_async(0, state, rewind=True)
+        return tensorkeep.save_async(uri, state)
+
+    def train(rank):
+        with pytest.raises(TimeoutError, match=f"rank {absentee} did not join"):
+            try:
+                future = None if rank == absentee else begin(1, rank)
+            finally:
+                collective.wait()
+            (future or begin(2, rank)).result()
+
+    job.run(train)
+    assert not fs.exists(uri)
 
 
 def test_a_late_rank_with_a_fast_clock_does_not_mix_two_steps(job, uri, impatient, monkeypatch):

@@ -9,7 +9,7 @@ from safetensors.numpy import load as load_safetensors
 import tensorkeep
 from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint import pieces
-from tensorkeep.checkpoint.payloads import _sizes
+from tensorkeep.checkpoint.payloads import _storage
 from tests.support.ranks import Spread, Threads, assert_all_raised
 from tests.support.trees import assert_same, flip_bit, shards_in
 
@@ -42,9 +42,9 @@ def random_holdings(rng, whole, size):
 def tiny_chunks(monkeypatch):
     """So that small tensors have chunks for boxes to cut through."""
     monkeypatch.setattr(pieces, "MIN_CHUNK_SIZE", 32)
-    _sizes.cache_clear()
+    _storage.cache_clear()
     yield
-    _sizes.cache_clear()
+    _storage.cache_clear()
 
 
 @pytest.mark.parametrize("seed", range(40))
