@@ -7,13 +7,15 @@ from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...filesystem.transfer import copy_file, move_file
 from .. import manifest
+from ..formats.native import is_link
 from . import names
 from .index import Entry
 
 
 def set_aside(root: Location, entry: Entry) -> None:
     """Safe to repeat after a crash, and for two managers to do at once."""
-    source = root / entry.folder
+    if is_link(source := root / entry.folder):  # What it leads to is not this run's to move.
+        return
     target = root / names.evidence_folder(entry.step, entry.attempt)
     files = dict(source.files())
     own = [name for name in files if names.attempt_of(name) in entry.attempts]

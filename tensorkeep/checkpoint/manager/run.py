@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from ...filesystem import FileChangedError, run_parallel
+from ...filesystem import FileChangedError, Stat, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from .. import manifest
-from ..errors import CorruptCheckpointError
+from ..errors import CorruptCheckpointError, NewerFormatError
 from ..formats.native import NativeSource
 from ..manifest_file import ManifestFile
 from ..reading import changed
@@ -55,17 +55,17 @@ class Run:
         raise changed(self.root)
 
     def added_by_hand(self, index: Index, steps: range) -> list[str]:
-        """The checkpoints among `steps` that the run has no record of, given an earlier index."""
+        """The whole checkpoints among `steps` that neither `index` nor a later one knows."""
         known = index.folders()
-        found = [
-            folder
+        files = {
+            folder: stat
             for folder, step in folders_of(self.root).items()
-            if step in steps
-            and folder == names.step_folder(step)
-            and folder not in known
-            and (self.root / folder / manifest.NAME).find(Caching.REFRESH)
-        ]
-        return sorted(set(found) - self.file.read().folders()) if found else []
+            if step in steps and folder == names.step_folder(step) and folder not in known
+            if (stat := (self.root / folder / manifest.NAME).find(Caching.REFRESH))
+        }
+        # A live writer's step is in this index, or else has lost its shards by now.
+        unknown = files.keys() - self.file.read().folders() if files else ()
+        return sorted(folder for folder in unknown if _is_whole(self.root / folder, files[folder]))
 
     def deleted_by_hand(self, index: Index) -> set[str]:
         """The attempts whose folders are gone, given an index that was read before this call."""
@@ -123,6 +123,20 @@ class Run:
         except CorruptCheckpointError:
             return False
         return entry.attempt not in self.damaged
+
+
+def _is_whole(directory: Location, seen: Stat) -> bool:
+    """Whether the manifest that was seen has all of its shards, as a late writer's has not."""
+    try:
+        file = ManifestFile(directory / manifest.NAME, seen, Caching.REFRESH)
+        with NativeSource(directory, file) as source:
+            shards = map(source.shard_location, file.shards())
+            workers = directory.capabilities.concurrency
+            return all(run_parallel(lambda s: s.find(Caching.REFRESH), shards, workers=workers))
+    except NewerFormatError:
+        return True
+    except (CorruptCheckpointError, FileChangedError):
+        return False
 
 
 def verify(source: NativeSource, share: slice = slice(None)) -> None:

@@ -11,6 +11,7 @@ from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from .. import manifest
 from ..errors import CorruptCheckpointError, NewerFormatError
+from ..formats.native import is_link
 from ..manifest_file import ManifestFile
 from . import names
 from .index import Entry, Holdings, Index
@@ -55,7 +56,8 @@ def trash_of(root: Location, index: Index, locked: set[str]) -> Garbage:
     garbage = Garbage()
 
     def search(folder: str) -> None:
-        directory = root / folder
+        if is_link(directory := root / folder):  # What it leads to may be another run's step.
+            return
         files = {name: stat.size for name, stat in directory.files()}
         doomed = [n for n in files if names.attempt_of(n) in dead and not held.holds(folder, n)]
         if folder in locked and manifest.NAME in files:

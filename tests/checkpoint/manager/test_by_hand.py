@@ -1,4 +1,6 @@
-"""Runs whose folders somebody has deleted, copied in or replaced."""
+"""Runs whose folders somebody has deleted, copied in, replaced or linked."""
+
+import os
 
 import pytest
 
@@ -7,8 +9,9 @@ from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.garbage import collect
 from tensorkeep.filesystem.location import locate
-from tests.support.runs import filled, state_at, whole_steps
+from tests.support.runs import damage, filled, state_at, whole_steps
 from tests.support.stores import read_tree
+from tests.support.trees import assert_same, shards_in
 
 
 @pytest.fixture
@@ -53,6 +56,13 @@ def test_a_step_that_was_copied_in_is_pointed_out_and_never_overwritten(run, bac
     assert manager.restore().step == 30
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_unlisted_manifest_without_its_shards_is_not_worth_a_word(run, backup):
+    fs.copy(f"{backup}/step_30", f"{run}/step_30")
+    fs.remove(shards_in(f"{run}/step_30")[0])
+    assert CheckpointManager(run).restore().step == 20
+
+
 def test_a_step_that_was_replaced_from_a_backup_outlives_a_collection(run, backup):
     fs.rmtree(f"{run}/step_20")
     fs.copy(f"{backup}/step_20", f"{run}/step_20")
@@ -64,3 +74,45 @@ def test_a_root_that_is_one_checkpoint_is_pointed_out(memory_root):
     tensorkeep.save(memory_root, state_at(1))
     with pytest.warns(UserWarning, match="one checkpoint, not a run"):
         assert CheckpointManager(memory_root).restore() is None
+
+
+def test_an_incremental_step_opens_through_a_link_from_outside_its_run(tmp_path):
+    filled(tmp_path / "run", [1, 2], incremental=True)
+    filled(tmp_path / "other", [1], incremental=True)
+    for link in (tmp_path / "best", tmp_path / "other/best"):
+        link.symlink_to(tmp_path / "run/step_2")
+        assert_same(tensorkeep.load(link), state_at(2))
+
+
+def test_an_incremental_step_may_be_moved_away_and_linked_back(tmp_path):
+    manager = filled(tmp_path / "run", [1], incremental=True)
+    os.symlink((tmp_path / "run/step_1").rename(tmp_path / "moved"), tmp_path / "run/step_1")
+    assert_same(manager.restore().state, state_at(1))
+
+
+def test_an_incremental_step_that_was_copied_out_says_what_it_lacks(memory_root):
+    filled(f"{memory_root}/run", [1], incremental=True)
+    fs.copy(f"{memory_root}/run/step_1", f"{memory_root}/alone")
+    with pytest.raises(tensorkeep.CorruptCheckpointError, match="taken out of its run"):
+        tensorkeep.load(f"{memory_root}/alone")
+
+
+@pytest.mark.filterwarnings("ignore:Passing over")
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_run_that_starts_from_a_link_leaves_the_other_runs_step_alone(tmp_path, is_damaged):
+    first, fork = str(tmp_path / "first"), str(tmp_path / "fork")
+    filled(first, [10])
+    if is_damaged:
+        damage(first, 10)
+    before = read_tree(first)
+    os.mkdir(fork)
+    os.symlink(f"{first}/step_10", f"{fork}/step_10")
+    manager = CheckpointManager(fork, keep_last=1)
+    with pytest.raises(FileExistsError, match="remove the link"):
+        manager.save(10, state_at(10, author=1), rewind=True)
+    assert manager.steps() == [10]
+    manager.save(20, state_at(20))
+    manager.save(30, state_at(30))
+    collect(locate(fork), no_writers=True)
+    assert whole_steps(fork) == [30]
+    assert read_tree(first) == before
