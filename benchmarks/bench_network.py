@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import psutil
 from safetensors.numpy import load_file
 
 import tensorkeep
@@ -26,7 +27,7 @@ from tensorkeep import filesystem as fs
 from . import network_peers as peers
 from .meddler import meddling
 from .minio import minio_server, new_bucket
-from .network_peers import Contender, Tensors
+from .network_peers import FLOOR, Contender, Tensors
 from .proxy import shaped
 from .race import gpt2_file, race, resident_mib, verdict
 
@@ -51,10 +52,19 @@ class Store:
     options: dict[str, Any]
     tuned_peers: Callable[[str, str], list[Contender]]
     torch_peer: Callable[[str, str], Contender]
+    floor: Callable[[str, str], Contender]
 
 
 STORES = {
-    "s3": Store("MinIO", minio_server, new_bucket, {}, peers.tuned_on_s3, peers.torch_on_s3),
+    "s3": Store(
+        "MinIO",
+        minio_server,
+        new_bucket,
+        {},
+        peers.tuned_on_s3,
+        peers.torch_on_s3,
+        peers.bare_on_s3,
+    ),
     "gs": Store(
         "the fake GCS",
         fake_gcs_server,
@@ -62,16 +72,46 @@ STORES = {
         {"token": "anon"},
         peers.tuned_on_gcs,
         peers.torch_on_gcs,
+        peers.bare_on_gcs,
     ),
 }
 
 
-def ours(root: str) -> Contender:
+def ours(root: str, name: str = "tensorkeep", suffix: str = "") -> Contender:
     return Contender(
-        "tensorkeep",
-        lambda key, tensors: tensorkeep.save(f"{root}/{key}", tensors),
-        lambda key: tensorkeep.load(f"{root}/{key}"),
+        name,
+        lambda key, tensors: tensorkeep.save(f"{root}/{key}{suffix}", tensors),
+        lambda key: tensorkeep.load(f"{root}/{key}{suffix}"),
     )
+
+
+class CpuLedger:
+    """Where the processor's time goes in each turn: client, proxy and server share the cores."""
+
+    def __init__(self) -> None:
+        children = psutil.Process().children()
+        proxies = [child for child in children if "proxy.py" in " ".join(child.cmdline())]
+        servers = [child for child in children if child not in proxies]
+        self._parties = {"client": [psutil.Process()], "proxy": proxies, "server": servers}
+        self._turns: dict[str, list[np.ndarray]] = {}
+
+    def run(self, name: str, turn: Callable[[], object]) -> object:
+        before = self._read()
+        result = turn()
+        self._turns.setdefault(name, []).append(self._read() - before)
+        return result
+
+    def report(self) -> None:
+        columns = "".join(f"{party:>10}" for party in self._parties)
+        print(f"  {'CPU ms in the best round':44}{columns}")
+        for name, turns in sorted(self._turns.items()):
+            _, *spent = min(turns, key=lambda turn: turn[0])
+            print(f"  {name:44}" + "".join(f"{seconds * 1e3:10.0f}" for seconds in spent))
+
+    def _read(self) -> np.ndarray:
+        """The clock, and then each party's CPU seconds so far."""
+        spent = [sum(sum(p.cpu_times()[:2]) for p in party) for party in self._parties.values()]
+        return np.array([time.perf_counter(), *spent])
 
 
 def time_round_trips(
@@ -94,25 +134,29 @@ def time_round_trips(
 
     best = {}
     for what, turn in {"save": save, "load": load}.items():
-        turns = {contender.name: partial(turn, contender) for contender in contenders}
+        ledger = CpuLedger()
+        turns = {c.name: partial(ledger.run, c.name, partial(turn, c)) for c in contenders}
         best[what] = race(f"{title}: {what}", turns, rounds=rounds, prepare=sweep)
+        ledger.report()
     fs.rmtree(f"{root}/race")
     return best
 
 
 def compare(
-    title: str, rivals: list[Contender], root: str, tensors: Tensors, rounds: int, target: float
+    title: str, contenders: list[Contender], root: str, tensors: Tensors, rounds: int, target: float
 ) -> None:
     small = {"bias": np.arange(1000.0)}
-    contenders = [ours(root), *rivals]
     for number, contender in enumerate(contenders):  # Also takes start-up out of the timings.
         contender.save(f"race/warm{number}", small)
         require_equal(contender.load(f"race/warm{number}"), small)
     for what, seconds in time_round_trips(title, contenders, root, tensors, rounds).items():
-        mine = seconds.pop("tensorkeep")
-        if seconds:
-            rival = min(seconds, key=seconds.get)
-            verdict(f"{what}, against {rival}", seconds[rival] / mine, at_least=target)
+        rivals = [name for name in seconds if not name.startswith(("tensorkeep", FLOOR))]
+        if rival := min(rivals, key=seconds.get, default=None):
+            verdict(
+                f"{what}, against {rival}", seconds[rival] / seconds["tensorkeep"], at_least=target
+            )
+            if FLOOR in seconds:
+                print(f"         {FLOOR} itself reaches {seconds[rival] / seconds[FLOOR]:.2f}x")
 
 
 def require_equal(loaded: Any, tensors: Tensors) -> None:
@@ -175,11 +219,13 @@ def run(scheme: str, tensors: Tensors, parts: list[str], rounds: int) -> None:
         root, options = f"{scheme}://{bucket}", {"endpoint": far.endpoint, **store.options}
         tensorkeep.configure(root, **options)
         if "tuned" in parts or not parts:
+            mine = [ours(root), ours(root, "tensorkeep, one file", ".safetensors")]
             rivals = store.tuned_peers(far.endpoint, bucket) if parts else []
-            compare(title, rivals, root, tensors, rounds, target=1.3)
+            floor = store.floor(far.endpoint, bucket)
+            compare(title, [*mine, *rivals, floor], root, tensors, rounds, target=1.5)
         if "torch" in parts:
-            rivals = [store.torch_peer(far.endpoint, bucket)]
-            compare(f"{title}, beside torch", rivals, root, tensors, 1, target=5)
+            contenders = [ours(root), store.torch_peer(far.endpoint, bucket)]
+            compare(f"{title}, beside torch", contenders, root, tensors, 1, target=5)
         if "memory" in parts:
             measure_memory(title, root, options, tensors)
         if "faults" in parts:
@@ -197,7 +243,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--store", choices=STORES, help="default: both")
     parser.add_argument(
-        "--parts", nargs="*", choices=PARTS, default=PARTS, help="with none, tensorkeep runs alone"
+        "--parts", nargs="*", choices=PARTS, default=PARTS, help="with none, no peer runs"
     )
     parser.add_argument("--rounds", type=int, default=5, help="against the tuned peers")
     arguments = parser.parse_args()

@@ -1,19 +1,28 @@
 """The other ways to keep tensors in a bucket, each set up as well as we know how."""
 
 import io
+import json
 import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from http.client import HTTPConnection
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 import numpy as np
 from safetensors import numpy as safetensors
 
+from tensorkeep.filesystem import Rope
+
+from .minio import boto_client
+
 Tensors = dict[str, np.ndarray]
 CONNECTIONS, PART = 48, 8 << 20  # As many connections as we use at the most.
+FLOOR = "bare HTTP"
 _COMPOSE_SOURCES = 32
 
 
@@ -47,6 +56,26 @@ def tuned_on_gcs(endpoint: str, bucket: str) -> list[Contender]:
     return _in_ranges("gcsfs", send, lambda key: gcs.size(f"{bucket}/{key}"), fetch)
 
 
+def bare_on_s3(endpoint: str, bucket: str) -> Contender:
+    everyone = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:PutObject"]}
+    policy = {
+        "Version": "2012-10-17",
+        "Statement": [everyone | {"Resource": f"arn:aws:s3:::{bucket}/*"}],
+    }
+    boto_client(endpoint).put_bucket_policy(Bucket=bucket, Policy=json.dumps(policy))
+    return _bare(endpoint, f"PUT /{bucket}/{{}}", f"GET /{bucket}/{{}}")
+
+
+def bare_on_gcs(endpoint: str, bucket: str) -> Contender:
+    objects = f"/storage/v1/b/{bucket}/o"
+    return _bare(
+        endpoint,
+        f"POST /upload{objects}?uploadType=media&name={{}}",
+        f"GET {objects}/{{}}?alt=media",
+        escape=partial(quote, safe=""),
+    )
+
+
 def torch_on_s3(endpoint: str, bucket: str) -> Contender:
     import s3fs
 
@@ -55,6 +84,45 @@ def torch_on_s3(endpoint: str, bucket: str) -> Contender:
 
 def torch_on_gcs(endpoint: str, bucket: str) -> Contender:
     return _torch("gcsfs", _gcsfs(endpoint), bucket)
+
+
+def _bare(endpoint: str, put: str, get: str, escape: Callable[[str], str] = quote) -> Contender:
+    """The floor: an equal share of the bytes in one request on each connection, and nothing else.
+
+    It signs nothing, hashes nothing, commits nothing, and knows the shapes without being told.
+    """
+    saved: dict[str, Tensors] = {}
+
+    def move(request: str, key: str, tensors: Tensors) -> Tensors:
+        data = Rope(array.data.cast("B") for array in tensors.values())
+        step = -(-len(data) // CONNECTIONS)
+
+        def move_share(at: int) -> None:
+            share = data.cut(at, at + step)
+            method, target = request.format(escape(f"{key}.{at}")).split()
+            with closing(HTTPConnection(urlsplit(endpoint).netloc)) as connection:
+                if request == put:
+                    connection.request(
+                        method, target, share.buffers, {"Content-Length": len(share)}
+                    )
+                else:
+                    connection.request(method, target)
+                if (reply := connection.getresponse()).status != 200:
+                    raise OSError(f"{method} {target} was answered with {reply.status}")
+                for buffer in share.buffers if request == get else ():
+                    reply.readinto(buffer)
+
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            list(pool.map(move_share, range(0, len(data), step)))
+        return tensors
+
+    def save(key: str, tensors: Tensors) -> None:
+        saved[key] = move(put, key, tensors)
+
+    def load(key: str) -> Tensors:
+        return move(get, key, {name: np.empty_like(array) for name, array in saved[key].items()})
+
+    return Contender(FLOOR, save, load)
 
 
 def _boto3(endpoint: str, bucket: str) -> list[Contender]:
