@@ -60,7 +60,10 @@ class Store:
     def stat(self, path: str) -> fs.Stat:
         with self.client(path) as (client, name):
             client.invalidate_cache()
-            return _describe(client.info(name))
+            info = client.info(name)
+            if info["type"] == "file" and info.get("size") is None:  # Or it would read as empty.
+                info = {**info, "size": len(client.cat_file(name))}
+            return _describe(info)
 
     def list_entries(self, prefix: str, *, recursive: bool) -> Iterator[tuple[str, fs.Stat]]:
         pending = [prefix[: prefix.rfind("/") + 1]]

@@ -90,3 +90,13 @@ def test_a_filesystem_that_ignores_ranges_gives_no_wrong_bytes():
         pytest.raises(OSError, match="ignored the range"),
     ):
         reader.read(5, memoryview(bytearray(2)))
+
+
+def test_a_file_of_unstated_size_does_not_read_as_empty():
+    class Vague(MemoryFileSystem):
+        def info(self, path):
+            return super().info(path) | {"size": None}
+
+    uri = f"{known_to_fsspec(Vague)}://{uuid.uuid4().hex}"
+    fs.write_bytes(uri, b"0123456789")
+    assert fs.read_bytes(uri) == b"0123456789"
