@@ -15,7 +15,7 @@ from ..checkpoint.reading import changed
 from ..checkpoint.source import Fill, ReadOptions, Source
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
-from ..runtime.adapters.torch_memory import DTYPES, memory_of
+from ..runtime.adapters.torch_memory import DTYPES, identity_of, memory_of
 from ..runtime.table import Spec
 from ..runtime.tree import MAPPINGS, Node, build, children, tensors_in
 from .dcp_writer import completed
@@ -42,7 +42,13 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
     def read_metadata(self) -> Any:
         self._source = source = open_source(locate(self._uri))
         source.close()  # DCP may never call again. Reading opens what it needs.
-        leaves = {".".join(map(str, path)): (path, node) for path, node in _leaves(source.tree, ())}
+        leaves: dict[str, tuple[_Path, Node]] = {}
+        for leaf in _leaves(source.tree, ()):
+            if (first := leaves.setdefault(".".join(map(str, leaf[0])), leaf)) is not leaf:
+                raise ValueError(
+                    f"DCP cannot tell {first[0]} from {leaf[0]} in {source.location}; load it "
+                    "with tensorkeep.load"
+                )
         self._nodes = {key: node for key, (_, node) in leaves.items()}
         described = {
             key: _described(source.specs[node] if type(node) is int else None)
@@ -71,7 +77,8 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         for item in plan.items:
             node = self._nodes[item.storage_index.fqn]
             if type(node) is int and source.specs[node].dtype in DTYPES:
-                targets.append((item, node, planner.resolve_tensor(item)))
+                target = planner.resolve_tensor(item)
+                targets.append((item, node, target, _room_for(target)))
             else:
                 values.append((item, node))
         inner = list({tensor for _, node in values for tensor in tensors_in(node)})
@@ -79,14 +86,18 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
             fills, finish = placement.allocate(source, inner)
             # Tied weights are two items with one memory.
             unique = {
-                (node, target.data_ptr(), item.storage_offsets, item.lengths): Fill(
-                    node, memory_of(target), tuple(item.storage_offsets)
+                (node, identity_of(room), item.storage_offsets): Fill(
+                    node, memory_of(room), tuple(item.storage_offsets)
                 )
-                for item, node, target in targets
-                if target.numel()
+                for item, node, _, room in targets
+                if room.numel()
             }
             source.read([*fills, *unique.values()], ReadOptions())
-        for item, _, target in targets:
+        for item, _, target, room in targets:
+            if room is target:
+                torch.autograd.graph.increment_version(target)
+            else:
+                target.detach().copy_(room)
             planner.commit_tensor(item, target)
         tensors = dict(zip(inner, finish(), strict=True))
         for item, node in values:
@@ -96,6 +107,14 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
             pickled.seek(0)
             planner.load_bytes(item, pickled)
         return completed(None)
+
+
+def _room_for(target: Any) -> Any:
+    """The target, or a stand-in if only `copy_` knows how to fill it, or why that cannot be."""
+    is_dense = type(target).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    if is_dense and (target.is_contiguous() or 0 not in target.stride()):
+        return target
+    return torch.empty(target.shape, dtype=target.dtype, device="cpu")
 
 
 def _described(spec: Spec | None) -> Any:

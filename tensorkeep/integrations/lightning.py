@@ -2,10 +2,12 @@
 
 import importlib
 import sys
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ..checkpoint.errors import CorruptCheckpointError
 from ..checkpoint.loading import load
 from ..checkpoint.manifest_file import ManifestFile
 from ..checkpoint.saving import save
@@ -44,8 +46,13 @@ class CheckpointIO(_Base):
     def remove_checkpoint(self, path: URI) -> None:
         """Delete the checkpoint, its manifest first, and nothing else that lies in its folder."""
         folder = locate(path)
-        if file := ManifestFile.find(folder, Caching.REFRESH):
-            shards = [shard.name for shard in file.shards() if not shard.pooled]
+        try:
+            file = ManifestFile.find(folder, Caching.REFRESH)
+            shards = [shard.name for shard in file.shards() if not shard.pooled] if file else []
+        except CorruptCheckpointError as error:  # Training goes on: this one was no longer wanted.
+            warnings.warn(f"{folder} is left in place, since {error}", stacklevel=2)
+            return
+        if file:
             file.location.delete()
             folder.delete_files(shards)
             if folder.capabilities.real_directories and not any(folder.children()):

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from .registry import is_runtime, runtime_named, runtimes_in_use
-from .table import Codec
+from .table import PLAIN_TYPES, Codec
 
 _Value = TypeVar("_Value")
 
@@ -22,10 +22,6 @@ def taking(kind: type, decode: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return decode(tree)
 
     return checked
-
-
-class UnknownCodecError(ValueError):
-    """A tree needs a codec that this process has not registered."""
 
 
 _by_type: dict[type, Codec] = {}
@@ -48,7 +44,9 @@ def register_codec(
         raise TypeError("register_codec takes a class, and functions for encode= and decode=")
     if not isinstance(name, str) or not name or not name.isprintable():
         raise ValueError(f"A codec's name is printable text, not {name!r}")
-    if name in _standard():
+    if cls in PLAIN_TYPES:
+        raise TypeError(f"Each {cls.__name__} is stored as it is, and can have no codec")
+    if name in _standard() or any(c.name == name for o in runtimes_in_use() for c in o.codecs):
         raise ValueError(f"The codec name {name!r} is built in; choose another")
     _by_type[cls] = _by_name[name] = Codec(cls, name, encode, decode)
 
@@ -68,7 +66,7 @@ def codec_named(name: str) -> Codec:
         except ImportError:  # Any checkpoint loads with NumPy alone, so the plain tree must do.
             codec = Codec(object, name, _unchanged, _unchanged)
     if codec is None:
-        raise UnknownCodecError(
+        raise ValueError(
             f"it holds a value saved by the codec {name!r:.80}; call tensorkeep.register_codec "
             "with that name first, or leave the value out with select="
         )

@@ -2,23 +2,19 @@
 
 import copy
 import dataclasses
-from collections import OrderedDict
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any
 
 from .codecs import codec_of
 from .registry import runtime_of, runtimes_in_use
-from .table import Container
+from .table import PLAIN_TYPES, Container
 from .tree import LITERALS
-
-PLAIN = frozenset({dict, OrderedDict, list, tuple})
-"""The containers that come back as themselves. No codec or runtime is asked about them."""
 
 
 def is_stateful(value: object) -> bool:
     """Whether `value` is a module, an optimizer, or anything else that keeps its state so."""
-    if type(value) in PLAIN:
+    if type(value) in PLAIN_TYPES:
         return False
     # A wrapper may pass these on to what it wraps, but a mapping would look them up as keys.
     holder = type(value) if isinstance(value, Mapping | type) else value
@@ -31,7 +27,7 @@ def unpack(value: Any) -> Container | None:
     """The parts of a mapping, a list, a tuple, a dataclass or a runtime's own container."""
     if type(value) is Container:
         return value
-    if type(value) not in PLAIN and (container := _runtime_container(value)):
+    if type(value) not in PLAIN_TYPES and (container := _runtime_container(value)):
         return container
     if isinstance(value, Mapping):
         return Container(list(value), list(value.values()), partial(_rebuild_mapping, value))
@@ -67,7 +63,7 @@ def holds_tensors(value: object) -> bool:
         if container := unpack(value):
             waiting += container.values
         elif codec_of(value):  # A namespace, say.
-            waiting += getattr(value, "__dict__", {}).values()
+            waiting.append(object.__getstate__(value))  # Its attributes and its slots.
     return False
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from .codecs import codec_of
-from .containers import PLAIN, is_stateful, unpack
+from .containers import is_stateful, unpack
 from .dtypes import RAGGED, cast, dtype_named, name_of
 from .names import printable
 from .registry import runtime_of
-from .table import HostTensor, RuntimeOps
+from .table import PLAIN_TYPES, HostTensor, RuntimeOps
 from .tree import LITERALS, MAX_DEPTH, Node, all_of_type
 
 
@@ -67,7 +67,7 @@ class Flattener:
             return value
         if kind is int:
             return _integer(value)
-        if kind not in PLAIN:
+        if kind not in PLAIN_TYPES:
             if codec := codec_of(value):
                 return ["codec", codec.name, self.node(_call(codec.encode, value), depth + 1)]
             if isinstance(value, np.generic):

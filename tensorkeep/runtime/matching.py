@@ -196,7 +196,8 @@ class Matching:
             child = join(name, key)
             if key not in stored:
                 self.misfits.add_missing(child, value)
-            finishers.append(self._match(stored.pop(key, SKIPPED), value, child, owned))
+            is_owned = owned and not (target.keeps_tensors and runtime_of(value))
+            finishers.append(self._match(stored.pop(key, SKIPPED), value, child, is_owned))
         for key, unused in stored.items():
             self.misfits.add_unused(join(name, key), unused)
         return lambda: target.rebuild(target.keys, [finish() for finish in finishers])

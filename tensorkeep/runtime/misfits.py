@@ -78,12 +78,13 @@ def _converts(stored: str, target: np.dtype[Any]) -> bool:
     return (source.kind in "SU") == (target.kind in "SU") and np.can_cast(source, target, "safe")
 
 
-def _leaves_of(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, object]]:
+def _leaves_of(value: Any, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
     """The tensors in a target, with their names; or the target itself, if it has none."""
     container = unpack(value.state_dict() if is_stateful(value) else value)
-    if container and container.values and depth < MAX_DEPTH and holds_tensors(value):
+    is_endless = id(value) in above or len(above) >= MAX_DEPTH
+    if container and container.values and not is_endless and holds_tensors(value):
         for key, child in entries(container):
-            yield from _leaves_of(child, join(name, key), depth + 1)
+            yield from _leaves_of(child, join(name, key), (*above, id(value)))
     else:
         yield name, value
 

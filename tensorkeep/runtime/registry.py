@@ -7,16 +7,14 @@ from collections.abc import Callable, Iterator
 from functools import cache
 
 from .library import ArrayLibrary, runtime_for
-from .table import RuntimeOps
+from .table import PLAIN_TYPES, RuntimeOps
 
 _ENTRY_POINT_GROUP = "tensorkeep.runtimes"
 _BUILT_IN = ("numpy", "torch", "jax", "tensorflow", "keras")
 
 _loaded: dict[str, RuntimeOps] = {}
 _broken: set[str] = set()
-_by_type: dict[type, RuntimeOps | None] = dict.fromkeys(
-    (type(None), bool, int, float, str, bytes, dict, list, tuple)
-)
+_by_type: dict[type, RuntimeOps | None] = dict.fromkeys(PLAIN_TYPES)
 
 
 def register(name: str, library: ArrayLibrary) -> None:

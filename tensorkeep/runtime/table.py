@@ -1,7 +1,7 @@
 """The runtime table: all that an adapter fills in. NumPy is the common language."""
 
 import itertools
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,6 +13,9 @@ from msgspec import Struct
 from .dtypes import Array
 
 Shape: TypeAlias = tuple[int, ...]
+
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, dict, OrderedDict, list, tuple})
+"""Stored as they are. No runtime or codec is asked about them."""
 
 
 class Readable(Protocol):
@@ -118,6 +121,8 @@ class Container(Struct):
     """Any state, or further containers."""
     rebuild: Callable[[Sequence[Any] | None, Sequence[Any]], object]
     """(keys, values) -> an object of the original's type, or the original, updated."""
+    keeps_tensors: bool = False
+    """Whether a tensor in `values` can only be filled. Other owners take what they are given."""
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,34 @@ def test_what_only_pickle_could_store_is_refused(dcp, memory_root):
     assert not read_tree(memory_root)
 
 
+def test_two_entries_that_dcp_would_confuse_are_refused(torch, dcp, memory_root):
+    tensorkeep.save(memory_root, {"a.b": torch.ones(1), "a": {"b": torch.zeros(1)}})
+    with pytest.raises(dcp.CheckpointException, match="cannot tell"):
+        dcp.load({"a.b": torch.ones(1)}, storage_reader=integrations.StorageReader(memory_root))
+
+
+def test_targets_fare_as_under_dcps_own_reader(torch, dcp, memory_root):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    def load(target):
+        dcp.load({"w": target}, storage_reader=integrations.StorageReader(memory_root))
+        return target
+
+    tensorkeep.save(memory_root, {"w": torch.arange(2.0)})
+    wrapper = load(TwoTensor(torch.zeros(2), torch.zeros(2)))
+    assert wrapper.a.tolist() == wrapper.b.tolist() == [0, 1]
+    with pytest.raises(dcp.CheckpointException, match="single memory location"):
+        load(torch.zeros(1).expand(2))
+    weight = torch.ones(2, requires_grad=True)
+    loss = weight.square().sum()
+    load(weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        inferred = torch.zeros(2)
+    assert load(inferred).tolist() == [0, 1]
+
+
 def test_damage_is_found(torch, dcp, memory_root):
     dcp.save({"w": torch.ones(9)}, storage_writer=integrations.StorageWriter(memory_root))
     flip_bit(shards_in(memory_root)[0], -1)

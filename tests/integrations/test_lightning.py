@@ -65,3 +65,11 @@ def test_removing_spares_other_files(root):
     for _ in range(2):
         plugin.remove_checkpoint(root)
     assert fs.listdir(root) == ["notes.txt"]
+
+
+def test_an_old_checkpoint_that_is_damaged_does_not_end_training(memory_root):
+    plugin = integrations.CheckpointIO()
+    plugin.save_checkpoint({"epoch": 1}, memory_root)
+    fs.write_bytes(f"{memory_root}/tensorkeep.manifest", b"damaged")
+    with pytest.warns(UserWarning, match="is left in place"):
+        plugin.remove_checkpoint(memory_root)

@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 
-from tensorkeep import load
+from tensorkeep import load, register_codec
 
 
 class Cursor:
@@ -28,10 +28,21 @@ class Record:
     step: int = 0
 
 
+class Slotted:
+    __slots__ = ("weight",)
+
+    def __init__(self, weight):
+        self.weight = weight
+
+
+register_codec(Slotted, name="test.Slotted", encode=lambda it: it.weight, decode=Slotted)
+
+
 @pytest.mark.parametrize(
     ("wrap", "get"),
     [
         (Record, lambda record: record.weight),
+        (Slotted, lambda slotted: slotted.weight),
         (collections.namedtuple("Named", "weight"), lambda named: named.weight),
         (lambda weight: types.SimpleNamespace(weight=weight), lambda space: space.weight),
         (lambda weight: collections.defaultdict(list, w=weight), lambda mapping: mapping["w"]),
@@ -65,6 +76,9 @@ def test_plain_values_may_have_grown(saved):
         (Cursor(at=1), Cursor(epoch=0), "'it/epoch' is missing"),
         (np.array([2**53 + 1]), np.ones(1), "int64, which its float64 target cannot hold"),
         ([np.ones(2), np.zeros(2)], [np.ones(2)] * 2, "'it/0' and 'it/1' differ"),
+        ([np.ones(2), np.zeros(2)], [one := np.ones(2), one.view()], "'it/0' and 'it/1' differ"),
+        ([np.ones(1), np.zeros(1)], [one[1:], one[1:]], "'it/0' and 'it/1' differ"),
+        (np.arange(2.0), np.ndarray(2, float, one, strides=0), "expanded"),
     ],
 )
 def test_no_target_is_passed_over_in_silence(saved, stored, target, problem):
@@ -79,6 +93,19 @@ def test_random_generators_are_set_in_place(saved, make):
     original, target = make(1), make(2)
     assert load(saved(original), into=target) is target
     assert target.random() == original.random()
+
+
+def test_views_of_one_array_are_told_apart(saved):
+    whole = np.zeros(4)
+    load(saved([np.ones(2), np.full(2, 2.0)]), into=[whole[::2], whole[1::2]])
+    assert whole.tolist() == [1, 2, 1, 2]
+
+
+def test_a_target_that_contains_itself_is_reported_briefly(saved):
+    target = {"w": np.zeros(1)}
+    target["left"] = target["right"] = target
+    with pytest.raises(ValueError, match="'left/right' is missing"):
+        load(saved({"w": np.ones(1)}), into=target)
 
 
 def test_a_read_only_array_is_replaced(saved):

@@ -109,6 +109,13 @@ def test_a_library_may_hand_over_its_values_in_pieces(saved):
         saved({"w": joined("listy", to_host=list)()})
 
 
+def test_a_codec_cannot_take_the_place_of_what_is_built_in():
+    with pytest.raises(TypeError, match="Each int is stored as it is"):
+        tensorkeep.register_codec(int, name="test.int", encode=str, decode=int)
+    with pytest.raises(ValueError, match="is built in"):
+        tensorkeep.register_codec(Exception, name="torch.Size", encode=str, decode=Exception)
+
+
 def install(folder, entry_point):
     (folder / "vectors.py").write_text(LIBRARY)
     (info := folder / "vectors-1.dist-info").mkdir()

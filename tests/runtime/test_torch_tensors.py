@@ -155,6 +155,11 @@ def test_what_has_no_plain_values_is_refused_by_name(memory_root, make, reason):
     assert not fs.exists(fs.join(memory_root, "tensorkeep.manifest"))
 
 
+def test_a_tensor_that_is_being_transformed_is_refused_by_name(saved):
+    with pytest.raises(TypeError, match=r"'w'.*vmap"):
+        torch.vmap(lambda row: saved({"w": row}))(torch.eye(2))
+
+
 def test_a_subclass_that_only_adds_methods_is_its_values(saved):
     class Image(torch.Tensor):
         pass

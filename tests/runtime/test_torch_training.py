@@ -127,6 +127,38 @@ def test_meta_tensors_keep_their_ties_layouts_and_attributes(saved):
     assert (first.label, first.requires_grad, second.requires_grad) == ("kept", True, False)
 
 
+def test_a_recurrent_layer_on_the_meta_device(saved):
+    trained, inputs = torch.nn.LSTM(2, 2), torch.ones(3, 2)
+    with torch.device("meta"):
+        model = torch.nn.LSTM(2, 2)
+    weight = model.weight_hh_l0
+    outputs, _ = load(saved(trained), into=model)(inputs)
+    assert torch.equal(outputs, trained(inputs)[0])
+    outputs.sum().backward()
+    assert weight.grad.any()
+
+
+def test_a_modules_scalars_are_checked_like_its_other_tensors(saved):
+    with torch.device("meta"):
+        model = torch.nn.Module()
+        model.a = model.b = torch.nn.Parameter(torch.zeros(()))
+    for b, problem in ((torch.tensor(2.0), "differ"), (1.0, "its target is a tensor")):
+        with pytest.raises(ValueError, match=f"(?s)nothing was changed.*{problem}"):
+            load(saved({"a": torch.tensor(1.0), "b": b}), into=model)
+    load(saved({"a": torch.tensor(1.0), "b": torch.tensor(1.0)}), into=model)
+    assert model.a is model.b
+    assert model.a.item() == 1
+
+
+def test_a_fresh_optimizer_is_not_given_some_of_a_parameters_moments(saved):
+    weight = torch.nn.Parameter(torch.ones(2))
+    trained, fresh = torch.optim.Adam([weight]), torch.optim.Adam([weight])
+    weight.grad = torch.ones(2)
+    trained.step()
+    with pytest.raises(ValueError, match=r"(?s)nothing was changed.*leaves out state/0/step"):
+        load(saved(trained), into=fresh, select="state/0/exp_avg")
+
+
 def test_a_refused_meta_model_stays_meta(saved):
     with torch.device("meta"):
         model = Model(5)

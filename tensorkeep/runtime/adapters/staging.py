@@ -1,4 +1,4 @@
-"""Host memory on its way into a library whose tensors are immutable."""
+"""What adapters share for bringing host memory into a library's tensors."""
 
 import math
 import threading
@@ -23,6 +23,12 @@ def aligned_empty(shape: Shape, dtype: np.dtype[Any]) -> Array:
 
 def is_aligned(array: Array) -> bool:
     return array.flags.c_contiguous and not array.ctypes.data % _ALIGNMENT
+
+
+def require_own_elements(shape: Shape, strides: Shape) -> None:
+    """A broadcast target would keep only the last of the values that it is given."""
+    if all(shape) and any(n > 1 and not step for n, step in zip(shape, strides, strict=True)):
+        raise ValueError("it is expanded, so that its elements share memory; copy it first")
 
 
 class Relay:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, getweakrefcount
 
 import torch
 from torch.torch_version import TorchVersion
@@ -11,6 +11,7 @@ from torch.torch_version import TorchVersion
 from ..codecs import taking
 from ..dtypes import Array, dtype_named, name_of
 from ..table import Codec, HostTensor, Landing, RuntimeOps, Spec, shared_spec, whole
+from .staging import require_own_elements
 from .torch_distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of
 from .torch_memory import DTYPES, NAMES, identity_of, memory_of, tensor_of
 from .torch_state import state_of
@@ -52,8 +53,8 @@ def land_in(target: Any, stored: Spec, device: Any) -> Landing:
         dtype = dtype_named(host.spec.dtype)
         return Landing(host.spec.shape, dtype, host.blocks, target, host.identity, _mark_changed)
     _require_dense(target)
-    if not target.is_contiguous() and _is_expanded(target):
-        raise ValueError("it is expanded, so that its elements share memory; clone it first")
+    if not target.is_contiguous():
+        require_own_elements(target.shape, target.stride())
     if target.is_meta:
         real = _real_twin(target, _CPU if device is None else _device(device))
         memory, become = memory_of(real), partial(_become, target, real)
@@ -126,10 +127,6 @@ def _device(device: Any) -> Any:
     return place
 
 
-def _is_expanded(tensor: Any) -> bool:
-    return any(n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-
-
 def _mark_changed(targets: list[Any]) -> list[Any]:
     """Autograd must refuse a backward pass that saved the old values."""
     torch.autograd.graph.increment_version(targets)
@@ -148,8 +145,11 @@ def _become(meta: Any, real: Any) -> Any:
     """The object stays, so whatever refers to it, a tied layer or an optimizer, gets the values."""
     _materialised.pop((meta.untyped_storage(), real.device), None)
     twin = torch.Tensor._make_subclass(type(meta), real, meta.requires_grad)
-    vars(twin).update(vars(meta))
-    torch.utils.swap_tensors(meta, twin)
+    if getweakrefcount(meta):  # As a recurrent layer holds. `swap_tensors` refuses these.
+        torch._C._swap_tensor_impl(meta, twin)
+    else:
+        vars(twin).update(vars(meta))
+        torch.utils.swap_tensors(meta, twin)
     return meta
 
 

@@ -80,11 +80,14 @@ def tensor_of(array: Array) -> Any:
 
 
 def _view(tensor: Any) -> Array:
-    dtype, storage = dtype_named(NAMES[tensor.dtype]), tensor.untyped_storage()
+    dtype = dtype_named(NAMES[tensor.dtype])
     if not tensor.numel():
         return np.empty(tensor.shape, dtype)
-    if not storage.data_ptr():
-        raise ValueError("its storage has been freed")
+    try:
+        if not (storage := tensor.untyped_storage()).data_ptr():
+            raise ValueError("its storage has been freed")
+    except RuntimeError as error:
+        raise TypeError(f"it has no memory of its own, as under vmap or grad ({error})") from error
     width = dtype.itemsize
     strides = None if tensor.is_contiguous() else [step * width for step in tensor.stride()]
     memory = np.asarray(_Storage(storage))

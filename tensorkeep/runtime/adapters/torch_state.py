@@ -65,7 +65,7 @@ def _module_state(module: Any, stored: dict[Any, Any]) -> Container:
             )
         return module
 
-    return Container(names, list(state.values()), load)
+    return Container(names, list(state.values()), load, keeps_tensors=True)
 
 
 def _keeps_state_plainly(modules: list[Any]) -> bool:
@@ -125,6 +125,7 @@ def _optimizer_state(optimizer: Any, stored: dict[Any, Any]) -> Container | None
     state = dict(own)
     if isinstance(stored["state"], dict):
         _check_moments(optimizer, stored["state"], parameters)
+        _check_selected(optimizer, stored["state"], parameters)
         state["state"] = {
             key: _room_for(entry, optimizer.state.get(parameters[key]), parameters[key])
             for key, entry in stored["state"].items()
@@ -185,6 +186,15 @@ def _check_moments(optimizer: Any, stored: dict[Any, Any], parameters: dict[Any,
     ]
     if problems:
         raise ValueError("; ".join(problems))
+
+
+def _check_selected(optimizer: Any, stored: dict[Any, Any], parameters: dict[Any, Any]) -> None:
+    """An optimizer cannot run with only some of a parameter's moments."""
+    for key, parameter in parameters.items():
+        if isinstance(entries := stored.get(key), dict) and not optimizer.state.get(parameter):
+            for name, entry in entries.items():
+                if entry is ...:
+                    raise ValueError(f"select= leaves out state/{key}/{name}, which it needs too")
 
 
 def _moment_shape(name: str, parameter: Any) -> tuple[int, ...]:
