@@ -40,7 +40,7 @@ def violations(history, model, contents):
 
 def _has_cause(call, history):
     faults = {kind for line, kind in history.faults if line < call.end}
-    warnings = [text for text in call.warnings if not _is_of_a_late_manifest(text, call, history)]
+    warnings = [text for text in call.warnings if not _is_of_a_late_step(text, call, history)]
     if warnings and not _damage_before(call, history):
         return False
     if call.outcome == "ValueError":
@@ -64,12 +64,13 @@ def _has_cause(call, history):
     return causes.get(call.outcome, False)
 
 
-def _is_of_a_late_manifest(warning, call, history):
-    """A restore points out a folder that the index does not list, as a late writer can leave."""
+def _is_of_a_late_step(warning, call, history):
+    """A restore points out a whole step that the index lacks. Its shards must have come late."""
     match = re.match(r"The index of \S+ does not list ([^;]+);", warning)
     saves = [c for c in history.calls if c.name == "save_step" and c.start < call.end]
-    tried = {f"step_{save.arguments['step']}" for save in saves}
-    return bool(match) and set(match[1].split(", ")) <= tried
+    sent = history.late_shards.values()
+    late = {f"step_{c.arguments['step']}" for c in saves if any(c.start < n < c.end for n in sent)}
+    return bool(match) and set(match[1].split(", ")) <= late
 
 
 def _damage_before(call, history):

@@ -34,8 +34,8 @@ class History:
     calls: list = field(default_factory=list)
     faults: list = field(default_factory=list)
     """The line and the kind of each one that fired."""
-    late_shards: set = field(default_factory=set)
-    """The names of the shards that reached the store after their writer had given up on them."""
+    late_shards: dict = field(default_factory=dict)
+    """The shards of which an upload was held back, each with the line at which it was sent."""
     calm: float = math.inf
     """The line by which the faults have stopped, and no request is still on its way."""
 
@@ -64,7 +64,7 @@ class Journal:
             elif event == "fault":
                 history.faults.append((line, details["kind"]))
             elif event == "late":
-                history.late_shards.update(details["shards"])
+                history.late_shards[details["shard"]] = line
             else:
                 history.calm = line
         return history

@@ -7,13 +7,13 @@ from tensorkeep.checkpoint.manifest_file import ManifestFile
 from tensorkeep.filesystem.location import locate
 
 
-def dead_data(episode, late_shards):
+def dead_data(episode, history):
     root = locate(episode.root)
     base = len(locate(episode.folder).path) - len(root.path)
     files = {name[base:] for name, _ in root.files()}
     folder = locate(episode.folder)
     if episode.subject == "run":
-        live = _live_in_run(folder, files, late_shards)
+        live = _live_in_run(folder, files, history)
     elif episode.subject == "folder":
         live = {NAME, *(shard.name for shard in ManifestFile.find(folder).shards())}
     else:
@@ -21,7 +21,7 @@ def dead_data(episode, late_shards):
     return sorted(files - live) + [f"an upload of {upload.path}" for upload in root.uploads()]
 
 
-def _live_in_run(root, files, late_shards):
+def _live_in_run(root, files, history):
     def inside(folder):
         return {name for name in files if name.startswith(f"{folder}/")}
 
@@ -33,14 +33,15 @@ def _live_in_run(root, files, late_shards):
         # Damage is kept as it was found, and a step keeps the files of an unfinished rewind to it.
         if manifest is None or entry in index.evidence or entry.successors:
             live |= inside(entry.folder) | {f"{POOL}/{name}" for name in entry.pooled}
-    used = set(live)
+    used, late_shards = set(live), history.late_shards
+    has_rotted = any(call.name == "damage" for call in history.calls)
     # A step whose manifest came late, and is whole, cannot be told from one out of a backup.
     for name in files - live:
         folder, _, last = name.partition("/")
         if last != NAME:
             continue
         if (manifest := _if_readable(root / folder)) is None:  # Nor can one that was damaged since.
-            live |= inside(folder) | inside(POOL)
+            live |= inside(folder) | inside(POOL) if has_rotted else set()
             continue
         paths = _paths_of(manifest, folder)
         # Nor can one that has a shard to itself, because that came late too.

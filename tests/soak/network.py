@@ -76,12 +76,11 @@ class Network(Meddler):
     def _deliver_late(self, exchange):
         """The server gets it after the client has given up on it, or after all have left."""
         body = exchange.receive()
+        if exchange.command in ("POST", "PUT") and (match := _SHARD.search(exchange.path)):
+            self._journal.note("late", shard=match[0])
         exchange.hang_up()
         self.closing.wait(self._random.choice([None, self._random.uniform(0, _LATEST_SECONDS)]))
         exchange.forward(body)
-        if exchange.command in ("POST", "PUT"):
-            names = _SHARD.findall(exchange.path + body[:1000].decode("latin-1"))
-            self._journal.note("late", shards=names)
 
     def _stay_silent(self, exchange):
         exchange.forward()

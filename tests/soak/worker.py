@@ -101,7 +101,7 @@ class Worker:
             gc(self.episode.folder, delete=True, json=True, all_uploads=is_file, **options)
 
     def audit(self):
-        if dead := leftovers.dead_data(self.episode, self.journal.read().late_shards):
+        if dead := leftovers.dead_data(self.episode, self.journal.read()):
             raise AssertionError(f"Dead data remains: {dead}")
 
     def damage(self, only=None):

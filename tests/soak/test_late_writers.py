@@ -1,0 +1,132 @@
+"""What requests that arrive after their save was swept can leave, and what the soak excuses."""
+
+import contextlib
+import socket
+import threading
+from random import Random
+
+import pytest
+
+import tensorkeep
+from benchmarks.meddler import relay
+from tensorkeep import filesystem as fs
+
+from . import checker, leftovers
+from .contents import Contents
+from .episode import Episode
+from .journal import OK, Journal
+from .model import RunModel
+from .network import RETRY, Network
+from .worker import RunWorker
+
+
+class Holding(Network):
+    """Until it closes, it holds back step 2's manifest, and a copy of each of the first shards."""
+
+    def __init__(self, server, journal, shards):
+        super().__init__(server, Random(), journal)
+        self._random.choice = lambda delays: None  # The delay that lasts until closing.
+        self._shards, self._held = shards, set()
+        self._connections = []
+
+    def get_request(self):
+        connection, address = super().get_request()
+        self._connections.append(connection)
+        return connection, address
+
+    def server_close(self):
+        """It waits for every connection, and here the client lives on."""
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        super().server_close()
+
+    def action_for(self, request):
+        if request.method != "POST" or "/upload/" not in request.target:
+            return relay
+        if "manifest" in request.target:
+            return self._deliver_late
+        with self._lock:
+            name = request.target.partition("name=")[2].partition("&")[0]
+            is_held = "safetensors" in name and len(self._held) < self._shards
+            if is_held and name not in self._held:
+                self._held.add(name)
+                return self._deliver_late
+        return relay
+
+
+@pytest.fixture
+def after_a_late_save(gcs_server, gcs_root, tmp_path):
+    """Step 1 is saved. Step 2 fails and is swept, and only then do its requests arrive."""
+    episode = Episode("", "run", gcs_root, gcs_server.url, None, Contents(), {}, rot=0)
+
+    def play(late_shards):
+        save = {"rewind": False, "background": False}
+        worker = RunWorker(episode, journal, Random(0))
+        worker.connect(episode.server)
+        worker.call(worker.save_step, step=1, number=1, **save)
+
+        network, stopped = Holding(episode.server, journal, late_shards), threading.Event()
+        serving = threading.Thread(target=network.serve_until, args=(stopped,))
+        serving.start()
+        try:
+            failing = RunWorker(episode, journal, Random(0))
+            failing.connect(network.endpoint, retry=RETRY | {"stall_timeout": 30})
+            failing.call(failing.save_step, step=2, number=2, **save)
+            assert not fs.glob(f"{episode.uri}/step_2/*")
+        finally:
+            stopped.set()
+            serving.join()
+        journal.note("calm")
+
+        worker = RunWorker(episode, journal, Random(0))
+        worker.connect(episode.server, retry=None)
+        assert fs.exists(f"{episode.uri}/step_2/tensorkeep.manifest")
+        assert worker.call(worker.restore, step=None, how="whole") == [1, 1]
+        worker.call(worker.collect, min_age="0s", no_writers=True)
+        return episode, journal.read()
+
+    with contextlib.closing(Journal(tmp_path / "journal")) as journal:
+        yield play
+    tensorkeep.configure(gcs_root, endpoint=None, cache=None, retry=None)
+
+
+def violations(episode, history):
+    return checker.violations(history, RunModel(), episode.contents)
+
+
+def warnings_in(history):
+    return [text for call in history.calls for text in call.warnings]
+
+
+def test_a_late_manifest_alone_is_passed_over_and_collected(after_a_late_save):
+    episode, history = after_a_late_save(late_shards=0)
+    assert [call.outcome for call in history.calls] == [OK, "DeadlineExceededError", OK, OK]
+    assert not (history.late_shards or warnings_in(history) or violations(episode, history))
+    assert not fs.glob(f"{episode.uri}/step_2/*")
+
+    history.calls[2].warnings = [f"The index of {episode.uri} does not list step_2; delete it"]
+    assert "Nothing explains" in violations(episode, history)[0]
+
+
+def test_with_one_late_shard_it_stays_like_a_backup_that_is_half_copied(after_a_late_save):
+    episode, history = after_a_late_save(late_shards=1)
+    assert not (warnings_in(history) or violations(episode, history))
+    assert not leftovers.dead_data(episode, history)
+
+    [shard] = history.late_shards
+    history.late_shards.clear()
+    assert leftovers.dead_data(episode, history) == [
+        f"step_2/{shard}",
+        "step_2/tensorkeep.manifest",
+    ]
+
+
+def test_with_all_of_its_shards_it_is_pointed_out_like_a_backup(after_a_late_save):
+    episode, history = after_a_late_save(late_shards=100)
+    [warning] = warnings_in(history)
+    assert "does not list step_2" in warning
+    assert not (violations(episode, history) or leftovers.dead_data(episode, history))
+
+    history.calls[2].warnings = [warning.replace("step_2", "step_1")]
+    assert "Nothing explains" in violations(episode, history)[0]
