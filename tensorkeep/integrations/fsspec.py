@@ -1,5 +1,6 @@
 """Any plugin, with its cache and retries, as an fsspec filesystem."""
 
+import contextlib
 import errno
 import functools
 import io
@@ -172,6 +173,46 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
 
     def cp_file(self, path1: str, path2: str, **options: Any) -> None:
         _copy_one(self._uri(path1), self._uri(path2), True, DEFAULT_CALLBACK)
+
+    def mv(
+        self,
+        path1: Any,
+        path2: Any,
+        recursive: bool = False,
+        maxdepth: int | None = None,
+        **options: Any,
+    ) -> None:
+        """File by file. The base class copies, and then deletes all that is under `path1`."""
+        if path1 == path2:
+            return
+        moves = self._pairs_to_copy(path1, path2, recursive, maxdepth)
+        if not moves:
+            raise self._locate(path1).error(errno.EISDIR, "A directory needs recursive=True")
+        found = {source: fs.stat(source) for source in moves}
+        links = tuple(f"{source}/" for source in moves if found[source].is_symlink)
+        moves = {old: new for old, new in moves.items() if not old.startswith(links)}
+        directories = {old for old in moves if found[old].is_directory and f"{old}/" not in links}
+        files = {old: new for old, new in moves.items() if old not in directories}
+        if len({*files, *files.values()}) < 2 * len(files):
+            raise ValueError(f"Nothing was moved: files would replace one another in {path2}")
+        for source, target in files.items():
+            fs.rename(source, target, overwrite=True)
+        for source in directories:
+            fs.makedirs(moves[source])
+        for source in sorted(directories - {*moves.values()}, reverse=True):
+            with contextlib.suppress(FileNotFoundError):  # An inferred one went with its files.
+                if not fs.listdir(source):
+                    locate(source).run("delete_dir")
+
+    def _pairs_to_copy(
+        self, path1: Any, path2: Any, recursive: bool, maxdepth: int | None
+    ) -> dict[str, str]:
+        """fsspec's rules for patterns, lists and slashes, from a `copy` that only takes notes."""
+        pairs: dict[str, str] = {}
+        planner: Any = type(self)()
+        planner.cp_file = lambda old, new: pairs.update({self._uri(old): self._uri(new)})
+        planner.copy(path1, path2, recursive=recursive, maxdepth=maxdepth)
+        return pairs
 
     def mkdir(self, path: str, create_parents: bool = True, **options: Any) -> None:
         if create_parents:
