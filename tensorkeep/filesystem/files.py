@@ -109,6 +109,7 @@ def isdir(uri: URI) -> bool:
 def remove(uri: URI) -> None:
     """Delete one file, or one symbolic link."""
     location = locate(uri)
+    check_names_a_file(location)
     try:
         location.delete()
     except FileNotFoundError:

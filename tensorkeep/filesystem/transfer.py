@@ -1,5 +1,6 @@
 """Copying and moving files and trees, within a store and between stores."""
 
+import contextlib
 import errno
 import io
 import threading
@@ -8,8 +9,8 @@ from typing import TypeAlias
 
 from .directories import check_below_root, delete_tree
 from .errors import FileChangedError
-from .files import check_names_a_file, look_up
-from .location import Location, locate
+from .files import check_names_a_file, is_directory, look_up
+from .location import DIRECTORY, Location, locate
 from .ops import Stat
 from .parallel import run_parallel
 from .store import Caching
@@ -102,6 +103,9 @@ def move_file(source: Location, stat: Stat, target: Location) -> None:
 def _check_ends(source: Location, target: Location, overwrite: bool) -> tuple[Stat, Stat | None]:
     """What is at each end, once it is clear that one may go in the other's place."""
     stat = source.stat(Caching.REFRESH)
+    if source.uri.endswith("/") and not stat.is_directory:  # In a flat store, a name can be both.
+        with contextlib.suppress(io.UnsupportedOperation):  # A store that cannot list.
+            stat = DIRECTORY if is_directory(source) else stat
     target.check_conditions(not overwrite)
     replaced = look_up(target, Caching.REFRESH)
     if replaced and not overwrite:  # Fails early; the commits decide.

@@ -187,3 +187,13 @@ def test_a_prefix_with_settings_of_its_own_is_still_inside_its_tree(memory_root)
     with pytest.raises(ValueError, match="inside itself"):
         fs.rename(memory_root, f"{memory_root}/sub", overwrite=True)
     assert read_tree(memory_root) == files
+
+
+@both
+def test_a_final_slash_chooses_the_directory_over_a_file_of_that_name(memory_root, operation):
+    write_tree(memory_root, {"a": b"file", "a/x": b"inside"})
+    with pytest.raises(IsADirectoryError):
+        fs.remove(f"{memory_root}/a/")
+    operation(f"{memory_root}/a/", f"{memory_root}/b")
+    assert read_tree(f"{memory_root}/b") == {"x": b"inside"}
+    assert fs.read_bytes(f"{memory_root}/a") == b"file"
