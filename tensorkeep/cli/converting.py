@@ -59,7 +59,7 @@ def convert(
             )
     size = sum(size_of(spec) or 0 for spec in specs)
     if json:
-        show_json({"uri": str(target), "format": chosen, "tensors": len(specs), "bytes": size})
+        show_json({"uri": str(target), "format": chosen, "tensor_count": len(specs), "bytes": size})
     else:
         extent = f"{wording.counted(len(specs), 'tensor')}, {wording.size(size)}"
         show([Cell("Wrote ", Style.GOOD), f"{target}: {extent}, in {chosen} format"])

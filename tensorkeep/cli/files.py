@@ -80,7 +80,7 @@ def cp(
     size = sum(stat.size for stat in copied)
     if json:
         copies = [{"from": str(source), "to": str(target)} for source, target in pairs]
-        show_json({"files": len(copied), "bytes": size, "copies": copies})
+        show_json({"file_count": len(copied), "bytes": size, "copies": copies})
     elif is_terminal():
         target = pairs[0][1] if len(pairs) == 1 else pairs[0][1].parent
         show([f"Copied {wording.counted(len(copied), 'file')} ({wording.size(size)}) to {target}"])

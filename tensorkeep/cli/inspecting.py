@@ -1,12 +1,17 @@
 """`tensorkeep inspect`."""
 
 import math
+import sys
 from collections import Counter
 from typing import Any
 
+import msgspec
+
+from ..checkpoint.errors import CorruptCheckpointError
 from ..checkpoint.formats import open_source
 from ..checkpoint.manager.inspecting import list_steps
 from ..checkpoint.source import Source
+from ..checkpoint.tools.damage import check_files, merged
 from ..checkpoint.tools.outline import named_tensors, named_values, no_match
 from ..filesystem.location import Location, locate
 from ..runtime.names import printable
@@ -16,12 +21,14 @@ from . import wording
 from .checkpoints import holds_run, metered, selection_of, spec_report
 from .name_tree import tree_rows
 from .options import Json, Select
+from .problems import Status, say, say_damaged
 from .terminal import Cell, Line, Style, is_terminal, show, show_json, show_table, symbol
 
 Report = dict[str, Any]
 
 _HEADER = ("name", "dtype", "shape", "size", "min", "max", "mean", "NaN", "inf", "")
 _UNNAMED = "(unnamed)"
+_DAMAGE_SHOWN = 3
 
 
 def inspect(
@@ -32,8 +39,10 @@ def inspect(
     select: Select = None,
     flat: bool = False,
     json: Json = False,
-) -> None:
+) -> Status:
     """Show a checkpoint's tensors, or a run's steps, reading no tensor data.
+
+    Exits with 1 if a file of the checkpoint is missing, or is not of its size.
 
     Args:
         uri: A checkpoint in any format, or a run.
@@ -48,7 +57,7 @@ def inspect(
                 f"of its steps, as in {location / 'step_N'}"
             )
         (show_json if json else _show_run)(_run_report(location))
-        return
+        return Status.OK
     with open_source(location) as source:
         report = _checkpoint_report(source, selection_of(select), stats)
     if json:
@@ -56,6 +65,15 @@ def inspect(
     else:
         _show_summary(report)
         _show_entries(report, flat=flat or not is_terminal())
+    sys.stdout.flush()  # So that the errors come last.
+    for damage in report["damage"][:_DAMAGE_SHOWN]:
+        say_damaged(**damage)
+    if more := len(report["damage"][_DAMAGE_SHOWN:]):
+        say(
+            "error",
+            f"Damage to {wording.counted(more, 'more file')} is not shown; see `tensorkeep verify`",
+        )
+    return Status.FOUND if report["damage"] else Status.OK
 
 
 def _checkpoint_report(source: Source, selection: Selection | None, with_stats: bool) -> Report:
@@ -64,6 +82,8 @@ def _checkpoint_report(source: Source, selection: Selection | None, with_stats: 
         raise no_match(source.location, selection.patterns)
     firsts = {tensor: name for name, tensor in reversed(named.items())}
     tensors = {name: spec_report(source.specs[tensor]) for name, tensor in named.items()}
+    errors: list[CorruptCheckpointError] = []
+    check_files(source, firsts, None if with_stats else errors.append)
     found = {}
     if with_stats:
         from ..checkpoint.tools.statistics import statistics_of
@@ -85,6 +105,7 @@ def _checkpoint_report(source: Source, selection: Selection | None, with_stats: 
         "metadata": build(source.metadata, raw=True),
         "tensors": tensors,
         "values": values,
+        "damage": msgspec.to_builtins(merged(errors)),
     }
 
 

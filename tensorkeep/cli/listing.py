@@ -37,7 +37,7 @@ def ls(
     is_alone = len(operands) == 1 and not operands[0].is_match
     entries = [entry for operand in operands for entry in _entries(operand, recursive, is_alone)]
     if json:
-        show_json(list(map(_report, entries)))
+        show_json({"entries": list(map(_report, entries))})
     elif long or is_terminal():
         show_table(list(map(_row, entries)), right={0})
     else:

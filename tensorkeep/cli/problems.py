@@ -50,13 +50,16 @@ def report(error: Exception) -> Status:
     if sys.flags.dev_mode:
         raise error
     if isinstance(error, CorruptCheckpointError):
-        more = len(error.tensors) - 1
-        affected = "".join(f", affecting {name!r:.200}" for name in error.tensors[:1])
-        affected += f" and {more:,} more" if more > 0 else ""
-        say("error", f"{error.uri} is damaged: {error.problem}{affected}. {RESTORE}")
+        say_damaged(error.uri, error.problem, error.tensors)
         return Status.FOUND
     say("error", describe(error))
     return Status.FAILED
+
+
+def say_damaged(uri: str, problem: str, tensors: Sequence[str]) -> None:
+    affected = f", affecting {tensors[0]!r:.200}" if tensors else ""
+    more = f" and {len(tensors) - 1:,} more" if tensors[1:] else ""
+    say("error", f"{uri} is damaged: {problem}{affected}{more}. {RESTORE}")
 
 
 def report_usage(message: str, command: Sequence[str]) -> Status:

@@ -45,7 +45,10 @@ def plugins(*, json: Json = False) -> None:
 
 def _plugin_report(scheme: str) -> dict[str, Any]:
     packages = list(map(_package, registry.installed().get(scheme, [])))
-    report: dict[str, Any] = {"scheme": scheme, "packages": packages, "error": None}
+    report: dict[str, Any] = {"scheme": scheme, "packages": packages}
+    report |= dict.fromkeys(
+        ["error", "abi_version", "api_version", "capabilities", "depends_on_options"]
+    )
     try:
         table = registry.table_for(scheme)
     except PluginError as error:

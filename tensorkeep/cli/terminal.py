@@ -8,7 +8,7 @@ import enum
 import json
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, TextIO
 
 from .wording import plain_data
@@ -82,7 +82,7 @@ def show_table(
         sys.stdout.write("  ".join(parts).rstrip(" ") + "\n")
 
 
-def show_json(report: object) -> None:
+def show_json(report: Mapping[str, object]) -> None:
     """In ASCII alone, which escapes whatever a terminal would act on."""
     sys.stdout.write(json.dumps(plain_data(report), indent=2, allow_nan=False) + "\n")
 

@@ -37,7 +37,7 @@ def verify(uri: str, /, *, json: Json = False) -> Status:
 
 
 def _show(verdict: Verdict) -> None:
-    extent = f"{wording.counted(verdict.tensors, 'tensor')}, {wording.size(verdict.bytes)}"
+    extent = f"{wording.counted(verdict.tensor_count, 'tensor')}, {wording.size(verdict.bytes)}"
     if verdict.damage:
         show([Cell("DAMAGED ", Style.BAD), verdict.uri])
     elif verdict.checksummed:

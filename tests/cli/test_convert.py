@@ -31,7 +31,7 @@ def test_keeps_everything(cli, root, tmp_path, small_pages, name):
         "rest": [np.array(["x", ""], object), (None, b"\0", 1 << 70), np.float16(2), {}],
     }
     tensorkeep.save(tmp_path / "a", state, metadata={"on": 2020})
-    assert cli("convert", tmp_path / "a", f"{root}/{name}", "--json").json["tensors"] == 4
+    assert cli("convert", tmp_path / "a", f"{root}/{name}", "--json").json["tensor_count"] == 4
     assert_same(loaded := tensorkeep.load(f"{root}/{name}"), state)
     assert loaded["net"]["a"] is loaded["net"]["b"]
     cli("diff", tmp_path / "a", f"{root}/{name}", "--metadata")

@@ -84,7 +84,7 @@ def test_equal_checksums_spare_the_download(cli, root):
     state = {"large": np.ones(1 << 21), "w": np.zeros(3)}
     tensorkeep.save(f"{root}/a", state)
     tensorkeep.save(f"{root}/b.safetensors", state | {"w": np.ones(3)})
-    fs.remove(max(shards_in(f"{root}/a"), key=lambda shard: fs.stat(shard).size))
+    flip_bit(max(shards_in(f"{root}/a"), key=lambda shard: fs.stat(shard).size), -1)
     report = cli("diff", f"{root}/a", f"{root}/b.safetensors", "--json", status=1).json
     assert (list(report["changed"]), report["unchanged"]) == (["w"], 1)
     assert report["unread"] == 1
@@ -132,3 +132,12 @@ def test_metadata_counts_only_when_asked_for(cli, local_root):
     cli("diff", a, b)
     report = cli("diff", a, b, "--metadata", "--json", status=1).json
     assert (report["added"], report["removed"]) == ({"loss": {"value": 2.0}}, {})
+
+
+def test_a_missing_shard_is_damage_though_the_checksums_are_equal(cli, root):
+    for name in "ab":
+        tensorkeep.save(f"{root}/{name}", {"w": np.ones(3)})
+    fs.remove(shards_in(f"{root}/b")[0])
+    for pair in ("ab", "ba"):
+        outcome = cli("diff", *(f"{root}/{name}" for name in pair), status=1)
+        assert "it is missing, affecting 'w'" in outcome.err and not outcome.out

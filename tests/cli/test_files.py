@@ -22,7 +22,7 @@ def test_ls(cli, tree):
     assert cli("ls", "-r", tree).lines[-2:] == ["sub/", "sub/a1.txt"]
     assert cli("ls", f"{tree}/**/a1.*").lines == [f"{tree}/a1.txt", f"{tree}/sub/a1.txt"]
     assert cli("ls", "-l", tree).lines[0].startswith("3 B")
-    entries = cli("ls", tree, "--json").json
+    entries = cli("ls", tree, "--json").json["entries"]
     assert [(it["type"], it["bytes"]) for it in entries[-2:]] == [("file", 3), ("directory", None)]
     assert entries[0]["uri"] == f"{tree}/a1.txt"
     assert f"{tree}/none" in cli("ls", f"{tree}/none", status=2).err
@@ -46,7 +46,7 @@ def test_a_query_string_is_no_pattern_and_its_secret_stays_hidden(cli, tmp_path)
 
 def test_cp_names_its_copies_as_cp_does(cli, tree, tmp_path):
     out = tmp_path / "out"
-    assert cli("cp", "-r", tree, out, "--json").json["files"] == len(FILES)
+    assert cli("cp", "-r", tree, out, "--json").json["file_count"] == len(FILES)
     assert read_tree(out) == FILES
     cli("cp", "-r", out / "sub", f"{tree}/sub")
     cli("cp", out / "a10.txt", f"{tree}/a1.txt")

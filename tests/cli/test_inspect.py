@@ -12,12 +12,12 @@ from tests.support.trees import shards_in
 from tests.support.web import WebServer
 
 
-def test_shows_tensors_values_and_metadata_without_any_shard(cli, root):
+def test_shows_tensors_values_and_metadata_without_reading_any_shard(cli, root):
     weight = np.zeros((500, 4), np.float32)
     state = {"net": {"w": weight, "tied": weight}, "step": 7, "betas": (0.9, 0.99)}
     tensorkeep.save(root, state, metadata={"loss": float("nan")})
     for shard in shards_in(root):
-        fs.remove(shard)
+        fs.write_bytes(shard, b"x" * fs.stat(shard).size)
     rows = cli("inspect", root).rows
     assert rows["net/w"] == "float32 [500, 4] 8.0 kB"
     assert rows["net/tied"].endswith("tied to net/w")
@@ -25,7 +25,34 @@ def test_shows_tensors_values_and_metadata_without_any_shard(cli, root):
     report = cli("inspect", root, "--json").json
     assert report["tensors"]["net/w"] == {"dtype": "float32", "shape": [500, 4], "bytes": 8000}
     assert (report["bytes"], report["metadata"]) == (8000, {"loss": "NaN"})
-    assert "is missing" in cli("inspect", root, "--stats", status=1).err
+    assert "checksum" in cli("inspect", root, "--stats", status=1).err
+
+
+def test_says_which_shards_are_missing_or_short_and_still_lists(cli, root):
+    tensorkeep.save(root, {name: np.ones(1_100_000) for name in "abc"})
+    missing, short, _ = shards_in(root)
+    fs.remove(missing)
+    fs.write_bytes(short, fs.read_bytes(short)[:-1])
+    outcome = cli("inspect", root, status=1)
+    assert outcome.rows.keys() >= set("abc")
+    assert "it is missing, affecting 'a'" in outcome.err and "interrupted" in outcome.err
+    damage = cli("inspect", root, "--json", status=1).json["damage"]
+    assert [(it["uri"], *it["tensors"]) for it in damage] == [(missing, "a"), (short, "b")]
+    assert cli("inspect", root, "--select", "c", "--json").json["damage"] == []
+
+
+def test_many_missing_shards_are_told_briefly(cli, local_root):
+    tensorkeep.save(local_root, {name: np.ones(600_000) for name in "abcde"})
+    for shard in shards_in(local_root):
+        fs.remove(shard)
+    *shown, last = cli("inspect", local_root, status=1).err.splitlines()
+    assert len(shown) == 3 and "2 more files" in last
+
+
+def test_a_denied_shard_is_not_called_missing(cli, gcs_server, gcs_root):
+    tensorkeep.save(gcs_root, {"w": np.ones(5)})
+    gcs_server.inject("error", match=".safetensors", status=403, times=None)
+    assert "damaged" not in cli("inspect", gcs_root, status=2).err
 
 
 def test_every_kind_of_value_makes_valid_json(cli, memory_root):

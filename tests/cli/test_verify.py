@@ -124,3 +124,10 @@ def test_a_run_s_damaged_index(cli, local_root):
         and "2 of 2 steps intact" in out
         and "Restore" in out
     )
+
+
+def test_a_run_without_its_index_has_lost_nothing(cli, local_root):
+    save_run(local_root, (1, 2))
+    fs.remove(f"{local_root}/tensorkeep.run")
+    outcome = cli("verify", local_root)
+    assert "2 of 2 steps intact" in outcome.out and "tensorkeep.run: it is missing" in outcome.err

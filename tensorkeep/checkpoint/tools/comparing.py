@@ -8,6 +8,7 @@ from ...runtime.selection import Selection
 from ...runtime.table import Spec
 from ..progress import Meter
 from ..source import ReadOptions, Source
+from .damage import check_files
 from .numbers import Difference, compare, merge_differences
 from .outline import named_tensors, named_values
 from .streaming import Sink, Slab, batches, fill_of, read_slabs, strips
@@ -43,6 +44,8 @@ def compare_sources(
 ) -> Comparison:
     """Entries are matched by name. Tensors with equal checksums are not read."""
     ours, theirs = named_tensors(first.tree, selection), named_tensors(second.tree, selection)
+    check_files(first, set(ours.values()))
+    check_files(second, set(theirs.values()))
     pairs = {
         name: (tensor, theirs[name])
         for name, tensor in ours.items()
@@ -64,7 +67,11 @@ def compare_entries(
     common = [name for name in before if name in after]
     for name in common:
         old, new, difference = before[name], after[name], differences.get(name)
-        if difference.elements or old.dtype != new.dtype if difference else not _same(old, new):
+        if difference is None:
+            differs = not _same(old, new)
+        else:
+            differs = difference.elements > 0 or old.dtype != new.dtype
+        if differs:
             changed[name] = Change(old, new, difference)
     return Comparison(
         {name: entry for name, entry in after.items() if name not in before},

@@ -1,7 +1,7 @@
 """Reading every byte of a checkpoint or a run, and listing all that is wrong with it."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 from msgspec import Struct, field
@@ -12,18 +12,15 @@ from ...filesystem.store import Caching
 from ...runtime.dtypes import byte_size
 from ..errors import CorruptCheckpointError
 from ..formats import open_source
+from ..formats.extent_source import ExtentSource
 from ..formats.files import open_file
+from ..formats.huggingface import listed_shards
 from ..formats.native import NativeSource
 from ..formats.opening import find_file
 from ..manager.run import Run
 from ..progress import Meter
 from ..source import ReadOptions, Source
-
-
-class Damage(Struct):
-    uri: str
-    problem: str
-    tensors: list[str]
+from .damage import Damage, merged
 
 
 class Verdict(Struct):
@@ -33,18 +30,11 @@ class Verdict(Struct):
     step: int | None = None
     format: str | None = None
     checksummed: bool | None = None
-    tensors: int = 0
+    tensor_count: int = 0
     bytes: int = 0
     damage: list[Damage] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     """Tensors of a kind that cannot be read."""
-
-    def add(self, errors: Sequence[CorruptCheckpointError]) -> None:
-        """One finding for each file and problem, however many reads met it."""
-        merged: dict[tuple[str, str], dict[str, None]] = {}
-        for error in errors:
-            merged.setdefault((error.uri, error.problem), {}).update(dict.fromkeys(error.tensors))
-        self.damage += [Damage(*key, sorted(names)) for key, names in sorted(merged.items())]
 
 
 def verify_checkpoint(location: Location, meter: Meter | None = None) -> Verdict:
@@ -57,14 +47,12 @@ def verify_checkpoint(location: Location, meter: Meter | None = None) -> Verdict
         damage = [] if verdict.format else _damage_to_shards(location, meter)
         verdict.damage += damage
         if all(found.uri != error.uri for found in damage):
-            verdict.add([error])
+            verdict.damage += merged([error])
     return verdict
 
 
 def _damage_to_shards(location: Location, meter: Meter | None) -> list[Damage]:
     """A folder of whole files does not open if one is damaged, so each is verified by itself."""
-    from ..formats.huggingface import listed_shards
-
     found = Verdict(str(location))
     for shard, tensors in listed_shards(location):
         try:
@@ -74,14 +62,14 @@ def _damage_to_shards(location: Location, meter: Meter | None) -> list[Damage]:
                 _read_all(source, found, meter)
                 if absent := sorted(set(tensors) - set(source.leaves.names)):
                     problem = "it lacks tensors that the index says it has"
-                    found.add([CorruptCheckpointError(shard, problem, absent)])
+                    found.damage.append(Damage(str(shard), problem, absent))
         except CorruptCheckpointError as error:
-            found.add([CorruptCheckpointError(shard, error.problem, tensors)])
+            found.damage.append(Damage(str(shard), error.problem, sorted(tensors)))
     return found.damage
 
 
 def _read_all(source: Source, verdict: Verdict, meter: Meter | None) -> None:
-    refused = list(getattr(source, "refusals", ()))
+    refused = list(source.refusals) if isinstance(source, ExtentSource) else []
     verdict.unchecked = source.names_of(refused)
     _read(source, sorted(set(range(len(source.specs))) - set(refused)), verdict, meter)
 
@@ -89,12 +77,14 @@ def _read_all(source: Source, verdict: Verdict, meter: Meter | None) -> None:
 def verify_run(root: Location, meter: Meter | None = None) -> Iterator[Verdict]:
     """A verdict on each step, after one on the index if that is damaged."""
     run = Run(root)
-    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-        entries = run.file.read().steps
-    index = str(run.file.location)
-    if any(str(warning.message).startswith(index) for warning in caught or ()):
-        problem = "it cannot be read, so the steps' own folders count until the next save mends it"
-        yield Verdict(index, damage=[Damage(index, problem, [])])
+    index = run.file.location
+    if problem := run.file.problem():
+        problem += ", so the steps' own folders count until the next save mends it"
+        if find_file(index):
+            yield Verdict(str(index), damage=[Damage(str(index), problem, [])])
+        else:  # The steps may have been saved one by one, or copied here.
+            warnings.warn(f"{index}: {problem}", stacklevel=2)
+    entries = run.file.read().steps
     sound: set[tuple[object, ...]] = set()  # Incremental steps share pieces, which are read once.
 
     def read_step(verdict: Verdict, source: NativeSource) -> None:
@@ -111,7 +101,7 @@ def verify_run(root: Location, meter: Meter | None = None) -> Iterator[Verdict]:
         try:
             run.read(entry, partial(read_step, verdict))
         except CorruptCheckpointError as error:
-            verdict.add([error])
+            verdict.damage += merged([error])
         except FileChangedError:
             if run.file.read().entry(entry.step) == entry:
                 raise
@@ -122,13 +112,13 @@ def verify_run(root: Location, meter: Meter | None = None) -> Iterator[Verdict]:
 def _read(source: Source, tensors: list[int], verdict: Verdict, meter: Meter | None) -> None:
     specs = source.specs
     verdict.format, verdict.checksummed = source.format, source.checksummed
-    verdict.tensors = len(specs)
+    verdict.tensor_count = len(specs)
     verdict.bytes = sum(byte_size(spec.dtype, spec.shape) for spec in specs)
     errors: list[CorruptCheckpointError] = []
     options = ReadOptions(
         caching=Caching.REFRESH, thorough=True, meter=meter, on_damage=errors.append
     )
     source.verify(tensors, options)
-    verdict.add(errors)
+    verdict.damage += merged(errors)
     if not errors:
         source.check(tensors)
