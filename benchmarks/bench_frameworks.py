@@ -1,6 +1,7 @@
-"""GPT-2 into a model that already exists: time, and memory beyond the model's own."""
+"""GPT-2 into a model that already exists, and 20,000 small tensors in PyTorch and JAX."""
 
 import multiprocessing
+import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -79,8 +80,42 @@ def load_into_a_model(folder: Path) -> None:
     )
 
 
+def many_small_tensors(folder: Path) -> None:
+    import jax
+    import safetensors.flax
+
+    folder.mkdir()
+    ours, theirs = folder / "ours", folder / "theirs.safetensors"
+    state = {f"layers.{n}.weight": torch.full((1024,), float(n)) for n in range(20_000)}
+
+    def save_durably() -> None:
+        safetensors.torch.save_file(state, theirs)
+        with theirs.open("rb") as file:
+            os.fsync(file.fileno())
+
+    def copy_in() -> None:
+        for name, tensor in safetensors.torch.load_file(theirs).items():
+            state[name].copy_(tensor)
+
+    races: dict[str, tuple[Callable[[], object], Callable[[], object]]] = {
+        "PyTorch save": (partial(tensorkeep.save, ours, state), save_durably),
+        "PyTorch load": (
+            partial(tensorkeep.load, ours),
+            lambda: {name: t.clone() for name, t in safetensors.torch.load_file(theirs).items()},
+        ),
+        "PyTorch load in place": (partial(tensorkeep.load, ours, into=state), copy_in),
+        "JAX load": (
+            lambda: jax.block_until_ready(tensorkeep.load(ours, framework="jax")),
+            lambda: jax.block_until_ready(safetensors.flax.load_file(theirs)),
+        ),
+    }
+    for what, (own, peer) in races.items():
+        best = race(f"20,000 tensors of 4 KiB, {what}", {OURS: own, "safetensors": peer}, rounds=3)
+        verdict("speed against safetensors", best["safetensors"] / best[OURS], at_least=1)
+
+
 def main() -> None:
-    run_parts(load_into_a_model)
+    run_parts(load_into_a_model, many_small_tensors)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,5 @@
 
 from .library import ArrayLibrary
 from .registry import register
-from .table import Block, HostTensor, Job, Landing, RuntimeOps, Spec  # noqa: F401
 
 __all__ = ["ArrayLibrary", "register"]

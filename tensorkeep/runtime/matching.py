@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import call
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -50,6 +51,16 @@ class Pair(Struct, gc=False):
         return self.loaded
 
 
+class _Rebuild(Struct, gc=False):
+    """The `Finisher` of a container."""
+
+    container: Container
+    parts: list[Finisher]
+
+    def __call__(self) -> object:
+        return self.container.rebuild(self.container.keys, list(map(call, self.parts)))
+
+
 class Matching:
     """What to read, where it goes, and what does not fit."""
 
@@ -63,6 +74,7 @@ class Matching:
         self.misfits = Misfits(selection)
         self._specs, self._device = specs, device
         self._root: Any = None
+        self._state_hooks = [ops.state_of for ops in runtimes_in_use() if ops.state_of]
         self._pairs: list[Pair] = []
         self._filled_by: dict[Hashable, Pair] = {}  # By the memory that is filled.
         self._in_place: dict[int, Pair] = {}  # By the target's id.
@@ -161,9 +173,10 @@ class Matching:
         return finish
 
     def _state_of(self, target: Any, node: Node) -> Container | None:
-        hooks = [runtime.state_of for runtime in runtimes_in_use() if runtime.state_of]
-        outline = self._outline(node) if hooks else None
-        return next(filter(None, (hook(target, outline, self._root) for hook in hooks)), None)
+        for hook in self._state_hooks:
+            if state := hook(target, partial(self._outline, node), self._root):
+                return state
+        return None
 
     def _stateful(self, node: Node, target: Any, name: str) -> Finisher:
         own = target.state_dict()
@@ -200,7 +213,7 @@ class Matching:
             finishers.append(self._match(stored.pop(key, SKIPPED), value, child, is_owned))
         for key, unused in stored.items():
             self.misfits.add_unused(join(name, key), unused)
-        return lambda: target.rebuild(target.keys, [finish() for finish in finishers])
+        return _Rebuild(target, finishers)
 
     def _tensor(
         self, tensor: int, runtime: RuntimeOps, target: Any, name: str, owned: bool
@@ -248,11 +261,11 @@ def _is_one_value(node: Node, target: object, owned: bool) -> bool:
     """Whether a container is replaced whole, since it may have grown: a history, or a cursor."""
     if not isinstance(target, dict | list) and type(target) is not tuple:
         return False
-    if holds_tensors(target) or _is_partly_selected(node):
-        return False
-    if not target:
-        return owned or not has_tensors(node)
-    return (owned or node[0] not in MAPPINGS) and not has_tensors(node)
+    if target:
+        is_value = (owned or node[0] not in MAPPINGS) and not has_tensors(node)
+    else:
+        is_value = owned or not has_tensors(node)
+    return is_value and not holds_tensors(target) and not _is_partly_selected(node)
 
 
 def _is_number(node: Node) -> bool:

@@ -19,7 +19,7 @@ _by_type: dict[type, RuntimeOps | None] = dict.fromkeys(PLAIN_TYPES)
 
 def register(name: str, library: ArrayLibrary) -> None:
     """Add an array library. `name` is stored with its tensors, and `framework=` takes it."""
-    add_runtime(name, library if isinstance(library, RuntimeOps) else runtime_for(name, library))
+    add_runtime(name, runtime_for(name, library))
 
 
 def add_runtime(name: str, ops: RuntimeOps) -> None:

@@ -181,10 +181,10 @@ class RuntimeOps:
     allocates nothing itself. Without one, the whole tensor passes through `from_host`."""
     unpack: Callable[[Any], Container | None] | None = None
     """(value) -> its parts, if it is one of the library's own containers."""
-    state_of: Callable[[Any, Any, Any], Container | None] | None = None
+    state_of: Callable[[Any, Callable[[], Any], Any], Container | None] | None = None
     """(target, stored, into) -> what is filled of one object in `into`, if that depends on what
-    is stored. `stored` is its saved state, with a `Spec` for each tensor and `...` for what is not
-    selected. It changes no value, and raises `ValueError` if the two cannot fit."""
+    is stored. `stored()` is its saved state, with a `Spec` for each tensor and `...` for what is
+    not selected. It changes no value, and raises `ValueError` if the two cannot fit."""
     spans_ranks: Callable[[Any], bool] | None = None
     """(tensor, target or `device=`) -> whether it is spread over several processes."""
     job: Callable[[], Job | None] | None = None

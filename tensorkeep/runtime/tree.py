@@ -46,6 +46,14 @@ def check(node: Node, tensor_count: int, depth: int = 0) -> None:
     if type(node) in LITERALS:
         return
     match node:
+        case ["dict" | "OrderedDict", list(keys), list(values)] if len(keys) == len(values):
+            if not all_of_type(str, keys):
+                _check_all(keys, 0, depth)
+                if not all(map(_is_hashable, keys)):
+                    raise ValueError("a dict in its tree has a key that cannot be one")
+            _check_all(values, tensor_count, depth)
+        case ["list" | "tuple", list(items)]:
+            _check_all(items, tensor_count, depth)
         case int():
             _check_all([node], tensor_count, depth)
         case ["int", int() | bytes()]:
@@ -57,14 +65,6 @@ def check(node: Node, tensor_count: int, depth: int = 0) -> None:
                 raise ValueError("a scalar in its tree disagrees with its dtype")
             if name.startswith("U"):
                 data.decode("utf-32-le", "surrogatepass")
-        case ["list" | "tuple", list(items)]:
-            _check_all(items, tensor_count, depth)
-        case ["dict" | "OrderedDict", list(keys), list(values)] if len(keys) == len(values):
-            if not all_of_type(str, keys):
-                _check_all(keys, 0, depth)
-                if not all(map(_is_hashable, keys)):
-                    raise ValueError("a dict in its tree has a key that cannot be one")
-            _check_all(values, tensor_count, depth)
         case ["codec", str(), payload]:
             check(payload, tensor_count, depth + 1)
         case _:

@@ -1,6 +1,6 @@
 """Keras variables, layers and optimizers. The values are those of whichever backend it runs on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -66,10 +66,12 @@ def unpack(value: Any) -> Container | None:
     return Container(keys, variables, lambda keys, values: value)
 
 
-def state_of(target: Any, stored: Any, into: Any) -> None:
+def state_of(target: Any, outline: Callable[[], Any], into: Any) -> None:
     """An optimizer is built for the one model in `into` that its stored moments fit."""
     container = None if getattr(target, "built", True) else unpack(target)
-    if not (container and isinstance(stored, dict) and len(stored) > len(container.values)):
+    if not (container and isinstance(stored := outline(), dict)):
+        return
+    if len(stored) <= len(container.values):
         return
     is_optimizer = isinstance(target, keras.Optimizer)
     if is_optimizer:

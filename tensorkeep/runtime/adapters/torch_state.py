@@ -1,7 +1,7 @@
 """PyTorch's modules and optimizers as the targets of `into=`."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..containers import is_stateful
+from ..containers import is_stateful, unpack
 from ..table import Container, Spec
 from .torch_memory import DTYPES
 
@@ -24,18 +24,17 @@ _STATE_HOOKS = (
 )
 
 
-def state_of(target: Any, stored: Any, into: Any) -> Container | None:
-    if not isinstance(stored, dict):
-        return None
+def state_of(target: Any, stored: Callable[[], Any], into: Any) -> Container | None:
     if type(target) is dict:
-        return _fresh_optimizer_state(target)
-    if not is_stateful(target):
+        is_fresh = _is_fresh_optimizer_state(target) and isinstance(stored(), dict)
+        return unpack(target) if is_fresh else None  # As an owner's, its empty part takes anything.
+    if not (isinstance(target, torch.nn.Module | torch.optim.Optimizer) and is_stateful(target)):
+        return None
+    if not isinstance(state := stored(), dict):
         return None
     if isinstance(target, torch.nn.Module):
-        return _module_state(target, stored)
-    if isinstance(target, torch.optim.Optimizer):
-        return _optimizer_state(target, stored)
-    return None
+        return _module_state(target, state)
+    return _optimizer_state(target, state)
 
 
 def _module_state(module: Any, stored: dict[Any, Any]) -> Container:
@@ -98,16 +97,10 @@ def _names_in(stored: dict[Any, Any], keys: list[Any]) -> list[Any]:
     ]
 
 
-def _fresh_optimizer_state(own: dict[Any, Any]) -> Container | None:
+def _is_fresh_optimizer_state(own: dict[Any, Any]) -> bool:
     """What `state_dict` gives before an optimizer's first step has no room for its moments."""
-    if list(own) != ["state", "param_groups"] or type(own["state"]) is not dict or own["state"]:
-        return None
-
-    def load(keys: Any, values: Sequence[Any]) -> Any:
-        own.update(zip(keys, values, strict=True))
-        return own
-
-    return Container(list(own), list(own.values()), load)
+    is_optimizers = own.keys() == {"state", "param_groups"}
+    return is_optimizers and type(own["state"]) is dict and not own["state"]
 
 
 def _still_on_meta(module: Any) -> list[str]:
