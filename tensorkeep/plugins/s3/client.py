@@ -81,13 +81,10 @@ class Client:
         self._config = Config(
             signature_version=UNSIGNED if anonymous else None,
             retries={"mode": "standard", "total_max_attempts": 1},
-            connect_timeout=retry.stall_timeout,
-            read_timeout=retry.stall_timeout,
             parameter_validation=False,
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
-            # Our checksum is a signed header, so a SHA-256 of the body would add little but time.
-            # Nor could boto compute one: it never sees the body.
+            # boto never sees an object's bytes. The signature covers our checksum of them instead.
             s3={"payload_signing_enabled": False}
             | ({"addressing_style": addressing} if addressing else {}),
         )

@@ -79,13 +79,16 @@ def test_part_sizes_stay_within_the_limits_of_s3(size):
     assert part * MAX_PARTS >= size
 
 
-def test_each_body_carries_its_checksum(bucket, proxy):
+def test_each_body_carries_its_checksum_under_the_signature(bucket, proxy):
     bucket.write("crc", b"data")
     bucket.configure(checksum="md5")
     bucket.write("md5", b"data")
     crc, md5 = (request.headers for request in proxy.requests)
     assert base64.b64decode(crc["x-amz-checksum-crc32"]) == zlib.crc32(b"data").to_bytes(4)
     assert base64.b64decode(md5["Content-MD5"]) == hashlib.md5(b"data").digest()
+    for headers, name in ((crc, "x-amz-checksum-crc32"), (md5, "content-md5")):
+        assert headers["x-amz-content-sha256"] == "UNSIGNED-PAYLOAD"
+        assert name in headers["Authorization"]
 
 
 @pytest.mark.interop
