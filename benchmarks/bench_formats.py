@@ -61,7 +61,12 @@ def archives(folder: Path, what: str, state: State) -> None:
     os.remove(path)
     tensors = {name: torch.from_numpy(array) for name, array in state.items()}
     torch.save(tensors, path := str(folder / "model.pt"))
-    compare(f"torch.save, {what}", path, state, {"torch.load": partial(torch.load, path)})
+    peers = {
+        "torch.load": partial(torch.load, path),
+        # Ours has to wait for this too, since only torch's loader may read the pickle.
+        "the same without any data, on the meta device": partial(torch.load, path, "meta"),
+    }
+    compare(f"torch.save, {what}", path, state, peers)
 
 
 def main() -> None:

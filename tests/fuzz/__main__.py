@@ -13,10 +13,19 @@ import sys
 import traceback
 from pathlib import Path
 
+PACKAGE = Path(__file__).parents[2] / "tensorkeep"
 FOLDER = Path("build/fuzz")
 SPARE_ADDRESS_SPACE = 200 << 20
 SECONDS_PER_INPUT = 10
-PLUMBING = ["tensorkeep.plugins", "tensorkeep.filesystem.layers", "tensorkeep.filesystem.config"]
+TEXT_PARSERS = {"uri": "filesystem.uri", "glob": "filesystem.globbing", "amounts": "cache.units"}
+
+
+def unmeasured(target):
+    """Coverage slows code several times over, so it is kept from what this input does not steer."""
+    packages = ("filesystem", "cache", "plugins", "testing")
+    files = (file for package in packages for file in (PACKAGE / package).rglob("*.py"))
+    modules = {".".join(file.relative_to(PACKAGE).with_suffix("").parts) for file in files}
+    return [f"tensorkeep.{module}" for module in modules - {TEXT_PARSERS.get(target)}]
 
 
 def fuzz(name, seconds):
@@ -25,7 +34,7 @@ def fuzz(name, seconds):
 
     # Stored names can ask for a framework, which would not fit under the cap.
     sys.modules.update(dict.fromkeys(["torch", "jax", "tensorflow", "keras"]))
-    with atheris.instrument_imports(include=["tensorkeep"], exclude=PLUMBING):
+    with atheris.instrument_imports(exclude=unmeasured(name), include=["tensorkeep"]):
         from tests.fuzz.targets import TARGETS
 
         TARGETS[name](b"")  # It imports the rest of what it needs.

@@ -8,7 +8,7 @@ NUMBERS = [
     (1 << 64) - 1,
 ]
 WORDS = [
-    *("", "/", "..", "../a", "a/b", "a~2", "\0", "\x1b[2J", "é", "1e999999999", "9" * 5000),
+    *("", "/", "..", "../a", "a/b", "a~2", "\0", "\x1b[2J", "é", "1e999999999", "2", "9" * 5000),
     *("int", "str", "scalar", "list", "tuple", "dict", "OrderedDict", "codec", "skipped"),
     *("bool", "uint8", "float64", "bfloat16", "int4", "bytes", "StringDType", "object", "S3", "U1"),
     *("S999999999", "U999999999", "datetime64", "datetime64[0s]", "timedelta64[999999999Y]"),

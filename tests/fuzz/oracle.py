@@ -1,24 +1,29 @@
 """What must hold of reading any files at all, however they were spoilt."""
 
 import contextlib
+import dataclasses
 import itertools
 import tracemalloc
 import warnings
-from unittest import mock
 
 import numpy as np
 
 import tensorkeep
 from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.errors import NewerFormatError
+from tensorkeep.plugins import memory
 from tests.support.trees import assert_same
 
-ROOT = "memory://fuzz"
+ROOT = "fuzz://files"
 DOCUMENTED = (tensorkeep.CorruptCheckpointError, ValueError, NewerFormatError)
 
 _FREE_BYTES = 16 << 20
 _BYTES_PER_STORED_BYTE = 4000  # A deflate stream alone can give 1,032.
 _empty = np.empty
+
+# Memory, on one thread: starting others took most of a run's time, and made its coverage vary.
+_SERIAL = dataclasses.replace(memory.OPS.capabilities, concurrency=1)
+fs.register("fuzz", dataclasses.replace(memory.OPS, capabilities=_SERIAL))
 
 
 @contextlib.contextmanager
@@ -46,7 +51,7 @@ def attempt(function, *args, **options):
         return function(*args, **options)
     except DOCUMENTED as error:
         text = str(error)
-        is_clear = "memory://" in text and "\x1b" not in text and len(text) < 4000
+        is_clear = "fuzz://" in text and "\x1b" not in text and len(text) < 4000
         if type(error) not in DOCUMENTED or not is_clear or "MemoryError" in text:
             raise
         return None
@@ -80,6 +85,7 @@ def _slice(tensor):
                 attempt(tensor.__getitem__, index)
 
 
+@contextlib.contextmanager
 def _dirty_memory(byte):
     def empty(*args, **options):
         array = _empty(*args, **options)
@@ -87,4 +93,8 @@ def _dirty_memory(byte):
             array.reshape(-1).view(np.uint8)[:] = byte
         return array
 
-    return mock.patch.object(np, "empty", empty)
+    np.empty = empty
+    try:
+        yield
+    finally:
+        np.empty = _empty

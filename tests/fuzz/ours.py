@@ -68,9 +68,12 @@ def native(data):
             head = choices.edit(head)
         case _:
             head["layouts"], parts = _pair(choices, head["layouts"], parts)
-    encoded = sealed(head, parts, lambda section: _offline(choices.perhaps_scramble(section)))
-    shards = {name: choices.perhaps_scramble(content) for name, content in files.items()}
-    return read_every_way(shards | {manifest.NAME: encoded})
+    version = choices.one_of([1] * 30 + [0, 2])
+    encoded = sealed(
+        head, parts, lambda section: _offline(choices.perhaps_scramble(section)), version=version
+    )
+    files = files | {manifest.NAME: encoded}
+    return read_every_way({name: choices.perhaps_scramble(it) for name, it in files.items()})
 
 
 def codecs(data):
@@ -106,7 +109,7 @@ def single_file(data):
     head = len(text).to_bytes(8, "little") + text
     at = head.index(ours["tensorkeep.digest"].encode())
     head = head[:at] + digest(head[:at] + head[at + 32 :]).hex().encode() + head[at + 32 :]
-    files = {"m.safetensors": head + choices.perhaps_scramble(content[end:])}
+    files = {"m.safetensors": choices.perhaps_scramble(head + content[end:])}
     return read_every_way(files, "m.safetensors")
 
 

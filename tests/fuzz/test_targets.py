@@ -1,9 +1,11 @@
 """A seeded slice of `make fuzz`, without its guidance by coverage."""
 
 import random
+import re
 
 import pytest
 
+from tensorkeep import CorruptCheckpointError
 from tensorkeep.checkpoint.read_plan import Planner
 from tests.fuzz.targets import TARGETS
 
@@ -17,6 +19,24 @@ def test_spoilt_input_is_taken_or_refused_as_documented(name, request):
     request.getfixturevalue("traced")
     taken = [target(inputs.randbytes(96)) for _ in range(RUNS)]
     assert 0 < sum(taken) < RUNS, "The target no longer reaches both sides of its parser"
+
+
+@pytest.mark.parametrize("name", ["native", "single_file", "bundle", "numpy_archive"])
+def test_spoilt_input_gets_past_the_checksums(name, monkeypatch):
+    problems, init = [], CorruptCheckpointError.__init__
+
+    def note(error, uri, problem, *tensors):
+        problems.append(re.sub(r"\d|'.*?'|\(.*", "", problem))
+        init(error, uri, problem, *tensors)
+
+    monkeypatch.setattr(CorruptCheckpointError, "__init__", note)
+    inputs, kinds = random.Random(name), []
+    for _ in range(RUNS):
+        problems.clear()
+        TARGETS[name](inputs.randbytes(96))
+        kinds += problems[:1]
+    assert sum("checksum" in kind for kind in kinds) < len(kinds) / 4
+    assert len(set(kinds)) >= 7
 
 
 def test_a_reader_that_skips_bytes_is_noticed(monkeypatch):

@@ -1,4 +1,4 @@
-"""Targets for what people type. A fuzzed URI is only parsed, and a pattern stays in memory://."""
+"""Targets for what people type. A fuzzed URI is only parsed, and a pattern stays in memory."""
 
 import fnmatch
 import math

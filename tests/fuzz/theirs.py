@@ -2,10 +2,12 @@
 
 import io
 import json
+import warnings
 import zipfile
 
 import numpy as np
 
+from tensorkeep.checkpoint.formats import bundle_index
 from tensorkeep.checkpoint.formats.crc import CRC32C
 from tests.fuzz.choices import Choices
 from tests.fuzz.oracle import read_every_way
@@ -30,6 +32,8 @@ _DESCRIPTIONS = [
     [],
     0,
 ]
+_ODD_MEMBERS = [("a.npy", "a.npy"), ("a", "b/"), ("é.npy", "__MACOSX/é.npy")]
+_SPELLINGS = [b'"c"'] * 12 + [b'"a"', rb'"\u0061"', rb'"b\u003a0"', b'"__metadata__"']
 _SHARDED = sharded({"a": numbered(2, 3), "b": numbered(2)})
 
 
@@ -41,7 +45,8 @@ def safetensors(data):
         "b:0": {"dtype": "BF16", "shape": [], "data_offsets": [24, 26]},
         "c": {"dtype": "U8", "shape": [0, 2], "data_offsets": [26, 26]},
     }
-    text = choices.perhaps_scramble(json.dumps(choices.edit(header)).encode())
+    text = json.dumps(choices.edit(header)).encode()
+    text = choices.perhaps_scramble(text.replace(b'"c"', choices.one_of(_SPELLINGS)))
     content = choices.perhaps_scramble(len(text).to_bytes(8, "little") + text + bytes(range(26)))
     return read_every_way({"m.safetensors": content}, "m.safetensors")
 
@@ -59,8 +64,8 @@ def numpy_file(data):
 
 def numpy_archive(data):
     choices, file = Choices(data), io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        for name in ("a.npy", "b.npy"):
+    with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(file, "w") as archive:
+        for name in choices.one_of([("a.npy", "b.npy")] * 13 + _ODD_MEMBERS):
             entry = zipfile.ZipInfo(name)
             entry.compress_type = choices.one_of([zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
             with archive.open(entry, "w", force_zip64=bool(choices.below(2))) as member:
@@ -91,7 +96,7 @@ def bundle(data):
 
     slices = [{1: [{1: row, 2: 1}, {}]} for row in (0, 1)]
     entries = {
-        b"": {1: 1, 2: 0, 3: {1: 1}},
+        b"": {1: 1, 2: 0, 3: {1: 1, 2: 0}},
         b"\0p\0\1\1\2\x80\x81\x80\x7f": entry(1, (1, 3), 0, 12, floats[:12]),
         b"\0p\0\1\1\2\x81\x81\x80\x7f": entry(1, (1, 3), 12, 12, floats[12:]),
         b"a": entry(1, (2, 3), 24, 24, floats) | {3: 0},
@@ -105,6 +110,22 @@ def bundle(data):
         "checkpoint": choices.perhaps_scramble(b'model_checkpoint_path: "C:\\\\run\\\\\\155"\n'),
     }
     return read_every_way(files)
+
+
+def bundle_entry(data):
+    """One entry by itself, which the shortcut for usual ones must read as the full parser does."""
+    choices = Choices(data)
+    fields = {1: 1, 2: {2: [{1: 2}, {1: 300}]}, 3: 1, 4: 1 << 33, 5: 2400}
+    message = _message(choices.edit(fields)) + b"\x35" + choices.take(4).ljust(4)
+    message = choices.scramble(message) if choices.below(2) else message
+    outcomes = []
+    for parse in (bundle_index._entry, bundle_index._any_entry):
+        try:
+            outcomes.append(parse(message))
+        except (LookupError, TypeError):  # Which `decode` reports as damage.
+            outcomes.append(None)
+    assert outcomes[0] == outcomes[1]
+    return outcomes[0] is not None
 
 
 def bundle_table(rows, alter=bytes):

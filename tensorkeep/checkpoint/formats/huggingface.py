@@ -79,7 +79,9 @@ class ShardedFolder(Source):
         def read(job: tuple[Source, Meter | None]) -> None:
             job[0].read(wanted[job[0]], replace(options, meter=job[1]))
 
-        run_parallel(read, jobs, workers=_FILES_AT_ONCE)
+        run_parallel(
+            read, jobs, workers=min(_FILES_AT_ONCE, self.location.capabilities.concurrency)
+        )
 
     def fingerprint(self, tensor: int) -> bytes | None:
         shard, own = self._places[tensor]
