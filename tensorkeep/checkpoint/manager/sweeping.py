@@ -97,7 +97,7 @@ def is_runs_own(file: ManifestFile, index: Index) -> bool:
     author = file.head.attempt
     if not names.is_attempt(author):
         return False
-    if any(author in entry.attempts for entry in index.entries()):
+    if any(author in entry.attempts for entry in reversed(index.entries())):  # The trash first.
         return True
     own = {shard.name for shard in file.shards() if not shard.pooled}
     return not (own and own <= dict(file.location.parent.files()).keys())

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from ...filesystem import run_parallel
+from ...filesystem.cores import usable_cores
 from ...runtime.names import Leaves
 from ...runtime.ranks import PER_RANK
 from ...runtime.selection import Selection
@@ -15,7 +16,7 @@ from ..source import Contents
 Description: TypeAlias = dict[str, list[Any]]
 """For each name, its form in words and then its value or digest, if that has to be equal."""
 
-_HASHING_THREADS = 4
+_MAX_THREADS = 4  # Several ranks usually share a machine.
 _DIFFERENCES_SHOWN = 10
 
 
@@ -63,7 +64,7 @@ class Parted:
             for index, tensor in enumerate(self.tensors)
             if hashed and tensor.data is not None and not self.is_from_rank0(self.names[index])
         ]
-        digests = run_parallel(self._digest, plain, workers=_HASHING_THREADS)
+        digests = run_parallel(self._digest, plain, workers=min(usable_cores(), _MAX_THREADS))
         digest_of = dict(zip(plain, digests, strict=True))
         description: Description = {}
         leaves = Leaves(self.tree)
