@@ -121,26 +121,30 @@ def _stream_and_hash(
             tally.advance(len(window))
             yield after
 
+    limits, plugin = writer.location.capabilities, writer.location.store.plugin
+    # A remote `append_many` that gets enough at once can use every connection, with no copy.
+    in_bulk = not limits.local and plugin.writable_file.append_many is not None
+    limit = 2 * limits.request_size * limits.concurrency if in_bulk else WINDOW_SIZE
     digests: list[bytes] = []
-    for batch in _batches(payloads):
-        if batch[0].array is None or batch[0].size > WINDOW_SIZE:
+    for batch in _batches(payloads, limit):
+        if batch[0].array is None or (batch[0].size > limit and not in_bulk):
             digests.append(b"".join(send_in_windows(batch[0])))
         else:
             digests += send(batch)
     return digests
 
 
-def _batches(payloads: list[Payload]) -> Iterator[list[Payload]]:
-    """Small payloads that need no staging go together. Any other goes alone."""
+def _batches(payloads: list[Payload], limit: int) -> Iterator[list[Payload]]:
+    """Payloads that need no staging go together, up to `limit` bytes. Any other goes alone."""
     for at in range(0, len(payloads), _MAX_BATCH):
         batch: list[Payload] = []
         room = 0
         for payload in payloads[at : at + _MAX_BATCH]:
-            size = payload.size if payload.array is not None else WINDOW_SIZE + 1
+            size = payload.size if payload.array is not None else limit + 1
             if size > room:
                 if batch:
                     yield batch
-                batch, room = [], WINDOW_SIZE
+                batch, room = [], limit
             batch.append(payload)
             room -= size
         yield batch
