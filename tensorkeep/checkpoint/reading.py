@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import compress
-from operator import call, ne
-from typing import TypeAlias, TypeVar
+from operator import ne
+from typing import TypeVar
 
 import numpy as np
 
@@ -22,8 +22,6 @@ from .pieces import Piece, Shard, UnreadableError, all_digests
 from .read_plan import Found as Found
 from .read_plan import Planner, Request, Run
 from .source import Fill, ReadOptions, Source
-
-Job: TypeAlias = Callable[[], None]
 
 _MAX_OPEN_FILES = 64
 
@@ -75,7 +73,7 @@ class PieceSource(Source):
         shards = dict.fromkeys([piece.shard for _, piece, _ in found]).keys()
         users = Users(piece for _, piece, _ in found)
         limits = self.location.capabilities
-        # Where checksums guard the reads, asking for sizes first would only add a round trip.
+        # Where checksums guard the reads, asking for sizes would only add a round trip.
         is_guarded = self.checksummed and options.verify and options.thorough
         if limits.local or options.on_damage or not is_guarded:
             self.look_at(shards, users, options)
@@ -87,27 +85,21 @@ class PieceSource(Source):
         if options.thorough and options.verify:
             for piece in self.unused_pieces(shards):
                 planner.add_unused(piece)
-        self.serve(planner.requests(), users, options, then=self._looks(shards, users, options))
+        self.serve(planner.requests(), users, options)
 
-    def serve(
-        self, requests: list[Request], users: Users, options: ReadOptions, then: Sequence[Job] = ()
-    ) -> None:
-        """Carry out requests, and any other jobs as threads come free."""
+    def serve(self, requests: list[Request], users: Users, options: ReadOptions) -> None:
         if options.meter:
             options.meter.expect(sum(request.size for request in requests))
-        self._run([*(partial(self._serve, options, users, request) for request in requests), *then])
+        workers = self.location.capabilities.concurrency
+        run_parallel(partial(self._serve, options, users), requests, workers=workers)
 
     def look_at(self, shards: Iterable[Shard], users: Users, options: ReadOptions) -> None:
         """Make sure that each shard is there and has its size."""
-        self._run(self._looks(shards, users, options))
+        unseen = [shard for shard in shards if shard not in self.stats]
+        workers = self.location.capabilities.concurrency
+        run_parallel(partial(self._look, options, users), unseen, workers=workers)
 
-    def _run(self, jobs: list[Job]) -> None:
-        run_parallel(call, jobs, workers=self.location.capabilities.concurrency)
-
-    def _looks(self, shards: Iterable[Shard], users: Users, options: ReadOptions) -> list[Job]:
-        return [partial(self._look, s, users, options) for s in shards if s not in self.stats]
-
-    def _look(self, shard: Shard, users: Users, options: ReadOptions) -> None:
+    def _look(self, options: ReadOptions, users: Users, shard: Shard) -> None:
         location = self.shard_location(shard)
         for caching in (options.caching, Caching.REFRESH):
             stat = location.find(caching)
@@ -167,7 +159,7 @@ class PieceSource(Source):
         stat = location.find(Caching.REFRESH)
         affected = [run.piece.tensor for run in runs if run.piece.tensor >= 0]
         if stat is None or stat.size != request.shard.size:
-            return "it has changed its size" if stat else "it is missing", affected
+            return why_not_whole(location, stat, request.shard.size), affected
         if not (verify and self.checksummed) and stat.version != self.stats[request.shard].version:
             raise changed(location)
         fresh = [run.scratch() for run in runs]
