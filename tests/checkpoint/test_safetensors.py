@@ -9,6 +9,8 @@ from safetensors import safe_open
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
+from tensorkeep.checkpoint import header
+from tensorkeep.checkpoint.formats import seal
 from tests.support.trees import assert_same, shards_in
 
 FLAT = {
@@ -108,3 +110,32 @@ def test_a_header_past_the_limit_is_not_read(tmp_path):
         file.truncate(2 << 30)
     with pytest.raises(CorruptCheckpointError, match="the limit is 100,000,000"):
         tensorkeep.load(tmp_path / "model.safetensors")
+
+
+def test_our_file_of_another_size_names_what_it_lacks(memory_root):
+    tensorkeep.save(uri := f"{memory_root}/m.safetensors", {"a": np.ones(3), "z": np.ones(1)})
+    data = fs.read_bytes(uri)
+    fs.write_bytes(uri, data[:-1])
+    with pytest.raises(CorruptCheckpointError, match="lacks its last 1 bytes") as caught:
+        tensorkeep.open_checkpoint(uri)
+    assert caught.value.tensors == ("z",)
+    fs.write_bytes(uri, data + b"x")
+    with pytest.raises(CorruptCheckpointError, match="1 stray bytes"):
+        tensorkeep.open_checkpoint(uri)
+
+
+def test_strings_cut_down_to_their_lengths_are_not_taken_for_whole(memory_root):
+    state = {"s": np.array(["ab", "c"], object), "a": np.ones(3, "u1")}
+    tensorkeep.save(uri := f"{memory_root}/m.safetensors", state)
+    fs.write_bytes(uri, fs.read_bytes(uri)[:-3])
+    with pytest.raises(CorruptCheckpointError, match="lacks its last 3 bytes"):
+        tensorkeep.open_checkpoint(uri)
+
+
+def test_a_later_version_is_not_damage_whatever_its_table_holds(memory_root, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(seal, "VERSION", 2)
+        later.setitem(header.CODES, "float64", "F128")
+        tensorkeep.save(uri := f"{memory_root}/m.safetensors", {"a": np.ones(3)})
+    with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+        tensorkeep.load(uri)

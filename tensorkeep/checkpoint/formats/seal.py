@@ -147,7 +147,8 @@ def _sizes(head: bytes, specs: list[Spec], numbers: list[int], shard: Shard) -> 
     """Of each entry. Parsing the header's own table would double the time that opening takes."""
     by_spec = [byte_size(spec.dtype, spec.shape) for spec in specs]
     sizes = list(map(by_spec.__getitem__, numbers))
-    if len(head) + sum(sizes) == shard.size:
+    has_strings = any(spec.dtype in RAGGED for spec in specs)
+    if len(head) + sum(sizes) == shard.size and not has_strings:
         return sizes
     # Only the table has the sizes of strings, and the names that a short file lacks.
     table = header.decode(head)

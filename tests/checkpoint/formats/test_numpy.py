@@ -180,3 +180,14 @@ def test_crcs_of_parts_join(cut):
     for crc in (CRC32, CRC32C):
         assert crc.join(crc.of(data[:cut]), crc.of(data[cut:]), len(data) - cut) == crc.of(data)
     assert (CRC32.of(data), CRC32C.of(b"123456789")) == (zlib.crc32(data), 0xE3069283)
+
+
+def test_a_small_array_that_was_garbled_on_its_way_is_read_again(memory_root):
+    arrays = {"a": numbered(100), "b": numbered(50)}
+    fs.write_bytes(memory_root, npz(arrays))
+    faults = Faults()
+    with open_source(locate(faults.mount(memory_root, cache={"block_size": 0}))) as source:
+        outs = [np.zeros_like(array) for array in arrays.values()]
+        faults.after(lambda call: outs[0].fill(-1), slot=("read", "read_many"), nth=1)
+        source.read(list(map(Fill, range(2), outs)), ReadOptions())
+    assert_same(outs, list(arrays.values()))

@@ -10,8 +10,10 @@ import pytest
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.formats import bundle_index
+from tensorkeep.checkpoint.formats import bundle_index, open_source
 from tensorkeep.checkpoint.formats.crc import CRC32C
+from tensorkeep.checkpoint.tools.damage import check_files
+from tensorkeep.filesystem.location import locate
 from tests.support.formats import (
     LFS_POINTER,
     assert_reads_boxes,
@@ -159,6 +161,13 @@ def test_what_is_missing_is_named(small, memory_root):
     fs.write_bytes(f"{memory_root}/checkpoint", b'model_checkpoint_path: "gone"')
     with pytest.raises(CorruptCheckpointError, match=r"'gone.index' is missing"):
         tensorkeep.load(memory_root)
+
+
+def test_a_missing_shard_shows_without_reading(small, memory_root):
+    fs.remove(shard := min(fs.glob(f"{memory_root}/*.data-*")))
+    with open_source(locate(small)) as source:
+        check_files(source, range(len(source.specs)), (errors := []).append)
+    assert [(error.uri, error.problem) for error in errors] == [(shard, "it is missing")]
 
 
 def test_a_flipped_bit_in_the_data_names_its_tensor(small):
