@@ -10,6 +10,7 @@ import random
 import shutil
 import types
 import uuid
+import zoneinfo
 
 import ml_dtypes
 import numpy as np
@@ -101,3 +102,29 @@ def test_the_kinds_of_torch_and_jax():
     assert (isinstance(array, jax.Array), array.tolist()) == (True, GRID.tolist())
     assert (weak.weak_type, float(weak)) == (True, 0.5)
     assert key == jax.random.key(7)
+
+
+def test_a_run_keeps_its_best_step(tmp_path):
+    root = shutil.copytree(V1 / "plain_run", tmp_path / "run")
+    with tensorkeep.CheckpointManager(root, keep_last=1, keep_best=1, best_metric="loss") as run:
+        assert (run.steps(), run.best_step()) == ([2, 3], 2)
+        assert_same(run.restore().state, step(3))
+        run.save(4, step(4), metrics={"loss": 0.5})
+        assert run.steps() == [2, 4]
+        assert_same(run.restore(step=2).state, step(2))
+
+
+def test_an_export_for_hugging_face():
+    assert_same(tensorkeep.load(V1 / "huggingface"), {"w": GRID})
+
+
+def test_the_rarer_codecs_and_kinds():
+    import torch
+
+    state = tensorkeep.load(V1 / "rarities")
+    assert state["zone"] == zoneinfo.ZoneInfo("UTC")
+    frozen, leaf, device, version = state["torch"]
+    assert (type(frozen), frozen.requires_grad) == (torch.nn.Parameter, False)
+    assert (type(leaf), leaf.requires_grad) == (torch.Tensor, True)
+    assert (device, type(version)) == (torch.device("cuda", 1), type(torch.__version__))
+    assert version == "2.6.0"
