@@ -59,6 +59,15 @@ def test_a_missing_shard_is_damage(root):
             way(root)
 
 
+def test_a_verified_remote_load_asks_for_no_shards_size(gcs_root):
+    tensorkeep.save(gcs_root, STATE)
+    faults = Faults()
+    assert_same(tensorkeep.load(faults.mount(gcs_root)), STATE)
+    looked_at = [call.path for call in faults.calls if call.slot == "stat"]
+    assert looked_at
+    assert not [path for path in looked_at if path.endswith(".safetensors")]
+
+
 @pytest.mark.parametrize("which", ["manifest", "shard", "single file"])
 def test_no_byte_is_unguarded(memory_root, which):
     uri = f"{memory_root}/a.safetensors" if which == "single file" else memory_root
