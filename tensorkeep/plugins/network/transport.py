@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPResponse, IncompleteRead
 
 from .route import Route
@@ -27,7 +28,7 @@ class Transport:
     def __init__(self, route: Route) -> None:
         self.route = route
         self._idle: collections.deque[tuple[Wire, float]] = collections.deque()
-        # A server that refuses an upload may hang up in the middle, and its reason is then lost.
+        # A server that refuses an upload may hang up in the middle, and its reason may be lost.
         # Asking for leave to send costs a round trip, so it is done only after such a cut.
         self._asks_first = False
 
@@ -44,6 +45,10 @@ class Transport:
         try:
             is_sent = self._send(connection, wire, method, target, headers, body)
             response = _response(connection, wire, method)
+            if response.status == HTTPStatus.PROXY_AUTHENTICATION_REQUIRED:
+                raise self.route.denied_by_proxy(response.status)
+            if not is_sent and response.status < 300:
+                raise ConnectionError(f"{self.route} accepted a request that it had not received")
             yield response
             is_read = response.isclosed() and not response.length
             reusable = is_sent and is_read and not response.will_close
@@ -71,7 +76,7 @@ class Transport:
         headers: Mapping[str, str],
         body: Body,
     ) -> bool:
-        """Returns False if the server answered without waiting for the body."""
+        """Returns False if the server answered or hung up without waiting for the body."""
         target, fields = self.route.address(target)
         fields |= headers
         size = sum(map(len, body))
@@ -89,7 +94,9 @@ class Transport:
                 wire.sendall(buffer)
         except OSError as error:
             self._asks_first |= size > 0
-            raise self.route.broken(error) from error
+            if isinstance(error, TimeoutError):
+                raise self.route.broken(error) from error
+            return False  # What it said first can often still be read.
         return True
 
     def _reuse(self) -> Wire | None:

@@ -51,7 +51,7 @@ class Wire(io.RawIOBase):
                 return count
             self.failure = ConnectionError("The other side closed the connection")
         except OSError as error:
-            self.failure = error
+            self.failure = error.with_traceback(None)  # Which would hold on to `buffer`.
         return 0
 
     def peek(self, within: float) -> bytes:

@@ -5,6 +5,7 @@ of a slow upload, and cannot be cancelled. The hook is botocore's documented `be
 """
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -21,6 +22,9 @@ from ..network.route import Route
 from ..network.transport import Transport
 
 Receiver = Callable[[HTTPResponse], object]
+
+# S3 sends their 200 before their outcome, and boto takes one with nothing after it for a success.
+_ANSWERED_IN_XML = re.compile(r"\.(List\w+|C\w+MultipartUpload|CopyObject|UploadPartCopy)$")
 
 _cargo: ContextVar[tuple[fs.Rope | None, Receiver | None]] = ContextVar("tensorkeep_s3_cargo")
 
@@ -48,7 +52,7 @@ class Carrier:
         self._transports: dict[str, Transport] = {}
         self._lock = threading.Lock()
 
-    def send(self, request: Any, **details: object) -> Any:
+    def send(self, request: Any, event_name: str, **details: object) -> Any:
         content, receive = _cargo.get()
         url = urlsplit(request.url)
         origin = f"{url.scheme}://{url.netloc}"
@@ -63,7 +67,10 @@ class Carrier:
             if receive and "Range" in headers and 200 <= reply.status < 300:
                 receive(reply)
                 return AWSResponse(request.url, reply.status, {}, _Received(b""))
-            return AWSResponse(request.url, reply.status, reply.headers, _Received(reply.read()))
+            answer = reply.read()
+            if reply.status == 200 and not answer and _ANSWERED_IN_XML.search(event_name):
+                raise ConnectionError("The reply ended before it gave the outcome")
+            return AWSResponse(request.url, reply.status, reply.headers, _Received(answer))
 
     def close(self) -> None:
         for transport in self._transports.values():

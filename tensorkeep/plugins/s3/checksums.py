@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Mapping
 
 from fastcrc import crc32
 
@@ -19,3 +20,13 @@ def checksum_of(data: fs.Rope, algorithm: str) -> dict[str, str]:
     for buffer in data.buffers:
         crc = crc32.iso_hdlc(buffer, crc)
     return {"ChecksumCRC32": base64.b64encode(crc.to_bytes(4)).decode()}
+
+
+def confirm_unchanged(data: fs.Rope, parameters: Mapping[str, object]) -> None:
+    """Raise unless `data` still has the checksum in `parameters`, since no retry could succeed."""
+    algorithm = "md5" if "ContentMD5" in parameters else "crc32"
+    if not checksum_of(data, algorithm).items() <= parameters.items():
+        raise RuntimeError(
+            "The data changed while it was being uploaded, so it was not published; "
+            "pause whatever changes it, or write a copy"
+        ) from None

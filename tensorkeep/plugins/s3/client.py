@@ -1,9 +1,13 @@
 """One configured endpoint: its options, its connections, and how a request is made."""
 
+import contextlib
 import errno
+import os
 import re
 import threading
+import traceback
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any, Literal
 
 import boto3
@@ -16,14 +20,15 @@ from tensorkeep import filesystem as fs
 
 from ..network.lanes import Lanes
 from .carrier import Carrier, Receiver, carrying
-from .checksums import checksum_of
-from .errors import FAILURES, ExpiredCredentialsError, translate
+from .checksums import checksum_of, confirm_unchanged
+from .errors import FAILURES, DamagedError, ExpiredCredentialsError, translate
 from .staging import Budget
 
 MIN_PART, MAX_PART, MAX_PARTS = 5 << 20, 5 << 30, 10_000
 _MAX_KEY_BYTES = 1024
 _BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
 _ENDPOINT = re.compile(r"https?://[^/@\s]+(/|$)")
+_NOT_FOR_USERS = re.compile(r"Bucket$|Key$|Checksum|SSECustomer")
 # Shared, because parsing S3's API model is most of the cost of a new client.
 _models = botocore.session.get_session().get_component("data_loader")
 
@@ -92,6 +97,7 @@ class Client:
         self._renewing = threading.Lock()
         self._carrier = Carrier(retry.stall_timeout)
         self._boto = self._connect()
+        self._check_object_parameters()
 
     def capabilities(self) -> fs.Capabilities:
         return fs.Capabilities(
@@ -117,10 +123,15 @@ class Client:
     ) -> Any:
         """Make a request once. Its `Body` is a rope, and `receive` takes an object's bytes."""
         parameters = dict(parameters)
-        with self._lanes, carrying(parameters.pop("Body", None), receive):
+        content = parameters.pop("Body", None)
+        with self._lanes, carrying(content, receive):
             boto = self._boto
             try:
                 return _send(boto, operation, parameters)
+            except DamagedError:
+                if content is not None:
+                    confirm_unchanged(content, parameters)
+                raise
             except ExpiredCredentialsError:
                 with self._renewing:
                     if self._boto is boto:
@@ -135,10 +146,21 @@ class Client:
             boto = session.client("s3", endpoint_url=self._endpoint, config=self._config)
         except BotoCoreError as error:
             raise translate(error, "connect") from None
-        self._carrier.authorities = core.get_config_variable("ca_bundle")
+        bundle = core.get_config_variable("ca_bundle")
+        self._carrier.authorities = bundle or os.environ.get("REQUESTS_CA_BUNDLE")  # As boto does.
         boto.meta.events.register("before-send.s3", self._carrier.send)
         boto.meta.events.register("before-sign.s3", self._adjust)
         return boto
+
+    def _check_object_parameters(self) -> None:
+        """They must suit an object of any size, and leave its name and checksum to us."""
+        shapes = [
+            self._boto.meta.service_model.operation_model(operation).input_shape
+            for operation in ("PutObject", "CreateMultipartUpload")
+        ]
+        for name in self.object_parameters:
+            if _NOT_FOR_USERS.match(name) or not all(name in shape.members for shape in shapes):
+                raise ValueError(f"The option object_parameters of s3:// cannot set {name!r}")
 
     def _adjust(self, request: Any, operation_name: str, **details: object) -> None:
         if self._requester_pays:
@@ -175,3 +197,16 @@ def _send(boto: Any, operation: str, parameters: Mapping[str, Any]) -> Any:
         return getattr(boto, operation)(**parameters)
     except FAILURES as error:
         raise translate(error, operation) from None  # Its errors may quote a credential.
+    except OSError as error:
+        _clear_frames(error)
+        raise
+
+
+def _clear_frames(error: OSError) -> None:
+    """boto keeps `error` in a frame that it leads to, and that cycle would hold our buffers."""
+    frame: FrameType | None
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        with contextlib.suppress(RuntimeError):  # Up to the first that is still running.
+            while frame:
+                frame.clear()
+                frame = frame.f_back

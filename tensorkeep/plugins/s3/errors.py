@@ -16,7 +16,7 @@ FAILURES = (boto.ClientError, boto.BotoCoreError, ResponseParserError)
 
 # Sent with a 4xx status, or inside a 200, although another try may well work.
 _TRANSIENT = {
-    *("RequestTimeout", "IncompleteBody", "BadDigest", "XAmzContentChecksumMismatch"),
+    *("RequestTimeout", "IncompleteBody"),
     *("SlowDown", "InternalError", "ServiceUnavailable", "OperationAborted"),
 }
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "InvalidToken"}
@@ -34,6 +34,10 @@ class ExpiredCredentialsError(PermissionError):
 
 class ConflictError(ConnectionError):
     """A conditional write collided with another that was under way."""
+
+
+class DamagedError(ConnectionError):
+    """The bytes that arrived do not have the checksum that we declared."""
 
 
 class NoSuchUploadError(OSError):
@@ -88,6 +92,8 @@ def refusal(details: Mapping[str, Any], status: int) -> OSError:
         return fs.FileChangedError()
     if code == "ConditionalRequestConflict":
         return ConflictError("Another write to this name was under way; write the file again")
+    if code in ("BadDigest", "XAmzContentChecksumMismatch"):
+        return DamagedError(said)
     if status == 416:
         return RangeError(said)
     if status == 501:

@@ -35,7 +35,7 @@ def write_file(
 ) -> None:
     data = fs.Rope(buffers)
     upload = Upload(client, path, if_absent=if_absent, if_version=if_version)
-    if len(data) <= client.request_size + _HEADROOM:
+    if len(data) <= min(client.request_size + _HEADROOM, MAX_PART):
         upload.put(data)
     else:
         step = part_size_for(len(data), client.part_size)

@@ -111,11 +111,12 @@ class Upload:
             return None
 
         try:
-            failure: OSError | None = self._client.retry.run(attempt)
+            conflict = self._client.retry.run(attempt)
         except (fs.FileChangedError, FileNotFoundError, NoSuchUploadError) as error:
-            failure = error
-        if failure:
-            self._settle(failure)
+            self._settle(error)
+        else:
+            if conflict:
+                self._settle(conflict)
 
     def _settle(self, failure: OSError) -> None:
         """Return if the commit that was refused is in fact our own, from an earlier try."""

@@ -275,3 +275,14 @@ def test_an_append_overtaken_while_in_doubt_lands_once(server, fault, expected):
     server.inject(fault, on="compose", then=lambda: append("c"))
     append("b")
     assert server.get("b/x") == expected
+
+
+@pytest.mark.parametrize("fault", ["error", "cut", "lose_reply"])
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_a_retried_transfer_lets_go_of_its_buffer(server, noise, no_collector, fault, size):
+    server.inject(fault, on="upload", after=50)
+    fs.write_bytes(URI, data := bytearray(noise(size)), overwrite=False)
+    server.inject("cut", on="read", after=50)
+    with locate(URI).open(None) as reader:
+        assert reader.read(0, memoryview(data)) == size
+    data.clear()  # Refused while any view of it lives.

@@ -217,6 +217,7 @@ def test_a_refusal_that_cuts_an_upload_off_is_heard(bucket, proxy, monkeypatch):
 
     monkeypatch.setattr(Exchange, "handle_expect_100", lambda exchange: True)  # No "go on".
     bucket.configure(part_size=16 << 20)
+    proxy.on("PUT", "", Exchange.hang_up, times=1)  # This one's reason is lost.
     proxy.on("PUT", "", turn_away)
     with pytest.raises(PermissionError):
         bucket.write("file", LARGE)

@@ -46,3 +46,27 @@ def test_a_missing_bundle_does_not_read_as_a_missing_file(bucket, monkeypatch, t
     monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "gone.pem"))
     with pytest.raises(ValueError, match=r"gone\.pem"):
         (bucket / "file").find()
+
+
+@pytest.mark.parametrize("variable", ["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE"])
+def test_a_bundle_replaces_the_systems_roots(bucket, certificate, monkeypatch, tmp_path, variable):
+    monkeypatch.setenv("SSL_CERT_FILE", certificate[0])
+    monkeypatch.delenv("AWS_CA_BUNDLE", raising=False)
+    monkeypatch.setenv(variable, make_ssl_devcert(str(tmp_path / "other"), host="other")[0])
+    with pytest.raises(OSError, match="not trusted"):
+        (bucket / "file").find()
+
+
+def test_without_a_bundle_the_systems_roots_serve(bucket, certificate, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", certificate[0])
+    for variable in ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE"):
+        monkeypatch.delenv(variable, raising=False)
+    assert (bucket / "file").find() is None
+
+
+def test_a_trusted_certificate_of_another_host_is_refused(bucket, proxy, certificate, monkeypatch):
+    monkeypatch.setenv("AWS_CA_BUNDLE", certificate[0])
+    bucket.configure(endpoint=proxy.endpoint.replace("localhost", "127.0.0.1"))
+    with pytest.raises(OSError, match=r"mismatch.*check the endpoint"):
+        (bucket / "file").find()
+    assert proxy.requests == []
