@@ -6,7 +6,7 @@ import boto3
 import pytest
 from botocore.config import Config
 
-from benchmarks.meddler import Exchange, Reply, lose_reply, refuse
+from benchmarks.meddler import Exchange, Reply, lose_reply, refuse, respond
 from tensorkeep import filesystem as fs
 from tensorkeep.testing.suite.subject import content, same
 
@@ -145,3 +145,31 @@ def test_an_object_parameter_that_cannot_work_is_refused(bucket, proxy, name):
         bucket.configure(object_parameters={name: "SHA256"})
         bucket.write("file", b"data")
     assert proxy.requests == []
+
+
+@pytest.mark.parametrize(
+    ("status", "code"), [(307, "TemporaryRedirect"), (400, "AuthorizationHeaderMalformed")]
+)
+def test_a_read_follows_its_bucket_to_another_region(bucket, proxy, status, code):
+    body = f"<Error><Code>{code}</Code><Region>us-east-1</Region></Error>"
+    bucket["file"] = SMALL
+    bucket.configure(region="eu-west-1")
+    proxy.on("GET", "", respond(status, body), times=1)
+    with (bucket / "file").open(None) as reader:
+        reader.read(0, memoryview(data := bytearray(len(SMALL))))
+    assert same(data, SMALL)
+    assert [r.headers["Authorization"].split("/")[2] for r in proxy.requests] == [
+        "eu-west-1",
+        "us-east-1",
+    ]
+
+
+def test_an_anonymous_request_carries_no_credential(bucket, proxy, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "token")
+    bucket.configure(anonymous=True)
+    proxy.on("HEAD", "", respond(403, ""))
+    with pytest.raises(PermissionError):
+        (bucket / "file").find()
+    assert {"authorization", "x-amz-security-token"}.isdisjoint(
+        map(str.lower, proxy.requests[0].headers)
+    )
