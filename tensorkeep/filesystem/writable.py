@@ -10,13 +10,17 @@ import inspect
 import io
 import sys
 import warnings
-from types import FrameType
+from contextlib import AsyncExitStack, ExitStack
+from functools import lru_cache
+from operator import is_
+from types import CodeType, FrameType
 from typing import Any
 
 from .handles import Writer
 
 _BUFFER_BYTES = 256 << 10
 _EXIT_WITH_EXCEPTION = "WITH_EXCEPT_START"
+_STACK_EXITS = (ExitStack.__exit__.__code__, AsyncExitStack.__aexit__.__code__)
 
 
 class _Sink(io.RawIOBase):
@@ -46,7 +50,7 @@ class WritableFile(io.BufferedWriter):
         super().__init__(_Sink(writer, mode, position), _BUFFER_BYTES)
         self._writer = writer
         self._appending = mode.startswith("a")
-        self._earlier_exception = sys.exception()
+        self._opened_during = _failure()
         self._wrapper_was_dropped = False
 
     def flush(self) -> None:
@@ -71,16 +75,17 @@ class WritableFile(io.BufferedWriter):
     def close(self) -> None:
         if self._wrapper_was_dropped:
             self._wrapper_was_dropped = False
-        elif self.closed or sys.exception() in (None, self._earlier_exception):
+        elif self.closed or not (failure := _failure()) or self._was_opened_during(failure):
             self._commit()
-        elif _EXIT_WITH_EXCEPTION not in dis.opmap:  # A later Python: never risk publishing half.
-            self.abort()
-            message = f"{self.name} was closed during an exception, so its bytes were discarded"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        elif _with_block_is_failing():
-            self.abort()
         else:
-            self._commit()
+            self.abort()
+            if _EXIT_WITH_EXCEPTION not in dis.opmap:
+                message = f"{self.name} was closed during an exception, so its bytes were discarded"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _was_opened_during(self, failure: tuple[object, ...]) -> bool:
+        """Then it is a report of that failure, say, and was not cut short by it."""
+        return bool(self._opened_during) and all(map(is_, failure, self._opened_during))
 
     def _commit(self) -> None:
         if not self.closed:
@@ -135,23 +140,34 @@ class WritableText(io.TextIOWrapper):
         """Leave it to the writer, which aborts and warns."""
 
 
-def _with_block_is_failing() -> bool:
-    """Whether this call comes from an `__exit__` or `__aexit__` that was given an exception.
+def _failure() -> tuple[object, ...]:
+    """The exception and the frame of a failing `with` block whose exit makes this call, if any.
 
     A wrapper's `__exit__` calls plain `close`, whatever happened. `sys.exception()` alone would
     also be true of a deliberate `close` in an `except` clause, which must publish.
     """
-    frame = inspect.currentframe()
-    while frame and not _is_calling_exit(frame):
+    error, frame = sys.exception(), inspect.currentframe()
+    if error is not None and _EXIT_WITH_EXCEPTION not in dis.opmap:
+        return error, None  # A later Python: never risk publishing half.
+    while frame:
+        is_exiting = error is not None and _is_calling_exit(frame.f_code, frame.f_lasti)
+        if is_exiting or _stack_is_failing(frame):
+            return error, frame
         frame = frame.f_back
-    return frame is not None
+    return ()
 
 
-def _is_calling_exit(frame: FrameType) -> bool:
+def _stack_is_failing(frame: FrameType) -> bool:
+    """An exit stack catches what one exit raises, and makes the other calls before it raises."""
+    return frame.f_code in _STACK_EXITS and bool(frame.f_locals.get("pending_raise"))
+
+
+@lru_cache(maxsize=1024)
+def _is_calling_exit(code: CodeType, offset: int) -> bool:
     """Only the bytecode tells: the call, and any await, last until a test of the result."""
     is_calling = False
-    for instruction in dis.get_instructions(frame.f_code):
-        if instruction.offset > frame.f_lasti:
+    for instruction in dis.get_instructions(code):
+        if instruction.offset > offset:
             break
         if instruction.opname == _EXIT_WITH_EXCEPTION:
             is_calling = True

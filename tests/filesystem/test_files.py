@@ -158,6 +158,37 @@ def test_an_async_block_that_ends_well_publishes_while_an_exception_is_handled(m
     assert fs.read_bytes(memory_root) == b"it failed"
 
 
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_an_exit_that_fails_inside_a_stack_publishes_nothing(old, wrapper):
+    def produce():
+        raise KeyError
+
+    async def write():
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(WRAPPERS[wrapper](old)).write(HALF)
+            stack.push_async_callback(asyncio.to_thread, produce)
+
+    with pytest.raises(KeyError):
+        asyncio.run(write())
+    with pytest.raises(KeyError), contextlib.ExitStack() as stack:
+        stack.callback(lambda: fs.open(f"{old}.report", "w").close())
+        stack.enter_context(WRAPPERS[wrapper](old)).write(HALF)
+        stack.callback(produce)
+    assert fs.read_bytes(old) == b"old"
+    assert fs.exists(f"{old}.report")
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_an_exception_that_is_raised_again_publishes_nothing(old, wrapper):
+    try:
+        raise KeyError
+    except KeyError as error:
+        with pytest.raises(KeyError), WRAPPERS[wrapper](old) as file:
+            file.write(HALF)
+            raise error
+    assert fs.read_bytes(old) == b"old"
+
+
 def test_an_interrupt_under_gzip_publishes_nothing(old):
     with (
         pytest.raises(KeyboardInterrupt),
