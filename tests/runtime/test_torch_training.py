@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn, optim
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 
 from tensorkeep import load
@@ -125,6 +126,32 @@ def test_meta_tensors_keep_their_ties_layouts_and_attributes(saved):
     first, second = model[0].weight, model[1].weight
     assert (first.data_ptr(), first.stride()) == (second.data_ptr(), original[0].weight.stride())
     assert (first.label, first.requires_grad, second.requires_grad) == ("kept", True, False)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    "wrap",
+    [nn.utils.weight_norm, lambda layer: prune.identity(layer, "weight"), torch.jit.script],
+    ids=["weight_norm", "prune", "script"],
+)
+def test_meta_tensors_that_pytorch_itself_refers_to(saved, wrap):
+    trained, inputs = wrap(nn.Linear(2, 2)), torch.ones(3, 2)
+    with torch.device("meta"):
+        model = wrap(nn.Linear(2, 2))
+    outputs = load(saved(trained), into=model)(inputs)
+    assert torch.equal(outputs, trained(inputs))
+    outputs.sum().backward()
+    assert not any(parameter.grad.is_meta for parameter in model.parameters())
+
+
+def test_meta_parameters_keep_their_gradient_hooks(saved):
+    model, calls = nn.Linear(2, 2, device="meta"), []
+    model.weight.register_hook(lambda _: calls.append("before"))
+    model.weight.register_post_accumulate_grad_hook(lambda _: calls.append("accumulated"))
+    load(saved(nn.Linear(2, 2)), into=model)
+    model.weight.register_hook(lambda _: calls.append("after"))
+    model(torch.ones(2)).sum().backward()
+    assert calls == ["before", "after", "accumulated"]
 
 
 def test_a_recurrent_layer_on_the_meta_device(saved):

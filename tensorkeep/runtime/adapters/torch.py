@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary, getweakrefcount
+from weakref import WeakValueDictionary
 
 import torch
 from torch.torch_version import TorchVersion
@@ -145,11 +145,11 @@ def _become(meta: Any, real: Any) -> Any:
     """The object stays, so whatever refers to it, a tied layer or an optimizer, gets the values."""
     _materialised.pop((meta.untyped_storage(), real.device), None)
     twin = torch.Tensor._make_subclass(type(meta), real, meta.requires_grad)
-    if getweakrefcount(meta):  # As a recurrent layer holds. `swap_tensors` refuses these.
-        torch._C._swap_tensor_impl(meta, twin)
-    else:
-        vars(twin).update(vars(meta))
-        torch.utils.swap_tensors(meta, twin)
+    # `swap_tensors` refuses one that a view, a graph or a recurrent layer refers to.
+    torch._C._swap_tensor_impl(meta, twin)
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(meta, name)) is not None:
+            setattr(meta, name, hooks)  # Only this tells autograd of them.
     return meta
 
 

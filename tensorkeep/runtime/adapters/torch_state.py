@@ -73,6 +73,8 @@ def _keeps_state_plainly(modules: list[Any]) -> bool:
     PyTorch offers no way to ask for hooks. Should it come to keep them elsewhere, this says no.
     """
     classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
+    if torch.jit.ScriptModule in classes:  # It holds its tensors outside Python.
+        return False
     owners = chain(classes - {torch.nn.Module}, modules)
     if not all(vars(owner).keys().isdisjoint(_STATE_METHODS) for owner in owners):
         return False
