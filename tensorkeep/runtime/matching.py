@@ -51,8 +51,8 @@ class Pair(Struct, gc=False):
         return self.loaded
 
 
-class _Rebuild(Struct, gc=False):
-    """The `Finisher` of a container."""
+class _Rebuild(Struct):
+    """The `Finisher` of a container. It leads to the user's objects, and so may be in a cycle."""
 
     container: Container
     parts: list[Finisher]

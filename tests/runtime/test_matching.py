@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import gc
 import random
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -149,3 +151,14 @@ def test_a_lenient_load_that_matches_no_name_says_so(saved):
     with pytest.warns(UserWarning, match="none is loaded") as caught:
         load(saved({"w": np.ones(1)}), into={"model.w": np.zeros(1)}, strict=False)
     assert caught[0].filename == __file__
+
+
+def test_a_target_that_keeps_the_error_is_still_collected(saved):
+    target = Cursor(w=np.zeros(1))
+    try:
+        load(saved({"a": {"w": np.zeros(2)}}), into={"a": target})
+    except ValueError as error:
+        target.error = error
+    reference, target = weakref.ref(target), None
+    gc.collect()
+    assert reference() is None
