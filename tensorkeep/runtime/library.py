@@ -35,6 +35,24 @@ class ArrayLibrary:
     Without it, `into=` replaces a target with a new tensor."""
 
 
+class _Pieces:
+    """A library's own `Readable`. Unchecked, a wrong piece would be broadcast or cast to fit."""
+
+    def __init__(self, name: str, data: Any) -> None:
+        self.shape = tuple(map(int, data.shape))
+        self._name, self._data = name, data
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Array:
+        piece, dtype = np.asarray(self._data[index]), self._data.dtype
+        shape = tuple(len(range(n)[part]) for part, n in zip(index, self.shape, strict=True))
+        if piece.shape != shape or not np.can_cast(piece.dtype, dtype):
+            raise ValueError(
+                f"What the to_host of {self._name!r} returned was asked for {dtype} {shape}, "
+                f"but gave {piece.dtype} {piece.shape}"
+            )
+        return piece
+
+
 def runtime_for(name: str, library: ArrayLibrary) -> RuntimeOps:
     if not isinstance(library, ArrayLibrary):
         raise TypeError(f"The runtime {name!r} is a {type(library).__name__}, not an ArrayLibrary")
@@ -46,7 +64,8 @@ def runtime_for(name: str, library: ArrayLibrary) -> RuntimeOps:
             return HostTensor(Spec(name_of(data), data.shape, name), data)
         if not (hasattr(data, "shape") and isinstance(getattr(data, "dtype", None), np.dtype)):
             raise TypeError(f"the to_host of {name!r} gave a {type(data).__name__}, not an array")
-        return HostTensor(Spec(name_of_dtype(data.dtype), tuple(map(int, data.shape)), name), data)
+        pieces = _Pieces(name, data)
+        return HostTensor(Spec(name_of_dtype(data.dtype), pieces.shape, name), pieces)
 
     def from_host(array: Array, kind: str, device: Any) -> object:
         return library.from_host(array, device)

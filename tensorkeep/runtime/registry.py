@@ -13,13 +13,17 @@ _ENTRY_POINT_GROUP = "tensorkeep.runtimes"
 _BUILT_IN = ("numpy", "torch", "jax", "tensorflow", "keras")
 
 _loaded: dict[str, RuntimeOps] = {}
+_registered: dict[str, ArrayLibrary] = {}
 _broken: set[str] = set()
 _by_type: dict[type, RuntimeOps | None] = dict.fromkeys(PLAIN_TYPES)
 
 
 def register(name: str, library: ArrayLibrary) -> None:
     """Add an array library. `name` is stored with its tensors, and `framework=` takes it."""
-    add_runtime(name, runtime_for(name, library))
+    ops = runtime_for(name, library)
+    if _registered.get(name) is not library:
+        add_runtime(name, ops)
+        _registered[name] = library
 
 
 def add_runtime(name: str, ops: RuntimeOps) -> None:

@@ -79,6 +79,29 @@ def test_a_library_joins_by_registering(saved):
         runtime.register("other", {})
 
 
+def test_registering_the_same_library_again_changes_nothing():
+    exec(LIBRARY, module := {})
+    runtime.register("twice", module["LIBRARY"])
+    runtime.register("twice", module["LIBRARY"])
+    with pytest.raises(ValueError, match="already a runtime named 'twice'"):
+        joined("twice")
+
+
+@pytest.mark.parametrize("save", [tensorkeep.save, tensorkeep.save_async])
+@pytest.mark.parametrize("piece", [np.ones(3, np.int8), np.full((2, 3), 0.5)])
+def test_a_piece_that_is_not_what_was_asked_for_is_refused(memory_root, save, piece):
+    class Remote:
+        shape, dtype = (2, 3), np.dtype(np.int8)
+
+        def __getitem__(self, index):
+            return piece
+
+    vector = joined(f"{save.__name__}_{piece.dtype}", to_host=lambda _: Remote())
+    with pytest.raises(ValueError, match=r"was asked for int8 \(2, 3\)"):
+        save(memory_root, vector())
+    assert not tensorkeep.filesystem.exists(memory_root)
+
+
 def test_a_library_that_can_assign_is_filled_in_place(saved):
     def assign(vector, array):
         vector[:] = array.tolist()
