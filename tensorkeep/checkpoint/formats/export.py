@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,7 +59,9 @@ def write(folder: Location, contents: Contents, meter: Meter | None) -> None:
         # One at a time, so that the first shard settles a race between two exports.
         for file, group, share in zip(files, groups, shares_of(meter, sizes), strict=True):
             part = Contents(tree.flat_tree(list(group)), contents.metadata, list(group.values()))
-            shard = safetensors.Outgoing(folder / file, part)
+            # Or a rival that exports the same model would take this shard for its own.
+            nonce = os.urandom(16).hex() if file == files[0] else None
+            shard = safetensors.Outgoing(folder / file, part, nonce)
             with creating(file, shard.head):
                 shard.send(if_absent, share)
         with creating(INDEX_NAME, index):

@@ -52,7 +52,8 @@ def write(location: Location, contents: Contents, *, overwrite: bool, meter: Met
 class Outgoing:
     """A file that is ready to be sent. Its header holds the checksums, so they are taken first."""
 
-    def __init__(self, location: Location, contents: Contents) -> None:
+    def __init__(self, location: Location, contents: Contents, nonce: str | None = None) -> None:
+        """With a `nonce`, its header differs from that of any other file of the same contents."""
         self._location, limits = location, location.capabilities
         leaves = Leaves(contents.tree)  # Other readers know no ties, so each name gets its bytes.
         self._payloads = aligned(whole_payloads(contents, leaves.nodes, leaves.names))
@@ -61,7 +62,7 @@ class Outgoing:
             digests_of_all, groups, workers=min(limits.concurrency, _MAX_HASHING_THREADS)
         )
         self._digests = list(chain.from_iterable(hashed))
-        self.head = seal.sealed_header(contents, self._payloads, self._digests)
+        self.head = seal.sealed_header(contents, self._payloads, self._digests, nonce)
 
     def send(self, conditions: Conditions, meter: Meter | None) -> None:
         if meter:

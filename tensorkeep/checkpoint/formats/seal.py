@@ -27,6 +27,7 @@ DIGEST_KEY = "tensorkeep.digest"
 
 _VERSION_KEY = "tensorkeep.version"
 _INDEX_KEY = "tensorkeep.index"
+_NONCE_KEY = "tensorkeep.nonce"
 # White space after the first brace and before the last. Either marks a header as ours, so one
 # flipped bit cannot turn verification off; and a tool that rewrites the file drops both, so the
 # metadata that it may copy along is not mistaken for the truth.
@@ -70,7 +71,9 @@ def is_sealed(head: bytes) -> bool:
     return begins_marked or head.rstrip(b" ").endswith(_MARK + b"}")
 
 
-def sealed_header(contents: Contents, payloads: list[Payload], digests: list[bytes]) -> bytes:
+def sealed_header(
+    contents: Contents, payloads: list[Payload], digests: list[bytes], nonce: str | None
+) -> bytes:
     specs = [payload.spec for payload in payloads]
     numbers = {spec: n for n, spec in enumerate(dict.fromkeys(specs))}
     entries = [
@@ -84,6 +87,8 @@ def sealed_header(contents: Contents, payloads: list[Payload], digests: list[byt
         _VERSION_KEY: str(VERSION),
         _INDEX_KEY: base64.b64encode(msgspec.msgpack.encode(index)).decode(),
     }
+    if nonce:
+        ours[_NONCE_KEY] = nonce
     pairs = zip(contents.metadata[1], contents.metadata[2], strict=True)
     texts = {k: v for k, v in pairs if type(k) is str and type(v) is str and not is_reserved(k)}
     members = header.encode_entries([p.name for p in payloads], specs, [p.size for p in payloads])

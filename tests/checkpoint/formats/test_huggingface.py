@@ -194,16 +194,20 @@ def test_the_loser_of_a_race_leaves_the_winner_whole(memory_root, small_shards, 
     assert_same(tensorkeep.load(memory_root), rival)
 
 
-def test_a_failed_export_spares_the_rival_that_took_its_names(memory_root, small_shards):
+@pytest.mark.parametrize("sign", [-1, 1], ids=["another model", "the same model"])
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.ECONNRESET], ids=["fatal", "retried"])
+def test_a_failed_export_spares_the_rival_that_took_its_names(
+    memory_root, small_shards, sign, code
+):
     def lose_and_fail(call):
         tensorkeep.save(memory_root, ARRAYS, format="huggingface")
-        raise OSError(errno.ENOSPC, "full")
+        raise OSError(code, "failed")
 
     faults = Faults()
     faults.before(lose_and_fail, slot="commit", nth=1)
-    negated = {name: -array for name, array in ARRAYS.items()}
-    with pytest.raises(OSError, match="full"):
-        tensorkeep.save(faults.mount(memory_root), negated, format="huggingface")
+    ours = {name: sign * array for name, array in ARRAYS.items()}
+    with pytest.raises(OSError, match="failed" if code == errno.ENOSPC else "already holds"):
+        tensorkeep.save(faults.mount(memory_root), ours, format="huggingface")
     assert_same(tensorkeep.load(memory_root), ARRAYS)
 
 
