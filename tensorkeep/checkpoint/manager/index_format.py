@@ -25,7 +25,7 @@ _STEPS_PER_MEMBER = 32
 _READ_SIZE = 1 << 20
 _LISTS = ("steps", "claims", "damaged", "evidence", "trash")
 _ENTRY_FIELDS = {*Entry.__struct_fields__} - {"unknown"}
-_INDEX_FIELDS = {"version", "nonce", *Index.__struct_fields__} - {"unknown"}
+_INDEX_FIELDS = {"version", "nonce", "step_count", *Index.__struct_fields__} - {"unknown"}
 
 
 class _Member(NamedTuple):
@@ -51,7 +51,8 @@ class Encoder:
         *groups, latest = _grouped(index.steps, list(self._encoded))
         self._encoded = encoded = {group[0].step: (group, self._member(group)) for group in groups}
         # The nonce keeps a version that is a hash of the content from ever coming back.
-        rest = {"nonce": os.urandom(16).hex()} | _fields(msgspec.structs.replace(index, steps=[]))
+        rest = {"nonce": os.urandom(16).hex(), "step_count": len(index.steps)}
+        rest |= _fields(msgspec.structs.replace(index, steps=[]))
         rest |= {name: list(map(_fields, getattr(index, name))) for name in _LISTS if name in rest}
         members = [
             _Member.of(f'{{"version": {VERSION}, "steps": ['),
@@ -111,6 +112,8 @@ def decode(data: bytes, uri: object) -> Index:
     if not all(map(names.attempt_of, set().union(*(e.pooled or () for e in index.entries())))):
         raise ValueError("it names a shard that is not a run's")
     steps = [entry.step for entry in index.steps]
+    if fields.get("step_count", len(steps)) != len(steps):  # Each member has only its own CRC.
+        raise ValueError("it has lost some of its steps")
     if steps != sorted(set(steps)):
         raise ValueError("its steps are out of order")
     return index

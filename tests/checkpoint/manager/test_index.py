@@ -4,6 +4,8 @@ import gzip
 import json
 import math
 import random
+import re
+from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
@@ -59,6 +61,17 @@ def test_whatever_changes_the_bytes_say_what_the_index_does(seed):
         elif draw < 0.45 and not index.entry(at):
             index.steps.insert(index.count_before(at), entry_at(at))
         assert index_format.decode(encoder.encode(index), "index") == index
+
+
+@pytest.mark.parametrize("harm", ["zeroed", "left out", "cut off"])
+def test_an_index_that_lacks_a_whole_member_is_damaged(harm):
+    data = index_format.Encoder().encode(Index(list(map(entry_at, range(100)))))
+    starts = [match.start() for match in re.finditer(re.escape(data[:8]), data)]
+    assert len(starts) == 5
+    for begin, end in pairwise([*starts, len(data)]):
+        rest = {"zeroed": bytes(end - begin) + data[end:], "left out": data[end:]}.get(harm, b"")
+        with pytest.raises(ValueError):
+            index_format.decode(data[:begin] + rest, "index")
 
 
 @pytest.mark.parametrize("retired", [0, 1500, -10])
