@@ -55,6 +55,7 @@ class Transport:
         except (HTTPException, ConnectionError) as error:
             self._asks_first |= bool(body and wire.failure)
             if wire.failure or isinstance(error, HTTPException):
+                error.__traceback__ = None  # From Python 3.12 on, a cycle that holds the buffers.
                 raise self.route.broken(wire.failure or error) from error
             raise
         finally:
