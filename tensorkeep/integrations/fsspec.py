@@ -186,6 +186,10 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if path1 == path2:
             return
         moves = self._pairs_to_copy(path1, path2, recursive, maxdepth)
+        if isinstance(path1, list) and isinstance(path2, list):  # fsspec expands no such pair.
+            for source, target in list(moves.items()):
+                if fs.isdir(source):
+                    moves |= self._pairs_below(source, target, recursive, maxdepth)
         if not moves:
             raise self._locate(path1).error(errno.EISDIR, "A directory needs recursive=True")
         found = {source: fs.stat(source) for source in moves}
@@ -193,7 +197,7 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         moves = {old: new for old, new in moves.items() if not old.startswith(links)}
         directories = {old for old in moves if found[old].is_directory and f"{old}/" not in links}
         files = {old: new for old, new in moves.items() if old not in directories}
-        if len({*files, *files.values()}) < 2 * len(files):
+        if len({locate(uri).path for pair in files.items() for uri in pair}) < 2 * len(files):
             raise ValueError(f"Nothing was moved: files would replace one another in {path2}")
         for source, target in files.items():
             fs.rename(source, target, overwrite=True)
@@ -213,6 +217,15 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         planner.cp_file = lambda old, new: pairs.update({self._uri(old): self._uri(new)})
         planner.copy(path1, path2, recursive=recursive, maxdepth=maxdepth)
         return pairs
+
+    def _pairs_below(
+        self, source: str, target: str, recursive: bool, maxdepth: int | None
+    ) -> dict[str, str]:
+        if not recursive:
+            raise locate(source).error(errno.EISDIR, "A directory needs recursive=True")
+        base = self._strip_protocol(source)
+        names = [path.removeprefix(base) for path in self.find(source, maxdepth, withdirs=True)]
+        return {source + name: target + name for name in names}
 
     def mkdir(self, path: str, create_parents: bool = True, **options: Any) -> None:
         if create_parents:

@@ -178,6 +178,25 @@ def test_a_move_that_cannot_be_done_moves_nothing(root):
     assert read_tree(root) == tree
 
 
+def test_a_move_of_listed_pairs_takes_a_directorys_files_along(root):
+    filesystem, path = split(root)
+    write_tree(root, tree := {"a/x": b"x", "a/sub/y": b"y", "z": b"z"})
+    pairs = [f"{path}/z", f"{path}/a"], [f"{path}/c", f"{path}/b"]
+    with pytest.raises(IsADirectoryError, match="recursive=True"):
+        filesystem.mv(*pairs)
+    assert read_tree(root) == tree
+    filesystem.mv(*pairs, recursive=True)
+    assert read_tree(root) == {"b/x": b"x", "b/sub/y": b"y", "c": b"z"}
+
+
+def test_a_move_sees_through_two_spellings_of_one_target(tmp_path):
+    write_tree(tmp_path, tree := {"a": b"1", "b": b"2"})
+    sources, targets = [f"{tmp_path}/a", f"{tmp_path}/b"], [f"{tmp_path}/c", f"{tmp_path}/./c"]
+    with pytest.raises(ValueError, match="replace one another"):
+        fsspec_filesystem("file").mv(sources, targets)
+    assert read_tree(tmp_path) == tree
+
+
 def test_moving_a_link_leaves_what_it_leads_to(tmp_path):
     write_tree(tmp_path, {"real/x": b"x"})
     (tmp_path / "link").symlink_to(tmp_path / "real")
