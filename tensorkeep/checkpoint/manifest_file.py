@@ -11,7 +11,7 @@ from . import manifest
 from .errors import parsing
 from .manifest import Head, Part
 from .pieces import Shard
-from .reading import changed, confirm_version, read_twice_if_damaged
+from .versions import changed, confirm_version, read_twice_if_damaged
 
 _READ_WHOLE_BYTES = 16 << 20  # A second round trip would cost more than the rest of these.
 _FIRST_READ_BYTES = 1 << 20

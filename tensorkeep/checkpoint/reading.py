@@ -1,16 +1,12 @@
 """Reading pieces in parallel, straight into their destinations, and verifying every byte."""
 
-import errno
 import threading
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import compress
 from operator import ne
-from typing import TypeVar
-
-import numpy as np
 
 from ..filesystem import FileChangedError, Stat, run_parallel
 from ..filesystem.handles import Reader
@@ -22,10 +18,9 @@ from .pieces import Piece, Shard, UnreadableError, all_digests
 from .read_plan import Found as Found
 from .read_plan import Planner, Request, Run
 from .source import Fill, ReadOptions, Source
+from .versions import changed
 
 _MAX_OPEN_FILES = 64
-
-_Result = TypeVar("_Result")
 
 
 class Users:
@@ -177,40 +172,6 @@ class PieceSource(Source):
     def _damage(self, shard: Shard, problem: str, tensors: Sequence[int]) -> CorruptCheckpointError:
         self.confirm_unchanged()
         return CorruptCheckpointError(self.shard_location(shard), problem, self.names_of(tensors))
-
-
-def changed(location: Location) -> FileChangedError:
-    return FileChangedError(
-        errno.ESTALE, "It was overwritten or deleted while being read; open it again", str(location)
-    )
-
-
-def confirm_version(location: Location, stat: Stat) -> None:
-    """Raise `FileChangedError` unless `location` is still the file that `stat` describes."""
-    now = location.find(Caching.REFRESH)
-    if now is None or (now.version, now.size) != (stat.version, stat.size):
-        raise changed(location)
-
-
-def read_twice_if_damaged(
-    read: Callable[[Caching], _Result], caching: Caching, confirm_unchanged: Callable[[], None]
-) -> _Result:
-    """Damage counts only if it is there past every cache, and no overwrite explains it."""
-    with suppress(CorruptCheckpointError):
-        return read(caching)
-    try:
-        return read(Caching.REFRESH)
-    except CorruptCheckpointError:
-        confirm_unchanged()
-        raise
-
-
-def read_exactly(reader: Reader, offset: int, size: int) -> memoryview:
-    """`size` bytes that a stat has shown to be there."""
-    out = np.empty(size, np.uint8).data
-    if reader.read_parallel(offset, out) < size:
-        raise changed(reader.location)
-    return out
 
 
 def _fetch(reader: Reader, request: Request, buffers: list[memoryview], verify: bool) -> bool:

@@ -13,7 +13,7 @@ from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ..impostors import CUT_SHORT
 from ..pieces import Shard
-from ..reading import read_exactly
+from ..versions import read_exactly
 from .crc import CRC32
 from .extent_source import Inflater
 from .extents import Extent

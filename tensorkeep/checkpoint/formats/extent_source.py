@@ -14,8 +14,9 @@ from ...filesystem.store import Caching
 from ...runtime.dtypes import bytes_of, item_size
 from ..pieces import Piece, UnreadableError
 from ..read_plan import Planner, Run
-from ..reading import Found, PieceSource, Users, read_exactly
+from ..reading import Found, PieceSource, Users
 from ..source import Fill, ReadOptions
+from ..versions import read_exactly
 from .crc import CRC32
 from .extents import Extent, Stored, Target
 

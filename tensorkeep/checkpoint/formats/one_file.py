@@ -4,7 +4,8 @@ from ...filesystem import Stat
 from ...filesystem.location import Location
 from ...runtime.flatten import flatten_metadata
 from ..pieces import Shard
-from ..reading import PieceSource, confirm_version
+from ..reading import PieceSource
+from ..versions import confirm_version
 
 
 class OneFileSource(PieceSource):

@@ -13,7 +13,7 @@ from ...filesystem.store import Caching
 from .. import limits
 from ..errors import CorruptCheckpointError
 from ..impostors import impostor_at
-from ..reading import confirm_version, read_exactly
+from ..versions import confirm_version, read_exactly
 
 _Result = TypeVar("_Result")
 

@@ -18,9 +18,10 @@ from ..errors import NewerFormatError
 from ..payloads import aligned, digests_of_all, whole_payloads
 from ..pieces import Piece, Shard, digest
 from ..progress import Meter
-from ..reading import Found, read_exactly
+from ..reading import Found
 from ..sending import begins_with, send_hashed
 from ..source import Contents, Fill
+from ..versions import read_exactly
 from ..writing import plan_shards
 from . import seal
 from .one_file import OneFileSource

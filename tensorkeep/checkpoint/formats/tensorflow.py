@@ -22,7 +22,7 @@ from .. import limits
 from ..boxes import Box, tiles
 from ..errors import CorruptCheckpointError
 from ..pieces import Shard, UnreadableError
-from ..reading import confirm_version
+from ..versions import confirm_version
 from . import bundle_index
 from .bundle_index import Entry, Index
 from .crc import CRC32C

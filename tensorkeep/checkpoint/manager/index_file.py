@@ -11,7 +11,7 @@ from ...filesystem.location import Location
 from ...filesystem.parallel import sleep
 from ...filesystem.store import Caching
 from ..errors import NewerFormatError
-from ..reading import changed, confirm_version, read_exactly
+from ..versions import changed, confirm_version, read_exactly
 from . import names
 from .index import Index
 from .index_format import MAX_BYTES, VERSION, Encoder, decode

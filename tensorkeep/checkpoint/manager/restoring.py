@@ -15,8 +15,8 @@ from ..errors import CorruptCheckpointError, add_to_message
 from ..formats.native import NativeSource
 from ..placement import Placement
 from ..progress import Progress, metering
-from ..reading import changed
 from ..source import ReadOptions
+from ..versions import changed
 from . import names
 from .index import Entry, Index
 from .rebuilding import metrics_in

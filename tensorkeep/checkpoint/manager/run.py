@@ -10,8 +10,8 @@ from .. import manifest
 from ..errors import CorruptCheckpointError, NewerFormatError
 from ..formats.native import NativeSource
 from ..manifest_file import ManifestFile
-from ..reading import changed
 from ..source import ReadOptions
+from ..versions import changed
 from . import names
 from .index import Entry, Index
 from .index_file import IndexFile

@@ -8,8 +8,8 @@ import msgspec
 from ...filesystem import FileChangedError
 from ..errors import CorruptCheckpointError
 from ..formats.native import NativeSource
-from ..reading import changed
 from ..sharding.team import Team
+from ..versions import changed
 from .index import Entry, Index
 from .run import Run, verify
 
