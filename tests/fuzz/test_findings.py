@@ -12,6 +12,7 @@ import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep.cache.units import parse_duration, parse_size
 from tensorkeep.checkpoint import manifest
+from tensorkeep.checkpoint.formats import bundle_index
 from tensorkeep.checkpoint.manager import index_format
 from tensorkeep.runtime.flatten import flatten
 from tests.fuzz.oracle import ROOT, read_every_way, stored
@@ -115,6 +116,10 @@ def test_a_small_bundle_cannot_spell_huge_names():
     files = {"m.index": bundle_table(rows)}
     with stored(files), pytest.raises(CorruptCheckpointError, match="impossibly long"):
         tensorkeep.open_checkpoint(f"{ROOT}/m")
+
+
+def test_a_bundles_entry_that_only_begins_like_a_usual_one():
+    assert bundle_index._entry(b"\x08\x80\x12").dtype == 0x12 << 7
 
 
 @pytest.mark.parametrize("places", [[(2, 2), (1, 1)], [(1, 1), (1, 1)], [(1, 2)]])

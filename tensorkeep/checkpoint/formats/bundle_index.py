@@ -21,6 +21,7 @@ _VERSION = 1
 _MAX_KEY_EXPANSION = 64  # TensorFlow spells out every 16th key.
 _MASK_DELTA = 0xA282EAD8
 _VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+_BEFORE_SHAPE = re.compile(rb"\x08[\x00-\x7f]\x12[\x00-\x7f]")  # The dtype, and the shape's size.
 # The fields of an entry that follow its dtype and shape: shard, offset, size and CRC.
 _AFTER_SHAPE = re.compile(rb"((?:\x18%b)?)\x20(%b)(\x28%b)\x35(.{4})" % ((_VARINT,) * 3), re.DOTALL)
 
@@ -165,7 +166,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
 
 def _entry(message: bytes) -> Entry:
     """Most differ from many others only in their offset and CRC, so the rest is parsed once."""
-    if message[:1] == b"\x08" and message[2:3] == b"\x12" and message[1] | message[3] < 0x80:
+    if _BEFORE_SHAPE.match(message):
         shape_end = 4 + message[3]
         if match := _AFTER_SHAPE.fullmatch(message, shape_end):
             shard, offset, size, crc = match.groups()
