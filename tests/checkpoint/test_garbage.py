@@ -8,7 +8,15 @@ from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.garbage import collect
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, Pause, SimulatedCrash
-from tests.support.runs import files_in, filled, state_at, through, unused_files, whole_steps
+from tests.support.runs import (
+    damage,
+    files_in,
+    filled,
+    state_at,
+    through,
+    unused_files,
+    whole_steps,
+)
 from tests.support.stores import read_tree, write_tree
 from tests.support.trees import assert_same, flip_bit, manifest_in
 
@@ -164,6 +172,61 @@ def test_unreadable_evidence_holds_only_its_own_pooled_shards(memory_root):
     stray = f"tensorkeep.pool/run-{'0' * 20}-00000.safetensors"
     write_tree(memory_root, {stray: b"dead"})
     assert collect(locate(memory_root)).files.keys() == {stray}
+
+
+def with_a_damaged_step(root):
+    """A manager whose next save sets step 2 aside, and that step's files from before the damage."""
+    manager = filled(root, [1, 2])
+    backup = read_tree(f"{root}/step_2")
+    damage(root, 2)
+    with pytest.warns(UserWarning, match="Passing over"):
+        manager.restore()
+    return manager, backup
+
+
+@pytest.mark.parametrize("next_step", [2, 3])
+def test_a_shard_that_arrived_after_its_step_was_set_aside_goes(root, next_step):
+    manager, backup = with_a_damaged_step(root)
+    manager.save(next_step, state_at(next_step))
+    before = read_tree(root)
+    write_tree(f"{root}/step_2", {n: data for n, data in backup.items() if "safetensors" in n})
+    assert collect(locate(root), min_age=0).files == {}  # A backup may be on its way.
+    collect(locate(root), no_writers=True)
+    assert read_tree(root) | {"tensorkeep.run": b""} == before | {"tensorkeep.run": b""}
+
+
+def test_a_backup_of_a_step_that_was_set_aside_stays(root):
+    manager, backup = with_a_damaged_step(root)
+    manager.save(3, state_at(3))
+    write_tree(f"{root}/step_2", backup)
+    assert collect(locate(root), no_writers=True).files == {}
+    assert_same(tensorkeep.load(f"{root}/step_2"), state_at(2))
+
+
+def test_a_shard_that_the_evidence_lacks_stays(root):
+    manager, backup = with_a_damaged_step(root)
+    manager.save(3, state_at(3))
+    [shard] = fs.glob(f"{root}/step_2.damaged-*/*.safetensors")
+    fs.remove(shard)
+    write_tree(f"{root}/step_2", {n: data for n, data in backup.items() if "safetensors" in n})
+    assert collect(locate(root), no_writers=True).files == {}
+
+
+def test_a_shard_that_arrives_again_while_it_is_set_aside_is_moved_too(memory_root):
+    faults = Faults()
+    root = through(faults, memory_root)
+    manager, backup = with_a_damaged_step(root)
+    first = min(backup)
+    faults.before(
+        lambda _: write_tree(f"{memory_root}/step_2", {first: backup[first]}),
+        slot="new_random_access_file",
+        path=f"*/step_2/{first}",
+        nth=1,
+    )
+    manager.save(3, state_at(3))
+    [evidence] = fs.glob(f"{memory_root}/step_2.damaged-*")
+    assert read_tree(evidence) == backup
+    assert not unused_files(memory_root)
 
 
 def test_what_is_no_folder_is_refused(root):

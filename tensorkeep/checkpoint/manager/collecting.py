@@ -8,7 +8,7 @@ from .. import manifest
 from ..errors import NewerFormatError
 from . import names
 from .index import Entry, Holdings, Index
-from .orphans import orphans
+from .orphans import echoes, orphans
 from .rebuilding import describe
 from .run import Run
 from .sweeping import Garbage, prune, trash_of
@@ -45,7 +45,7 @@ def collect_run(
             decide(index)
     locked = index.sweepable(collector) if may_decide else set()
     garbage = trash_of(root, index, locked)
-    garbage.files.update(_strays(root, index, files, garbage.spared))
+    garbage.files.update(_strays(root, index, files, garbage.spared, no_writers))
     garbage.files = {name: files.get(name, size) for name, size in garbage.files.items()}
     garbage.uploads += [
         upload
@@ -64,7 +64,7 @@ def collect_run(
 
 
 def _strays(
-    root: Location, index: Index, files: dict[str, int], spared: dict[str, str]
+    root: Location, index: Index, files: dict[str, int], spared: dict[str, str], no_writers: bool
 ) -> dict[str, int]:
     """The run's shards that nothing holds, whether or not the trash remembers them."""
     unsettled = {entry.folder for entry in (*index.claims, *index.damaged, *index.trash)}
@@ -91,7 +91,7 @@ def _strays(
     for entry in (*index.steps, *index.damaged, *index.evidence):
         if entry.pooled is None:
             spared[entry.folder] = "its manifest cannot be read, so it may use any pooled shard"
-    held = Holdings(index)
+    held, echoed = Holdings(index), set(echoes(index, files) if no_writers else ())
 
     def is_stray(path: str) -> bool:
         folder, _, name = path.partition("/")
@@ -99,7 +99,8 @@ def _strays(
             return False
         if folder == manifest.POOL:
             return not (is_blocked or held.holds_pooled(name))
-        return bool(names.STEP_FOLDER.fullmatch(folder)) and not held.holds(folder, name)
+        is_unheld = names.STEP_FOLDER.fullmatch(folder) and not held.holds(folder, name)
+        return bool(is_unheld) or path in echoed
 
     return {path: size for path, size in files.items() if is_stray(path)}
 

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from ...filesystem import FileChangedError
+from ...filesystem import FileChangedError, Stat
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...filesystem.transfer import copy_file, move_file
@@ -20,8 +20,7 @@ def set_aside(root: Location, entry: Entry) -> None:
     files = dict(source.files())
     own = [name for name in files if names.attempt_of(name) in entry.attempts]
     for name in own:
-        with contextlib.suppress(FileNotFoundError, FileChangedError):
-            move_file(source / name, files[name], target / name)
+        _move(source / name, files[name], target / name)
     # Any other name may be a new save's by now, so it is only copied, and only once.
     shards = [] if own else [name for name in files if name.endswith(".safetensors")]
     overwrite = not root.capabilities.conditional_commit
@@ -31,3 +30,12 @@ def set_aside(root: Location, entry: Entry) -> None:
         if not (target / name).find(Caching.REFRESH):
             with contextlib.suppress(FileExistsError, FileNotFoundError, FileChangedError):
                 copy_file(source / name, stat, target / name, overwrite=overwrite)
+
+
+def _move(shard: Location, listed: Stat, target: Location) -> None:
+    with contextlib.suppress(FileNotFoundError, FileChangedError):
+        try:
+            move_file(shard, listed, target)
+        except FileChangedError:  # A late upload has written it again, or a rival has moved it.
+            if stat := shard.find(Caching.REFRESH):
+                move_file(shard, stat, target)

@@ -1,4 +1,4 @@
-"""Manifests that arrived so late that their save had been retired, or given up, and swept."""
+"""Files that arrived so late that their save had been swept, or set aside as damaged."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -36,3 +36,19 @@ def orphans(root: Location, index: Index, files: Collection[str]) -> Iterator[En
                 is_spent = left != paths and all(map(is_shared, left))
                 if is_spent and names.is_attempt(file.head.attempt):
                     yield Entry(int(match[1]), folder, file.head.attempt, is_complete=True)
+
+
+def echoes(index: Index, files: Collection[str]) -> Iterator[str]:
+    """The shards that are back in a step's folder, though they were moved to its evidence.
+
+    A backup that is being copied in looks the same, so the caller must know that nothing writes.
+    """
+    evidence = {e.folder for e in index.evidence if names.EVIDENCE_FOLDER.fullmatch(e.folder)}
+    paths = [path.partition("/") for path in files]
+    moved = {name for folder, _, name in paths if folder in evidence and names.attempt_of(name)}
+    holders = [*index.steps, *index.claims, *index.damaged, *index.evidence]
+    for folder, _, name in paths:
+        if name in moved and names.STEP_FOLDER.fullmatch(folder):
+            at_home = Index(steps=[entry for entry in holders if entry.folder == folder])
+            if not Holdings(at_home).holds(folder, name):
+                yield f"{folder}/{name}"
