@@ -69,9 +69,9 @@ def restore(
     """`load`, from a source that is already open."""
     tree = source.tree
     if selection:
-        tree, any_selected = selection.apply(tree)
-        if selection.patterns and not any_selected:
-            message = f"select={selection.patterns} matches no name in {source.location}"
+        tree, unmatched = selection.apply(tree)
+        if unmatched:
+            message = f"select={unmatched!r:.500} matches no name in {source.location}"
             warnings.warn(message, stacklevel=3)
     if into is not None:
         return _restore_into(source, tree, options, placement, selection, into, strict)

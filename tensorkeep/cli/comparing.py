@@ -1,11 +1,12 @@
 """`tensorkeep diff`."""
 
 import math
+from itertools import chain
 from typing import Any
 
 from ..checkpoint.formats import open_source
 from ..checkpoint.tools.comparing import Change, Comparison, compare_entries, compare_sources
-from ..checkpoint.tools.outline import named_values, no_match
+from ..checkpoint.tools.outline import named_values, names_in, no_match
 from ..filesystem.location import locate
 from ..runtime.table import Spec
 from . import wording
@@ -31,15 +32,15 @@ def diff(
     """
     selection = selection_of(select)
     with open_source(locate(a)) as first, open_source(locate(b)) as second:
+        trees = (first.metadata, second.metadata) if metadata else (first.tree, second.tree)
+        if selection and (unmatched := selection.unmatched(chain(*map(names_in, trees)))):
+            raise no_match("either checkpoint", unmatched)
         if metadata:
-            trees = (first.metadata, second.metadata)
             before, after = (named_values(tree, selection) if tree[1] else {} for tree in trees)
             found = compare_entries(before, after, {})
         else:
             with metered("Comparing") as meter:
                 found = compare_sources(first, second, selection, meter)
-    if select and not (found.differs or found.unchanged):
-        raise no_match("either checkpoint", select)
     (_show_report if json else _show)(found)
     return Status.FOUND if found.differs else Status.OK
 

@@ -78,8 +78,8 @@ def inspect(
 
 def _checkpoint_report(source: Source, selection: Selection | None, with_stats: bool) -> Report:
     named, values = named_tensors(source.tree, selection), named_values(source.tree, selection)
-    if selection and not (named or values):
-        raise no_match(source.location, selection.patterns)
+    if selection and (unmatched := selection.unmatched([*named, *values])):
+        raise no_match(source.location, unmatched)
     firsts = {tensor: name for name, tensor in reversed(named.items())}
     tensors = {name: spec_report(source.specs[tensor]) for name, tensor in named.items()}
     errors: list[CorruptCheckpointError] = []

@@ -2,10 +2,14 @@
 
 import fnmatch
 import re
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import chain, compress, takewhile
 
 from .names import Leaves
 from .tree import SKIPPED, Node, items_of, without_codecs
+
+_WILDCARD = re.compile(r"[*?\[]")
 
 
 class Selection:
@@ -17,7 +21,7 @@ class Selection:
             raise TypeError("select takes patterns over names, such as ['encoder/*']")
         self._literal = set(self.patterns)
         self._longest = max(map(len, self.patterns), default=0)
-        wild = [fnmatch.translate(p) for p in self.patterns if re.search(r"[*?\[]", p)]
+        wild = [fnmatch.translate(p) for p in self.patterns if _WILDCARD.search(p)]
         self._wild = re.compile("|".join(wild) or "(?!)")
 
     def matches(self, name: str) -> bool:
@@ -30,18 +34,30 @@ class Selection:
                 return False
         return True
 
-    def apply(self, tree: Node) -> tuple[Node, bool]:
-        """`tree` with `SKIPPED` for all that is left out, and whether anything is left in.
+    def unmatched(self, names: Iterable[str]) -> list[str]:
+        """The patterns that select none of `names`, as a mistyped one does."""
+        known = set(names)
+        ordered = sorted(known)
+
+        def is_matched(pattern: str) -> bool:
+            start = _WILDCARD.split(pattern, 1)[0]
+            onwards = map(ordered.__getitem__, range(bisect_left(ordered, start), len(ordered)))
+            alike = takewhile(lambda name: name.startswith(start), onwards)
+            return any(map(type(self)(pattern).matches, alike))
+
+        return [p for p in self.patterns if p not in known and not is_matched(p)]
+
+    def apply(self, tree: Node) -> tuple[Node, list[str]]:
+        """`tree` with `SKIPPED` for all that is left out, and the patterns that match nothing.
 
         A codec needs its whole value, so that is kept if any part of it is.
         """
-        tensors, others = (
-            map(self.matches, Leaves(tree, tensors=kind).names) for kind in (True, False)
-        )
-        pruned = _prune(tree, tensors, others)
+        names = [Leaves(tree, tensors=kind).names for kind in (True, False)]
+        tensors, others = (list(map(self.matches, of_kind)) for of_kind in names)
+        pruned = _prune(tree, iter(tensors), iter(others))
         if pruned is SKIPPED and (items := items_of(tree)) is not None:
-            return [*tree[:-1], [SKIPPED] * len(items)], False
-        return pruned, pruned is not SKIPPED
+            pruned = [*tree[:-1], [SKIPPED] * len(items)]
+        return pruned, self.unmatched(compress(chain(*names), tensors + others))
 
 
 def _prune(node: Node, tensors: Iterator[bool], others: Iterator[bool]) -> Node:

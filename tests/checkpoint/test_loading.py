@@ -42,6 +42,14 @@ def test_select(saved):
         assert tensorkeep.load(saved, select=["decoder/*"]) == {}
 
 
+@pytest.mark.parametrize("typo", ["encodr", "enc", "encoder/x*", "*/nothing", "head[1]"])
+def test_select_points_out_a_typo_among_sound_patterns(saved, typo):
+    sound = ["encoder", "encoder/blocks", "encoder/w", "*/1", "st?p", "head[0]"]
+    with pytest.warns(UserWarning) as caught:
+        assert "encoder" in tensorkeep.load(saved, select=[*sound, typo])
+    assert [str(w.message) for w in caught] == [f"select={[typo]} matches no name in {saved}"]
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16)])
 def test_dtype_casts_only_floats(saved, dtype):
     loaded = tensorkeep.load(saved, dtype=dtype)["encoder"]

@@ -89,6 +89,7 @@ def test_a_step_stands_alone_and_its_model_can_be_exported(cli, tmp_path):
         (["a", "b.gguf"], "does not write"),
         (["a", "b", "--dtype", "int8"], "--dtype takes a floating-point"),
         (["a", "b", "--select", "z*"], "matches 'z*'"),
+        (["a", "b", "--select", "v", "--select", "z*"], "matches 'z*';"),
         (["a", "b", "--subtree", "w/z"], "matches 'w/z'"),
         (["a", "b", "--format", "npz"], "safetensors"),
     ],

@@ -42,6 +42,7 @@ def test_added_removed_and_changed(diff):
         "step",
     ]
     assert "matches 'z'" in diff(before, after, "--select", "z", status=2).err
+    assert "matches 'z';" in diff(before, after, "--select", "s*", "--select", "z", status=2).err
 
 
 @pytest.mark.parametrize(

@@ -113,6 +113,8 @@ def test_select(cli, memory_root):
     report = cli("inspect", memory_root, "--select", "a", "--select", "[c]", "--json").json
     assert (list(report["tensors"]), report["values"]) == (["a/w"], {"a/n": 1, "c": 2})
     assert "matches 'z*'" in cli("inspect", memory_root, "--select", "z*", status=2).err
+    typo = cli("inspect", memory_root, "--select", "a", "--select", "z", status=2)
+    assert "matches 'z';" in typo.err
 
 
 def test_select_takes_a_branch_of_the_tree(cli, memory_root):

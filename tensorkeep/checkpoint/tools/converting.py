@@ -58,7 +58,7 @@ def _choose(source: Source, part: str | None, selection: Selection | None) -> No
         except KeyError:
             raise no_match(source.location, [part]) from None
     if selection:
-        tree, any_selected = selection.apply(tree)
-        if not any_selected:
-            raise no_match(source.location, selection.patterns)
+        tree, unmatched = selection.apply(tree)
+        if unmatched:
+            raise no_match(source.location, unmatched)
     return tree

@@ -35,6 +35,10 @@ def named_values(tree: Node, selection: Selection | None = None) -> dict[str, An
     }
 
 
+def names_in(tree: Node) -> list[str]:
+    return [*named_tensors(tree), *named_values(tree)]
+
+
 def _sealed(node: Node) -> Node:
     node = without_codecs(node)
     if not _is_container(node) or all_of_type(int, node[-1]):
