@@ -89,7 +89,7 @@ class Lane:
             self.wait()
             snapshots = [self._buffer.take(contents)]
             if may_recur:
-                team.lead(lambda: None)
+                team.meet()
             save = self._last = _Save(str(what))
             self._last_place = _place_of(what) if isinstance(what, Location) else None
 

@@ -50,6 +50,7 @@ def save(
         format = format_for(location, format)
     with enlistment.join() as team, metering(progress, "Saving") as meter:
         lane.PLAIN.wait_for(location)  # Or an earlier background save could land last.
+        team.meet()  # As `save_async` does, which another rank may have called.
         write(location, format, contents, team=team, overwrite=overwrite, meter=meter)
 
 

@@ -89,13 +89,16 @@ class CheckpointManager:
         """Store `state` as `step`, all or nothing, and then retire the steps that no rule keeps.
 
         Args:
-            metrics: Single numbers, for `keep_best`. The step's metadata has them as "metrics".
+            metrics: Single numbers, for `keep_best`.
+            metadata: As for `save`, but the key "metrics" is taken: they are stored there.
             rewind: Allow a step that is not after the latest. Once it is committed, the steps
                 that were at or after it are deleted.
         """
         order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
         destination = StepDestination(self._run, order, team)
         with team, self._lane.turn(), metering(progress, "Saving") as meter:
+            if rewind:
+                team.meet()  # As `save_async` does, which another rank may have called.
             write_to(destination, contents, meter=meter, team=team)
 
     def save_async(
@@ -218,7 +221,7 @@ class CheckpointManager:
                     retention=self._retention,
                 )
                 metadata = order.with_metrics(metadata)
-                verb = f"save of step {order.step} to"
+                verb = f"{'rewinding ' if rewind else ''}save of step {order.step} to"
                 contents = enlistment.take_apart(self._run.root, metadata, verb)
             return order, contents, enlistment.join()
         finally:

@@ -28,6 +28,10 @@ class Team:
         """What `function` returns on the leader, which runs it once all ranks are here."""
         return self.decide(None, lambda _: function())
 
+    def meet(self) -> None:
+        """Wait until all ranks are here."""
+        self.lead(lambda: None)
+
     def guard(self, work: Callable[[], _Result]) -> _Result:
         """Do this rank's own `work`, cancelling its transfers if another rank fails."""
         return work()

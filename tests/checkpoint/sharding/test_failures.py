@@ -228,3 +228,28 @@ def test_messages_may_be_larger_than_the_stores_values(job):
     assert job.run(exchange) == [bytes([rank]) * 3_000_000 for rank in (2, 1, 0)]
     assert not job.keys
     assert "tensorkeep-beat" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.parametrize("in_background", [0, 2])
+@pytest.mark.parametrize("options", [None, {}, {"rewind": True}])
+def test_ranks_may_mix_save_and_save_async(job, memory_root, in_background, options):
+    def save_one(rank):
+        state = {"w": Spread.split(NEW, rank, 3)}
+        if options is None:
+            saver, where = tensorkeep, f"{memory_root}/step_0"
+        else:
+            saver, where = tensorkeep.CheckpointManager(memory_root), 0
+        if rank == in_background:
+            return saver.save_async(where, state, **options or {}).result()
+        return saver.save(where, state, **options or {})
+
+    job.run(save_one)
+    assert_same(tensorkeep.load(f"{memory_root}/step_0")["w"], NEW)
+
+
+def test_ranks_must_agree_on_a_rewind(job, memory_root):
+    def save_one(rank):
+        state = {"w": Spread.split(NEW, rank, 3)}
+        tensorkeep.CheckpointManager(memory_root).save(0, state, rewind=rank == 0)
+
+    assert_all_raised(job.outcomes(save_one), ValueError, "rewinding save of step 0")
