@@ -79,8 +79,8 @@ class NpzFile(OneFileSource, ExtentSource):
         members = [member for member in archive.members(with_starts=True) if _is_array(member.name)]
         if archive.names and not members:
             raise UnsupportedError(
-                "it is a zip archive, but neither NumPy's nor torch.save's; unpack it, and name "
-                "the weights inside"
+                "it is a zip archive, but neither NumPy's nor torch.save's; if it holds weights in "
+                "a format that can be read, which Keras's is not, unpack it and name those"
             )
         self.checksummed = all(member.extent.crc is not None for member in members)
         self.tree = tree.flat_tree([member.name.removesuffix(_SUFFIX) for member in members])
