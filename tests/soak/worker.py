@@ -227,7 +227,7 @@ class RunWorker(Worker):
             number = self.checked(restored.state, how)
             metrics = {"loss": loss_of(number)}
             assert restored.metrics == metrics, f"the metrics are not those of save {number}"
-            assert_same(restored.metadata, self.contents.metadata(number) | {"metrics": metrics})
+            assert_same(restored.metadata, self.contents.metadata(number))
             return [restored.step, number]
         return None
 

@@ -82,11 +82,10 @@ def _is_visible_file(name: str, stat: Stat) -> bool:
 
 def _why_none(location: Location, children: dict[str, Stat], files: list[str]) -> str:
     if steps := [match for name in children if (match := _STEP.fullmatch(name))]:
-        last = max(steps, key=lambda match: int(match[1]))[0]
-        return (
-            f"This is a run of steps, not one checkpoint; name a step, such as {last!r}, or use "
-            "CheckpointManager(uri).restore()"
-        )
+        last = max(steps, key=lambda match: int(match[1]))
+        reason = f"This is a run of steps, not one checkpoint; name a step, such as {last[0]!r}"
+        is_padded = last[1] != str(int(last[1]))  # And so no manager's.
+        return reason if is_padded else reason + ", or use CheckpointManager(uri).restore()"
     if shards := list(filter(_THEIR_SHARD.fullmatch, files)):
         return (
             f"There are shards here ({_some(shards)}) but their index is missing, as after an "

@@ -18,6 +18,7 @@ from .index_format import MAX_BYTES, VERSION, Encoder, decode
 from .rebuilding import rebuild
 
 _ATTEMPTS = 50
+_MISSES = 3
 _BACK_OFF_SECONDS = 0.02
 
 _Result = TypeVar("_Result")
@@ -95,6 +96,7 @@ class IndexFile:
         return reading
 
     def _read(self) -> _Reading:
+        misses = 0
         for _ in range(_ATTEMPTS):
             seen = self.location.find(Caching.REFRESH)
             try:
@@ -104,8 +106,12 @@ class IndexFile:
                 index = rebuild(self.root)
                 if self.location.find(Caching.REFRESH) == seen:  # Or a writer was moving folders.
                     return _Reading(index, seen, stored)
-            except (FileChangedError, FileNotFoundError):
+            except FileChangedError:
                 continue
+            except FileNotFoundError:
+                # With no index there is no writer to blame: the bucket itself may be missing.
+                if not seen and (misses := misses + 1) == _MISSES:
+                    raise
         raise changed(self.location)
 
     def _read_stored(self, seen: Stat) -> Index | str:

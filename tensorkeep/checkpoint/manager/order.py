@@ -20,10 +20,13 @@ class Order:
 
     def with_metrics(self, metadata: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
         """The step's metadata, from which a lost index gets the metrics back."""
+        if isinstance(metadata, Mapping) and METRICS_KEY in metadata:
+            raise ValueError(
+                f"metadata cannot have {METRICS_KEY!r}, where the metrics go; pass those as "
+                "metrics=, or use another key"
+            )
         if not self.metrics or not isinstance(metadata, Mapping | None):
             return metadata
-        if metadata and METRICS_KEY in metadata:
-            raise ValueError(f"metadata cannot have {METRICS_KEY!r}, where the metrics go")
         if (name := self.retention.best_metric) and name not in self.metrics:
             message = f"metrics has no {name!r}, so keep_best will not keep such a step"
             warnings.warn(message, stacklevel=4)

@@ -1,6 +1,7 @@
 """Choosing the step to resume from, and reading it."""
 
 import errno
+import re
 import warnings
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,7 +13,9 @@ from ...filesystem.store import Caching
 from ...runtime.selection import Selection
 from .. import loading, manifest
 from ..errors import CorruptCheckpointError, add_to_message
+from ..formats.files import names_weights
 from ..formats.native import NativeSource
+from ..formats.opening import find_file
 from ..placement import Placement
 from ..progress import Progress, metering
 from ..source import ReadOptions
@@ -20,9 +23,11 @@ from ..versions import changed
 from . import names
 from .index import Entry, Index
 from .rebuilding import metrics_in
+from .retention import METRICS_KEY
 from .run import ATTEMPTS
 from .team_run import TeamRun
 
+_PADDED_STEP = re.compile(r"step_0[0-9]+")
 _SPOILED = "A damaged step may have left the targets given as into= partly overwritten."
 
 
@@ -100,8 +105,8 @@ class Restoration:
         past = {entry.attempt for entry in (*index.steps, *index.damaged, *index.evidence)}
         if past - gone or self._failures:
             raise _none_intact(run.root, list(self._failures.values()))
-        if (run.root / manifest.NAME).find(Caching.REFRESH):
-            _warn(f"{run.root} is one checkpoint, not a run of steps; tensorkeep.load reads it")
+        if mistake := _why_no_run(run.root):
+            _warn(mistake)
         return None
 
     def _read(self, run: TeamRun, entry: Entry) -> Restored:
@@ -117,13 +122,16 @@ class Restoration:
             state = loading.restore(
                 source, options, self.placement, self.selection, into=self.into, strict=self.strict
             )
+        metadata = source.build(source.metadata)
+        if stored_metrics := metrics_in(source.file):  # So that the rest can go to the next save.
+            del metadata[METRICS_KEY]
         # A rewind replaces a step before it tells the index, and may never get that far.
         is_as_listed = source.file.head.attempt == entry.attempt
         return Restored(
             step=entry.step,
             state=state,
-            metrics=dict(entry.metrics) if is_as_listed else metrics_in(source.file),
-            metadata=source.build(source.metadata),
+            metrics=dict(entry.metrics) if is_as_listed else stored_metrics,
+            metadata=metadata,
             uri=source.location.uri,
         )
 
@@ -140,6 +148,19 @@ def _strangers(run: TeamRun, index: Index, steps: range) -> str:
         f"The index of {run.root} does not list {', '.join(folders[:10])}; to have the run take "
         f"on every folder that it has, delete {names.INDEX} while nothing is saving."
     )
+
+
+def _why_no_run(root: Location) -> str | None:
+    """What to say if `root` holds what its owner may have hoped to resume from."""
+    is_file = names_weights(root.name) and find_file(root)  # Access may begin only below a run.
+    if is_file or (root / manifest.NAME).find(Caching.REFRESH):
+        return f"{root} is one checkpoint, not a run of steps; tensorkeep.load reads it"
+    if padded := [name for name, _ in root.children("step_0") if _PADDED_STEP.fullmatch(name)]:
+        return (
+            f"{root} has no step, since {max(padded)} is not named as one; to have the run take "
+            "such folders on, drop their leading zeros before its first save"
+        )
+    return None
 
 
 def _none_intact(root: Location, failures: list[CorruptCheckpointError]) -> CorruptCheckpointError:

@@ -52,14 +52,16 @@ def sweep(file: IndexFile, index: Index, collector: str) -> None:
 def trash_of(root: Location, index: Index, locked: set[str]) -> Garbage:
     """The files of the trash that nothing holds, and the manifests in its `locked` folders."""
     held = Holdings(index)
-    dead = {attempt for entry in index.trash for attempt in entry.attempts}
+    dead = {(entry.folder, attempt) for entry in index.trash for attempt in entry.attempts}
     garbage = Garbage()
 
     def search(folder: str) -> None:
         if is_link(directory := root / folder):  # What it leads to may be another run's step.
             return
         files = {name: stat.size for name, stat in directory.files()}
-        doomed = [n for n in files if names.attempt_of(n) in dead and not held.holds(folder, n)]
+        doomed = [
+            n for n in files if (folder, names.attempt_of(n)) in dead and not held.holds(folder, n)
+        ]
         if folder in locked and manifest.NAME in files:
             try:
                 doomed += [manifest.NAME] if _is_runs_manifest(directory, index) else []
@@ -97,8 +99,10 @@ def is_runs_own(file: ManifestFile, index: Index) -> bool:
     author = file.head.attempt
     if not names.is_attempt(author):
         return False
-    if any(author in entry.attempts for entry in reversed(index.entries())):  # The trash first.
-        return True
+    steps = (e.step for e in reversed(index.entries()) if author in e.attempts)  # The trash first.
+    if (first := next(steps, None)) is not None:  # Under another number, it is somebody's copy.
+        here = names.step_of(file.location.parent.name)
+        return here == first or here in steps
     own = {shard.name for shard in file.shards() if not shard.pooled}
     return not (own and own <= dict(file.location.parent.files()).keys())
 

@@ -56,6 +56,32 @@ def test_a_step_that_was_copied_in_is_pointed_out_and_never_overwritten(run, bac
     assert manager.restore().step == 30
 
 
+@pytest.mark.parametrize("incremental", [False, True])
+def test_a_copy_of_the_runs_own_step_is_never_overwritten(memory_root, incremental):
+    manager = filled(memory_root, [1], incremental=incremental)
+    fs.copy(f"{memory_root}/step_1", f"{memory_root}/step_20")
+    with pytest.raises(FileExistsError, match="not one of the run's"):
+        manager.save(20, state_at(20))
+    assert_same(tensorkeep.load(f"{memory_root}/step_20"), state_at(1))
+
+
+def test_steps_with_leading_zeros_are_pointed_out(root):
+    tensorkeep.save(f"{root}/step_00100", state_at(100))
+    with pytest.warns(UserWarning, match="step_00100.*leading zeros"):
+        assert CheckpointManager(root).restore() is None
+    with pytest.raises(FileNotFoundError, match="such as 'step_00100'") as caught:
+        tensorkeep.load(root)
+    assert "CheckpointManager" not in str(caught.value)
+    fs.rename(f"{root}/step_00100", f"{root}/step_100")
+    assert CheckpointManager(root).restore().step == 100
+
+
+def test_a_single_file_is_no_run(root):
+    tensorkeep.save(f"{root}/model.safetensors", state_at(1))
+    with pytest.warns(UserWarning, match="is one checkpoint"):
+        assert CheckpointManager(f"{root}/model.safetensors").restore() is None
+
+
 @pytest.mark.filterwarnings("error")
 def test_an_unlisted_manifest_without_its_shards_is_not_worth_a_word(run, backup):
     fs.copy(f"{backup}/step_30", f"{run}/step_30")

@@ -11,7 +11,7 @@ from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.manager.inspecting import is_run, list_steps
 from tensorkeep.filesystem.location import locate
-from tensorkeep.testing import Faults, Pause
+from tensorkeep.testing import FakeGCS, Faults, Pause
 from tests.support.runs import files_in, filled, state_at, through, unused_files, whole_steps
 from tests.support.stores import read_tree, write_tree
 from tests.support.trees import assert_same
@@ -41,7 +41,10 @@ def test_a_run_resumes_from_its_latest_step(root, incremental):
 def test_restore_takes_a_step_and_the_options_of_load(memory_root):
     manager = filled(memory_root, [1])
     manager.save(2, state_at(2), metadata={"epoch": 3}, metrics={"loss": 1})
-    assert manager.restore().metadata == {"epoch": 3, "metrics": {"loss": 1.0}}
+    latest = manager.restore()
+    assert (latest.metadata, latest.metrics) == ({"epoch": 3}, {"loss": 1.0})
+    with tensorkeep.open_checkpoint(latest.uri) as checkpoint:
+        assert checkpoint.metadata == {"epoch": 3, "metrics": {"loss": 1.0}}
     restored = manager.restore(step=1, select="frozen", dtype="float16")
     assert_same(restored.state, {"frozen": np.arange(300, dtype=np.float16)})
     assert restored.uri == f"{memory_root}/step_1"
@@ -216,9 +219,26 @@ def test_bad_options_are_refused(memory_root, options, error):
         (1, {"metrics": {"loss": "0.5"}}, "single numbers"),
         (1, {"metrics": {"loss": np.zeros(2)}}, "single numbers"),
         (1, {"metrics": {"a": 1}, "metadata": {"metrics": 1}}, "where the metrics go"),
+        (1, {"metadata": {"metrics": {"a": 1}}}, "where the metrics go"),
     ],
 )
 def test_bad_saves_are_refused_at_once(memory_root, method, step, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         getattr(CheckpointManager(memory_root), method)(step, {}, **options)
     assert not files_in(memory_root)
+
+
+def test_what_was_restored_can_be_saved_again(memory_root):
+    manager = CheckpointManager(memory_root)
+    manager.save(1, state_at(1), metadata={"epoch": 3}, metrics={"loss": 1})
+    manager.save(2, state_at(2), metadata=manager.restore().metadata, metrics={"loss": 2})
+    assert manager.restore().metadata == {"epoch": 3}
+
+
+def test_a_missing_bucket_is_called_that():
+    with FakeGCS(buckets=["other"]) as server:
+        tensorkeep.configure("gs://absent", endpoint=server.url, token="anon")
+        manager = CheckpointManager("gs://absent/run")
+        for call in (manager.restore, manager.steps, lambda: manager.save(1, state_at(1))):
+            with pytest.raises(FileNotFoundError, match="No such bucket"):
+                call()
