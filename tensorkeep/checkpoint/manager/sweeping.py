@@ -102,7 +102,7 @@ def is_runs_own(file: ManifestFile, index: Index) -> bool:
     steps = (e.step for e in reversed(index.entries()) if author in e.attempts)  # The trash first.
     if (first := next(steps, None)) is not None:  # Under another number, it is somebody's copy.
         here = names.step_of(file.location.parent.name)
-        return here == first or here in steps
+        return here == first or any(step == here for step in steps)
     own = {shard.name for shard in file.shards() if not shard.pooled}
     return not (own and own <= dict(file.location.parent.files()).keys())
 
