@@ -128,11 +128,16 @@ def test_meta_tensors_keep_their_ties_layouts_and_attributes(saved):
     assert (first.label, first.requires_grad, second.requires_grad) == ("kept", True, False)
 
 
-@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.filterwarnings("error:.*meta device", "ignore:.*deprecated")
 @pytest.mark.parametrize(
     "wrap",
-    [nn.utils.weight_norm, lambda layer: prune.identity(layer, "weight"), torch.jit.script],
-    ids=["weight_norm", "prune", "script"],
+    [
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        lambda layer: prune.identity(layer, "weight"),
+        torch.jit.script,
+    ],
+    ids=["weight_norm", "spectral_norm", "prune", "script"],
 )
 def test_meta_tensors_that_pytorch_itself_refers_to(saved, wrap):
     trained, inputs = wrap(nn.Linear(2, 2)), torch.ones(3, 2)
@@ -142,6 +147,44 @@ def test_meta_tensors_that_pytorch_itself_refers_to(saved, wrap):
     assert torch.equal(outputs, trained(inputs))
     outputs.sum().backward()
     assert not any(parameter.grad.is_meta for parameter in model.parameters())
+
+
+class Transposing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.rand(2, 2))
+        self.view = self.weight.t()
+        self.parts = {"rows": [self.weight, self.weight[0]]}
+
+    def forward(self, inputs):
+        return inputs @ self.view
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize(
+    ("make", "left"),
+    [
+        (Transposing, r"for view, parts\['rows'\]\[1\], which"),
+        (lambda: nn.Sequential(Transposing()), r"for 0\.view, 0\.parts"),
+        (lambda: torch.jit.script(Transposing()), "for view, parts"),
+        (lambda: torch.jit.script(nn.LSTM(2, 2)), r"for _flat_weights\[0\], "),
+    ],
+    ids=["plain", "nested", "script", "scripted_lstm"],
+)
+def test_attributes_that_stay_on_the_meta_device_are_named(saved, make, left):
+    uri = saved(make())
+    with torch.device("meta"):
+        model = make()
+    with pytest.warns(UserWarning, match=f"{left}.* stay on the meta device"):
+        load(uri, into=model)
+
+
+def test_a_meta_model_may_hold_a_list_that_contains_itself(saved):
+    model = nn.Linear(2, 2, device="meta")
+    model.loop = [model.weight.t(), model]
+    model.loop.append(model.loop)
+    with pytest.warns(UserWarning, match=r"for loop\[0\], which"):
+        load(saved(nn.Linear(2, 2)), into=model)
 
 
 def test_meta_parameters_keep_their_gradient_hooks(saved):

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from ..containers import is_stateful, unpack
 from ..table import Container, Spec
 from .torch_memory import DTYPES
+from .torch_meta import registered_on_meta, still_on_meta
 
 _COMPILED = "_orig_mod."  # What `torch.compile` adds to the names of a module's tensors.
 _STATE_METHODS = (
@@ -39,7 +40,7 @@ def state_of(target: Any, stored: Callable[[], Any], into: Any) -> Container | N
 
 def _module_state(module: Any, stored: dict[Any, Any]) -> Container:
     is_plain = _keeps_state_plainly(list(module.modules()))
-    is_meta = not is_plain and bool(_still_on_meta(module))
+    is_meta = not is_plain and bool(registered_on_meta(module))
     # A meta tensor is given its memory in place, which takes the object and not a detached alias.
     state = module.state_dict(keep_vars=True) if is_plain or is_meta else module.state_dict()
     own = list(state.values())
@@ -56,10 +57,10 @@ def _module_state(module: Any, stored: dict[Any, Any]) -> Container:
         if not (is_plain and all(map(is_, values, own))):
             state.update(zip(list(state), values, strict=True))  # It carries the modules' versions.
             _load_module(module, state, assign=is_meta)
-        if is_meta and (left := _still_on_meta(module)):
+        if is_meta and (left := still_on_meta(module)):
             warnings.warn(
                 f"The checkpoint gave no values for {', '.join(left)}, which stay on the meta "
-                "device; initialise them before use",
+                "device, where they can give wrong results; make them anew before use",
                 stacklevel=2,
             )
         return module
@@ -103,11 +104,6 @@ def _is_fresh_optimizer_state(own: dict[Any, Any]) -> bool:
     """What `state_dict` gives before an optimizer's first step has no room for its moments."""
     is_optimizers = own.keys() == {"state", "param_groups"}
     return is_optimizers and type(own["state"]) is dict and not own["state"]
-
-
-def _still_on_meta(module: Any) -> list[str]:
-    tensors = chain(module.named_parameters(), module.named_buffers())
-    return [name for name, tensor in tensors if tensor.is_meta]
 
 
 def _optimizer_state(optimizer: Any, stored: dict[Any, Any]) -> Container | None:
