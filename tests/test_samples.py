@@ -71,6 +71,22 @@ def test_generators():
     assert [g.random() for g in loaded] == [g.random() for g in generators()]
 
 
+def test_a_target_keeps_its_seed_sequence_if_none_is_stored():
+    target = np.random.default_rng(2)
+    tensorkeep.load(V1 / "generators", into=[None, target, None])
+    assert target.random() == generators()[1].random()
+    assert target.spawn(1)[0].random() == np.random.default_rng(2).spawn(1)[0].random()
+
+
+@pytest.mark.parametrize("seed", [None, 2])
+def test_a_generator_that_has_spawned(seed):
+    original = np.random.default_rng([1, 1 << 70]).spawn(2)[1]
+    original.spawn(3)
+    loaded = tensorkeep.load(V1 / "spawning", into=[seed and np.random.default_rng(seed)])[0]
+    assert loaded.random() == original.random()
+    assert loaded.spawn(1)[0].random() == original.spawn(1)[0].random()
+
+
 def test_a_checkpoint_from_three_ranks():
     own = [np.full(2, rank) for rank in range(3)]
     assert_same(tensorkeep.load(V1 / "ranks"), {"rows": GRID, "columns": GRID, "own": own})

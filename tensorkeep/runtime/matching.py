@@ -164,10 +164,11 @@ class Matching:
             payload = self._replace(node[2])
 
         def finish() -> Any:
-            decoded = build(["codec", codec.name, 0], [payload()])
+            tree = payload()
+            decoded = build(["codec", codec.name, 0], [tree])
             if codec.update is None:
                 return decoded
-            codec.update(target, decoded)
+            codec.update(target, tree)
             return target
 
         return finish

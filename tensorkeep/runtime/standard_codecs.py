@@ -6,7 +6,6 @@ import datetime
 import decimal
 import fractions
 import pathlib
-import random
 import types
 import uuid
 import zoneinfo
@@ -17,14 +16,13 @@ import numpy as np
 
 from .codecs import taking
 from .dtypes import dtype_named, name_of_dtype
+from .generator_codecs import GENERATOR_CODECS
 from .ranks import PER_RANK
 from .table import Codec
 
 _FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
-_BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _CLOCK = ("hour", "minute", "second", "microsecond", "tzinfo", "fold")
 _MAX_BITS = 1 << 16  # Making a range or a fraction takes time with the square of this.
-_POSITIONS = {"pos": 624, "buffer_pos": 4}
 
 
 def _by_position(cls: type, name: str, *attributes: str) -> Codec:
@@ -71,54 +69,6 @@ def _decode_defaultdict(tree: dict[str, Any]) -> object:
     return collections.defaultdict(factory, taking(dict, dict)(tree["items"]))
 
 
-def _decode_random(state: Any) -> random.Random:
-    generator = random.Random()
-    generator.setstate(state)
-    return generator
-
-
-def _encode_bit_generator(bits: Any) -> Any:
-    if type(bits).__name__ not in _BIT_GENERATORS:
-        raise TypeError(f"its bit generator is none of {', '.join(_BIT_GENERATORS)}")
-    return _without_arrays(bits.state)
-
-
-def _without_arrays(state: Any) -> Any:
-    """Lists, which `framework=` and `device=` leave alone."""
-    if isinstance(state, dict):
-        return {key: _without_arrays(value) for key, value in state.items()}
-    return state.tolist() if isinstance(state, np.ndarray) else state
-
-
-def _check_state(state: Any, key: object = None) -> None:
-    """NumPy trusts a generator's state, and would read other memory at a wrong position."""
-    if type(state) not in (dict, list, str, int, float):
-        raise TypeError(f"its state holds a {type(state).__name__}")
-    if isinstance(key, str) and key in _POSITIONS and state not in range(_POSITIONS[key] + 1):
-        raise ValueError(f"its {key} is out of range")
-    if isinstance(state, dict | list):
-        for name, item in state.items() if isinstance(state, dict) else enumerate(state):
-            _check_state(item, name)
-
-
-def _decode_bit_generator(state: Any) -> Any:
-    _check_state(state)
-    name = _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])]
-    bits = getattr(np.random, name)()
-    bits.state = state
-    return bits
-
-
-def _update_generator(target: np.random.Generator, loaded: np.random.Generator) -> None:
-    target.bit_generator.state = loaded.bit_generator.state
-
-
-def _decode_random_state(state: Any) -> np.random.RandomState:
-    generator = np.random.RandomState(_decode_bit_generator(state))
-    generator.set_state(state)
-    return generator
-
-
 CODECS = (
     Codec(set, "set", _in_order, taking(list, set)),
     Codec(frozenset, "frozenset", _in_order, taking(list, frozenset)),
@@ -149,27 +99,7 @@ CODECS = (
     _by_keyword(types.SimpleNamespace, "SimpleNamespace"),
     _by_keyword(argparse.Namespace, "Namespace"),
     PER_RANK,
-    Codec(
-        random.Random,
-        "Random",
-        random.Random.getstate,
-        _decode_random,
-        update=lambda target, loaded: target.setstate(loaded.getstate()),
-    ),
-    Codec(
-        np.random.Generator,
-        "numpy.Generator",
-        lambda generator: _encode_bit_generator(generator.bit_generator),
-        lambda state: np.random.Generator(_decode_bit_generator(state)),
-        update=_update_generator,
-    ),
-    Codec(
-        np.random.RandomState,
-        "numpy.RandomState",
-        lambda generator: _without_arrays(generator.get_state(legacy=False)),
-        _decode_random_state,
-        update=lambda target, loaded: target.set_state(loaded.get_state(legacy=False)),
-    ),
+    *GENERATOR_CODECS,
     *(
         Codec(kind, "numpy.dtype", name_of_dtype, dtype_named)
         for kind in {type(np.dtype(code)) for code in "?bhilqBHILQefdFDSUmM"}

@@ -134,7 +134,7 @@ class Codec:
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
     update: Callable[[Any, Any], object] | None = None
-    """(target, decoded) sets a target of `into=` in place. By default it is replaced."""
+    """(target, a valid tree) sets a target of `into=` in place. By default it is replaced."""
 
 
 class KeyValueStore(Protocol):

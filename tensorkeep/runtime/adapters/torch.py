@@ -188,7 +188,7 @@ OPS = RuntimeOps(
             "torch.Generator",
             _encode_generator,
             _decode_generator,
-            update=lambda target, loaded: target.set_state(loaded.get_state()),
+            update=lambda target, tree: target.set_state(_decode_generator(tree).get_state()),
         ),
     ),
 )
