@@ -69,6 +69,13 @@ def test_kinds_come_back(tf, keras, saved):
     assert_same(values_of(loaded), [2 * ones] * 4)
 
 
+def test_keras_as_the_framework(keras, saved):
+    arrays = [np.ones(2, np.float32), np.arange(2, dtype=np.int32)]
+    loaded = load(saved(arrays), framework="keras")
+    assert all(isinstance(variable, keras.Variable) for variable in loaded)
+    assert_same(values_of(loaded), arrays)
+
+
 def test_strings(tf, saved):
     words = [[b"", "żółw".encode()], [b"\xff\0", b"x"]]
     uri = saved([tf.constant(words), tf.Variable(b"one\0"), np.array(["text"])])
