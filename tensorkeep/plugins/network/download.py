@@ -21,14 +21,19 @@ class Download:
         self._size: int | None = None  # Of the whole object, once a reply has said.
 
     @property
+    def position(self) -> int:
+        """Where in the object the next byte is from."""
+        return self._offset + self.filled
+
+    @property
     def is_done(self) -> bool:
-        at_end = self._size is not None and self._offset + self.filled >= self._size
+        at_end = self._size is not None and self.position >= self._size
         return at_end or self.filled == len(self._out)
 
     @property
     def missing(self) -> str:
         """What to ask for in a Range header."""
-        return f"bytes={self._offset + self.filled}-{self._offset + len(self._out) - 1}"
+        return f"bytes={self.position}-{self._offset + len(self._out) - 1}"
 
     def whole_object(self) -> fs.Rope | None:
         """What has arrived, if that is all of the object."""
@@ -38,7 +43,7 @@ class Download:
     def receive(self, reply: HTTPResponse, *, stated_size: str | None = None) -> None:
         """Take what is missing from `reply`. `stated_size` serves if HTTP's headers give none."""
         first, end, self._size = _extent(reply, stated_size)
-        start = self._offset + self.filled
+        start = self.position
         if start >= self._size:
             return
         if not first <= start < end:

@@ -5,7 +5,6 @@ of a slow upload, and cannot be cancelled. The hook is botocore's documented `be
 """
 
 import contextlib
-import re
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -20,11 +19,9 @@ from tensorkeep import filesystem as fs
 
 from ..network.route import Route
 from ..network.transport import Transport
+from .replies import check_success
 
 Receiver = Callable[[HTTPResponse], object]
-
-# S3 sends their 200 before their outcome, and boto takes one with nothing after it for a success.
-_ANSWERED_IN_XML = re.compile(r"\.(List\w+|C\w+MultipartUpload|CopyObject|UploadPartCopy)$")
 
 _cargo: ContextVar[tuple[fs.Rope | None, Receiver | None]] = ContextVar("tensorkeep_s3_cargo")
 
@@ -54,6 +51,7 @@ class Carrier:
 
     def send(self, request: Any, event_name: str, **details: object) -> Any:
         content, receive = _cargo.get()
+        operation = event_name.rpartition(".")[2]
         url = urlsplit(request.url)
         origin = f"{url.scheme}://{url.netloc}"
         if content is not None and request.method == "PUT":
@@ -64,12 +62,14 @@ class Carrier:
         with self._transport(origin).exchange(
             request.method, target, headers, body, patience=self._patience
         ) as reply:
-            if receive and "Range" in headers and 200 <= reply.status < 300:
+            is_success = 200 <= reply.status < 300
+            if is_success and receive and "Range" in headers:
+                check_success(operation, reply.headers)
                 receive(reply)
                 return AWSResponse(request.url, reply.status, {}, _Received(b""))
             answer = reply.read()
-            if reply.status == 200 and not answer and _ANSWERED_IN_XML.search(event_name):
-                raise ConnectionError("The reply ended before it gave the outcome")
+            if is_success:
+                check_success(operation, reply.headers, answer.strip())
             return AWSResponse(request.url, reply.status, reply.headers, _Received(answer))
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ from botocore.parsers import ResponseParserError
 from tensorkeep import filesystem as fs
 
 from ..network.text import printable
+from .replies import not_from_s3
 
 FAILURES = (boto.ClientError, boto.BotoCoreError, ResponseParserError)
 """What `translate` takes."""
@@ -63,7 +64,7 @@ def translate(error: Exception, operation: str) -> OSError:
     if isinstance(error, boto.HTTPClientError | boto.ConnectionError):  # In fetching credentials.
         return ConnectionError(printable(str(error)))
     if isinstance(error, ResponseParserError):
-        return ConnectionError("The reply was not the XML that S3 sends; check the endpoint")
+        return not_from_s3()
     return OSError(errno.EINVAL, printable(str(error)))
 
 

@@ -11,6 +11,7 @@ from tensorkeep import filesystem as fs
 
 from .client import Client, address, split
 from .errors import NoSuchUploadError, refusal
+from .replies import not_from_s3
 
 _DIRECTORY = fs.Stat(is_directory=True)
 _DELETE_BATCH = 1000
@@ -65,7 +66,19 @@ def _list_buckets(client: Client, prefix: str, recursive: bool) -> Iterator[tupl
 
 def delete(client: Client, path: str) -> None:
     client.call("head_object", **address(path))  # S3 would report success for a missing key.
-    client.call("delete_object", **address(path))
+    _remove(client, "delete_object", "head_object", address(path))
+
+
+def _remove(client: Client, operation: str, probe: str, subject: Mapping[str, str]) -> None:
+    """S3 confirms with 204. Some stores say 200, but so do gateways, so then `probe` decides."""
+
+    def attempt() -> None:
+        if client.attempt(operation, subject)["ResponseMetadata"]["HTTPStatusCode"] != 204:
+            with contextlib.suppress(FileNotFoundError, NoSuchUploadError):
+                client.attempt(probe, subject)
+                raise not_from_s3()
+
+    client.retry.run(attempt)
 
 
 def delete_many(client: Client, paths: Sequence[str]) -> None:
@@ -101,7 +114,7 @@ def _delete_batch(client: Client, paths: list[str]) -> None:
 
     with contextlib.suppress(FileNotFoundError):
         if len(paths) == 1:
-            client.call("delete_object", **address(paths[0]))
+            _remove(client, "delete_object", "head_object", address(paths[0]))
         else:
             client.retry.run(attempt, progress=lambda: len(left))
 
@@ -124,8 +137,9 @@ def list_uploads(client: Client, prefix: str) -> Iterator[fs.Upload]:
 
 
 def abort_upload(client: Client, upload: fs.Upload) -> None:
+    subject = address(upload.path) | {"UploadId": upload.id}
     with contextlib.suppress(NoSuchUploadError):
-        client.call("abort_multipart_upload", **address(upload.path), UploadId=upload.id)
+        _remove(client, "abort_multipart_upload", "list_parts", subject)
 
 
 def _pages(client: Client, operation: str, query: dict[str, str], *markers: str) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from ..network.download import Download
 from .client import Client, address
 from .errors import RangeError
 from .objects import head, version_of
+from .replies import not_from_s3
 
 
 class Reader:
@@ -41,15 +42,20 @@ class _Read:
             try:
                 self._client.attempt("get_object", query, self._receive)
             except RangeError:
-                if self._version is not None:  # It may be a shorter successor that ends here.
-                    current = head(self._client, self._path)
-                    if current is None or version_of(current) != self._version:
-                        raise fs.FileChangedError from None
+                self._confirm_end()
                 return
             except FileNotFoundError:
                 if self._version is None:
                     raise
                 raise fs.FileChangedError from None
+
+    def _confirm_end(self) -> None:
+        """What ends here may be a shorter successor, or a gateway's page."""
+        current = head(self._client, self._path)
+        if self._version not in (None, current and version_of(current)):
+            raise fs.FileChangedError from None
+        if current and current["ContentLength"] > self._download.position:
+            raise not_from_s3() from None
 
     def _receive(self, reply: HTTPResponse) -> None:
         version = version_of({"ETag": reply.getheader("ETag")})

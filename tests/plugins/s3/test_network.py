@@ -251,7 +251,8 @@ def test_expired_credentials_are_looked_up_again_between_parts(bucket, proxy, mo
     def begin_without_the_token(exchange):
         # MinIO would refuse a token that it did not issue.
         upload = bucket.boto.create_multipart_upload(Bucket=bucket.name, Key="file")["UploadId"]
-        respond(200, f"<Result><UploadId>{upload}</UploadId></Result>")(exchange)
+        root = "InitiateMultipartUploadResult"
+        respond(200, f"<{root}><UploadId>{upload}</UploadId></{root}>")(exchange)
 
     monkeypatch.setenv("AWS_SESSION_TOKEN", "stale")
     bucket.configure(connections=1, checksum="md5")
@@ -279,7 +280,8 @@ def test_an_empty_page_does_not_end_a_listing(bucket, proxy):
         exchange.answer(replace(reply, body=body.replace(b">false<", b">true<")))
 
     bucket["run/step_99"] = b""
-    last_page = "<R><Contents><Key>run/step_99</Key><Size>0</Size></Contents></R>"
+    entry = "<Contents><Key>run/step_99</Key><Size>0</Size></Contents>"
+    last_page = f"<ListBucketResult>{entry}</ListBucketResult>"
     proxy.on("GET", "continuation-token=more", respond(200, last_page))
     proxy.on("GET", "list-type", empty_page)
     assert [name for name, _ in (bucket / "run").children("step_9")] == ["step_99"]

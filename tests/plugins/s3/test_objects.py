@@ -178,7 +178,8 @@ def test_rival_appenders_lose_nothing(bucket):
 
 
 def failing_key(key, code):
-    return respond(200, f"<R><Error><Key>{key}</Key><Code>{code}</Code></Error></R>")
+    error = f"<Error><Key>{key}</Key><Code>{code}</Code></Error>"
+    return respond(200, f"<DeleteResult>{error}</DeleteResult>")
 
 
 def test_a_bulk_delete_reports_the_key_that_stayed(bucket, proxy):
