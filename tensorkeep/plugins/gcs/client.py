@@ -19,7 +19,7 @@ from ..network.lanes import Lanes
 from ..network.route import Route
 from ..network.transport import Body, Transport
 from .credentials import Credentials
-from .errors import error_for
+from .errors import error_for, not_from_gcs
 
 Resource = dict[str, Any]
 """An object's description, as the API gives it."""
@@ -110,8 +110,7 @@ class Client:
         body = [] if document is None else [json.dumps(document).encode()]
         headers = {"Content-Type": "application/json"} if body else {}
         with self.request(method, self.target(url, **query), headers, body) as reply:
-            content = reply.read()
-        return {} if method == "DELETE" else decode(content)
+            return decode(reply.read())
 
     def tidy_up(self, work: Callable[["Client"], object]) -> None:
         """Run `work` though the transfer may be cancelled, briefly, and only log its failure."""
@@ -146,7 +145,11 @@ class Allowance:
 
 
 def decode(content: bytes) -> Resource:
+    """The document in a successful reply, if it is the API's. A gateway may speak JSON too."""
     with contextlib.suppress(ValueError):
-        if isinstance(document := json.loads(content), dict):
+        document = json.loads(content)
+        if isinstance(document, dict) and (
+            str(document.get("kind")).startswith("storage#") or "generation" in document
+        ):
             return document
-    raise ConnectionError("The reply was not the JSON that GCS sends; check the endpoint")
+    raise not_from_gcs()

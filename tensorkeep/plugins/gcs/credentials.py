@@ -85,6 +85,8 @@ class Credentials:
         assert self._google is not None
         try:
             self._google.refresh(functools.partial(Request(), timeout=self._timeout))
+        except TypeError:  # How google-auth fails on a 200 that is not JSON.
+            raise ConnectionError("The reply held no GCS token; check any proxy") from None
         except GoogleAuthError as error:
             unreachable = any(isinstance(e, TransportError) for e in (error, error.__cause__))
             if unreachable or error.retryable:

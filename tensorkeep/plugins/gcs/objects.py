@@ -11,9 +11,10 @@ from functools import partial
 from tensorkeep import filesystem as fs
 
 from .client import Client, Resource
+from .errors import not_from_gcs
 from .names import PARTS_PREFIX, Name, object_name, split
 
-_LISTED = "nextPageToken,prefixes,items(name,size,generation,updated)"
+_LISTED = "kind,nextPageToken,prefixes,items(name,size,generation,updated)"
 _DIRECTORY = fs.Stat(is_directory=True)
 _BATCH_CALLS = 100
 _BATCHES_AT_ONCE = 4  # Each counts as 100 writes, of the 1,000 a second that a new bucket takes.
@@ -74,7 +75,17 @@ def pages(client: Client, start: Name, **query: object) -> Iterator[Resource]:
 def delete(client: Client, path: str) -> None:
     if not split(path).key:
         raise FileNotFoundError(errno.ENOENT, "This is a bucket, not an object")
-    client.call("DELETE", object_name(path).url)
+    _delete(client, object_name(path))
+
+
+def _delete(client: Client, name: Name, **query: object) -> None:
+    """GCS confirms with 204. Emulators say 200, but so do gateways, so then a look decides."""
+    with client.request("DELETE", client.target(name.url, **query)) as reply:
+        reply.read()
+    if reply.status != 204:
+        with contextlib.suppress(FileNotFoundError):
+            client.call("GET", name.url, **query)
+            raise not_from_gcs()
 
 
 def delete_many(client: Client, paths: Sequence[str]) -> None:
@@ -94,7 +105,7 @@ def delete_all(client: Client, names: Sequence[Name]) -> None:
 
 def delete_if_present(client: Client, name: Name, **query: object) -> bool:
     with contextlib.suppress(FileNotFoundError):
-        client.retry.run(partial(client.call, "DELETE", name.url, None, **query))
+        client.retry.run(partial(_delete, client, name, **query))
         return True
     return False
 

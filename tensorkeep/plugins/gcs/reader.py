@@ -10,7 +10,9 @@ from tensorkeep import filesystem as fs
 from ..network.download import Download
 from .checksums import crc32c, encode_crc
 from .client import Client
+from .errors import is_web_page, not_from_gcs
 from .names import Name, object_name
+from .objects import stat_of
 
 _CRC = re.compile(r"crc32c=([^,\s]+)")
 
@@ -60,7 +62,8 @@ class _Read:
         }
         with client.lanes, client.request("GET", target, headers, accept=[416]) as reply:
             if reply.status == 416:
-                reply.read()
+                if is_web_page(reply.read()):
+                    self._confirm_end()
                 return False
             self._check_identity(reply)
             size = reply.getheader("X-Goog-Stored-Content-Length")
@@ -68,7 +71,15 @@ class _Read:
         self._verify(reply)
         return True
 
+    def _confirm_end(self) -> None:
+        """What ends here may be a gateway's page."""
+        described = self._client.call("GET", self._name.url, generation=self._generation)
+        if stat_of(described).size > self._download.position:
+            raise not_from_gcs()
+
     def _check_identity(self, reply: HTTPResponse) -> None:
+        if not _is_an_object(reply):
+            raise not_from_gcs()
         generation = reply.getheader("X-Goog-Generation", self._generation)
         if self._generation not in (None, generation):
             raise FileNotFoundError  # This server ignores the pin.
@@ -88,3 +99,15 @@ class _Read:
         self._download.start_again()
         self._generation = self._pinned
         return ConnectionError(reason)
+
+
+def _is_an_object(reply: HTTPResponse) -> bool:
+    """GCS names the generation. An emulator may not, but honours the range.
+
+    So does a web server with a page from its disk, which it gives away by dating or tagging it.
+    """
+    headers = reply.headers
+    if "X-Goog-Generation" in headers:
+        return True
+    is_from_disk = "ETag" in headers or "Last-Modified" in headers
+    return reply.status == 206 and not (is_from_disk and headers.get_content_type() == "text/html")

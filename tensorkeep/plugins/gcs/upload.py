@@ -13,7 +13,7 @@ from ..network.transport import Body
 from .checksums import crc32c, encode_crc
 from .client import Client, Resource, decode
 from .commit import Commit
-from .errors import UploadDamagedError
+from .errors import UploadDamagedError, not_from_gcs
 
 QUANTUM = 256 << 10
 """Every chunk of a session but the last is a multiple of this."""
@@ -126,7 +126,7 @@ class Session:
         # The host stays ours: behind a gateway, the server does not know its public name.
         location = urlsplit(reply.getheader("Location", ""))
         if not location.query:
-            raise ConnectionError("GCS did not say where to send the upload")
+            raise not_from_gcs()
         path = client.root + location.path.removeprefix(client.root)
         self._target, self._stored = f"{path}?{location.query}", 0
 
@@ -155,4 +155,6 @@ class Session:
 def _cancel(client: Client, target: str) -> None:
     ended = (400, 404, 405, 410, 412, 499, 501)
     with client.request("DELETE", target, accept=ended) as reply:
-        reply.read()
+        content = reply.read()
+    if reply.status not in (204, *ended):
+        decode(content)  # Only a session that has published its object says 200.

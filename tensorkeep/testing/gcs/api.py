@@ -122,7 +122,11 @@ class Api(Uploads):
         source = self._buckets.get(request.bucket, request.name, *pins)
         step = source.size if bucket == request.bucket else _REWRITE_BYTES
         moved = min(int(query.get("rewriteToken", 0)) + step, source.size)
-        progress = {"totalBytesRewritten": str(moved), "objectSize": str(source.size)}
+        progress = {
+            "kind": "storage#rewriteResponse",
+            "totalBytesRewritten": str(moved),
+            "objectSize": str(source.size),
+        }
         if moved < source.size:
             return Reply.of({**progress, "done": False, "rewriteToken": str(moved)})
         declared = document_in(body) or source.resource

@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from tensorkeep import filesystem as fs
+from tests.plugins.gateway import PAGE
 
 URI = "gs://b/x"
 
@@ -151,18 +152,22 @@ def test_headers_that_were_cut_short_are_no_answer(server, configure, serve):
     assert fs.stat(URI).size == 1
 
 
+def answer(connection, body):
+    length = int(head_of(connection).lower().split(b"content-length: ")[1].split()[0])
+    connection.recv(length, socket.MSG_WAITALL)
+    connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+
+
 @pytest.fixture
 def account(server, serve, key, tmp_path):
     """A service account's key file, and the tokens that its own token service has issued."""
     issued = []
 
     def issue(connection):
-        length = int(head_of(connection).lower().split(b"content-length: ")[1].split()[0])
-        connection.recv(length, socket.MSG_WAITALL)
         issued.append(f"token-{len(issued)}")
         server.token = issued[-1]
         body = json.dumps({"access_token": issued[-1], "expires_in": 3600}).encode()
-        connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+        answer(connection, body)
 
     path = tmp_path / "key.json"
     details = {
@@ -174,6 +179,16 @@ def account(server, serve, key, tmp_path):
     }
     path.write_text(json.dumps(details))
     return path, issued
+
+
+@pytest.mark.parametrize("body", [b"", PAGE], ids=["empty", "page"])
+def test_a_stand_in_for_the_token_service_is_an_outage(server, configure, account, serve, body):
+    details = json.loads(account[0].read_text())
+    port = serve(lambda connection: answer(connection, body))
+    details["token_uri"] = f"http://127.0.0.1:{port}/token"
+    configure(token=details, retry=fs.RetryPolicy(deadline=0))
+    with pytest.raises(TimeoutError, match="proxy"):
+        fs.exists(URI)
 
 
 def test_a_revoked_token_is_renewed_once_for_all_threads(server, configure, account, noise):

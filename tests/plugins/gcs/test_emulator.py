@@ -6,14 +6,17 @@ from gcp_storage_emulator.server import create_server
 
 import tensorkeep
 from tensorkeep import filesystem as fs
+from tests.plugins.gateway import PAGE
 from tests.support.trees import assert_same
+
+from .test_gateways import store_page
 
 
 @pytest.fixture
 def emulator(configure):
     with create_server("127.0.0.1", 0, in_memory=True, default_bucket="b") as running:
-        configure(endpoint=f"http://127.0.0.1:{running._api._httpd.server_port}")
-        yield
+        configure(endpoint=(url := f"http://127.0.0.1:{running._api._httpd.server_port}"))
+        yield url
 
 
 @pytest.mark.interop
@@ -29,6 +32,13 @@ def test_files_make_the_round_trip(emulator, configure, noise, size, parallel):
     assert fs.read_bytes("gs://b/run/c") == noise(size) + b"!"
     fs.rmtree("gs://b/run")
     assert fs.listdir("gs://b") == fs.glob("gs://b/.tensorkeep-uploads/**") == []
+
+
+def test_a_stored_web_page_is_read_though_no_header_names_its_generation(emulator):
+    store_page(emulator)
+    assert fs.read_bytes("gs://b/index.html") == PAGE
+    fs.remove("gs://b/index.html")
+    assert fs.listdir("gs://b") == []
 
 
 def test_a_checkpoint_makes_the_round_trip(emulator):
