@@ -265,6 +265,14 @@ def test_the_report_gives_sources_and_neither_it_nor_the_log_a_secret(scheme, va
     assert scheme in caplog.text
 
 
+def test_the_report_shows_a_path_unless_it_is_a_secret(register):
+    def init(folder=Path("/srv/data"), key_file=Path("/srv/key")):
+        return folder, key_file
+
+    report = describe(f"{register(replace(memory.OPS, init=init))}://bucket")
+    assert [value for _, value, _ in report[:2]] == ["/srv/data", "***"]
+
+
 CHILDREN = """
 import multiprocessing, os, subprocess, sys, threading
 import tensorkeep

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from ...cache.config import PARSERS, CacheConfig, given_fields
@@ -136,8 +137,8 @@ def without_secrets(name: object, value: Any) -> Any:
         return {key: without_secrets(key, item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [without_secrets(name, item) for item in value]
-    if isinstance(value, str):
-        return redact(value)
+    if isinstance(value, str | PurePath):
+        return redact(str(value))
     return value if isinstance(value, int | float) else f"<{type(value).__name__}>"
 
 
