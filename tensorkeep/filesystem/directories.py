@@ -131,12 +131,15 @@ def make_directories(location: Location, *, exist_ok: bool = True) -> None:
 
 def delete_tree(location: Location, entries: Iterable[Entry]) -> None:
     """Delete these entries of a recursive listing, and then the directory itself."""
-    files, directories = [], {""}
+    files, links, directories = [], [], {""}
     for name, stat in entries:
-        if stat.is_directory and not stat.is_symlink:
+        if stat.is_symlink:
+            links.append(name)
+        elif stat.is_directory:
             directories.add(name)
         else:
             files.append(name)
+    location.delete_files(links)  # First, since some stores cannot find a broken link.
     if not location.capabilities.real_directories:
         markers = map(as_prefix, directories)
         location.delete_files(dict.fromkeys([*files, *markers]))

@@ -1,10 +1,11 @@
 """Opening, reading, writing and removing single files."""
 
+import contextlib
 import errno
 import io
 from typing import IO, Any, BinaryIO, Literal, TextIO, cast, overload
 
-from .location import Location, locate
+from .location import DIRECTORY, Location, locate
 from .ops import Stat
 from .readable import ReadableFile
 from .store import Caching
@@ -131,6 +132,28 @@ def is_directory(location: Location) -> bool:
     if found is None or found.is_directory or location.capabilities.real_directories:
         return bool(found and found.is_directory)
     return any(location.entries(recursive=False))  # In a flat store, a name can be both.
+
+
+def stat_as_named(location: Location) -> Stat:
+    """What is there now. Where a flat store has both, a final slash chooses the directory."""
+    found = location.stat(Caching.REFRESH)
+    if location.uri.endswith("/") and not found.is_directory:
+        with contextlib.suppress(io.UnsupportedOperation):  # A store that cannot list.
+            return DIRECTORY if is_directory(location) else found
+    return found
+
+
+def is_link(location: Location) -> bool:
+    """Whether a symbolic link is there, even a broken one, which only a listing shows."""
+    if not location.capabilities.real_directories:
+        return False
+    if found := location.find(Caching.REFRESH):
+        return found.is_symlink
+    try:
+        listed = dict(location.parent.children(location.name)).get(location.name)
+    except io.UnsupportedOperation:  # A store that cannot list.
+        return False
+    return bool(listed and listed.is_symlink)
 
 
 def check_names_a_file(location: Location) -> None:

@@ -3,14 +3,15 @@
 import contextlib
 import errno
 import io
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from .directories import check_below_root, delete_tree
+from .directories import check_below_root, delete_tree, make_directories
 from .errors import FileChangedError
-from .files import check_names_a_file, is_directory, look_up
-from .location import DIRECTORY, Location, locate
+from .files import check_names_a_file, is_link, look_up, stat_as_named
+from .location import Location, locate
 from .ops import Stat
 from .parallel import run_parallel
 from .store import Caching
@@ -88,6 +89,73 @@ def rename(source: URI, target: URI, *, overwrite: bool = False) -> None:
         delete_tree(origin, entries)
 
 
+def move_entries(pairs: Sequence[tuple[Location, Location]]) -> None:
+    """`rename` with `overwrite`, for files, links and directories that are picked one by one.
+
+    As in a tree, nothing is deleted until all has been copied. A link moves as a link if the store
+    can rename it. A directory brings nothing along, and stays unless it ends up empty.
+    """
+    workers = max((source.capabilities.concurrency for source, _ in pairs), default=1)
+    files: list[Job] = []
+    links: list[tuple[Location, Location]] = []
+    directories: list[tuple[Location, Location]] = []
+    found = run_parallel(_check_entry, pairs, workers=workers)
+    for (source, target), stat in zip(pairs, found, strict=True):
+        if stat is None:
+            links.append((source, target))
+        elif stat.is_directory:
+            directories.append((source, target))
+        else:
+            files.append((source, stat, target))
+    _check_apart([*((source, target) for source, _, target in files), *links])
+
+    def check_unchanged(job: Job) -> None:
+        source, stat, _ = job
+        _check_unchanged(source, stat, source.find(Caching.REFRESH))
+
+    _copy_files(files, True, None)
+    for _, target in directories:
+        make_directories(target)
+    run_parallel(check_unchanged, files, workers=workers)
+    unmoved = [pair for pair in links if not _inside_store("rename", *pair, True)]
+    copy_many(unmoved, overwrite=True, progress=None)
+    for source, _ in unmoved:  # First, since some stores cannot find a broken link.
+        source.delete()
+    run_parallel(Location.delete, [source for source, _, _ in files], workers=workers)
+    targets = {target.path for _, target in directories}
+    for source, _ in sorted(directories, key=lambda pair: pair[0].path, reverse=True):
+        if source.path not in targets and not any(source.children()):
+            with contextlib.suppress(FileNotFoundError):  # An inferred one went with its files.
+                source.run("delete_dir")
+
+
+def _check_apart(pairs: list[tuple[Location, Location]]) -> None:
+    seen = set()
+    for end in itertools.chain(*pairs):
+        if end.path in seen:
+            raise ValueError(f"Nothing was moved: files would replace one another at {end}")
+        seen.add(end.path)
+
+
+def _check_entry(pair: tuple[Location, Location]) -> Stat | None:
+    """What `move_entries` finds at the source, once it may go to the target. None for a link."""
+    source, target = pair
+    check_below_root(source)
+    if is_link(source):
+        if (found := look_up(target)) and found.is_directory and not found.is_symlink:
+            raise target.error(errno.EISDIR, "A symbolic link cannot replace a directory")
+        return None
+    if (stat := stat_as_named(source)).is_directory:
+        return stat
+    stat, replaced = _check_ends(source, target, True)
+    if replaced and replaced.is_symlink:
+        raise ValueError(
+            f"Nothing was moved: {target} is a symbolic link, and the file that it leads to would "
+            "be replaced. Remove the link first."
+        )
+    return stat
+
+
 def copy_file(source: Location, stat: Stat, target: Location, *, overwrite: bool) -> None:
     """`copy`, for a caller that already knows what is at both ends."""
     _copy_files([(source, stat, target)], overwrite, None)
@@ -102,10 +170,7 @@ def move_file(source: Location, stat: Stat, target: Location) -> None:
 
 def _check_ends(source: Location, target: Location, overwrite: bool) -> tuple[Stat, Stat | None]:
     """What is at each end, once it is clear that one may go in the other's place."""
-    stat = source.stat(Caching.REFRESH)
-    if source.uri.endswith("/") and not stat.is_directory:  # In a flat store, a name can be both.
-        with contextlib.suppress(io.UnsupportedOperation):  # A store that cannot list.
-            stat = DIRECTORY if is_directory(source) else stat
+    stat = stat_as_named(source)
     target.check_conditions(not overwrite)
     replaced = look_up(target, Caching.REFRESH)
     if replaced and not overwrite:  # Fails early; the commits decide.

@@ -172,6 +172,17 @@ def test_moving_links_copies_what_they_lead_to_and_deletes_only_them(tmp_path, m
     assert read_tree(tmp_path) == {"blobs/x": b"blob"}
 
 
+@pytest.mark.parametrize("scheme", ["file", "local"])
+@pytest.mark.parametrize("merging", [False, True])
+def test_a_tree_moves_with_a_link_to_one_of_its_own_files(tmp_path, scheme, merging):
+    write_tree(tmp_path, {"tree/a": b"a"})
+    os.symlink("a", tmp_path / "tree/z")
+    if merging:
+        fs.mkdir(tmp_path / "new")
+    fs.rename(f"{scheme}://{tmp_path}/tree", f"{scheme}://{tmp_path}/new", overwrite=True)
+    assert read_tree(tmp_path) == {"new/a": b"a", "new/z": b"a"}
+
+
 def test_a_circular_link_stops_a_copy_before_it_starts(tmp_path, memory_root):
     write_tree(tmp_path, FILES)
     os.symlink(".", tmp_path / "loop")

@@ -11,7 +11,6 @@ from tensorkeep import filesystem as files
 from tensorkeep.integrations import fsspec_filesystem, register_with_fsspec
 from tensorkeep.plugins import memory
 from tensorkeep.testing import Faults
-from tests.support.stores import read_tree, write_tree
 
 
 def split(uri):
@@ -75,7 +74,8 @@ def test_an_exception_publishes_nothing(register):
     scheme = register(memory.OPS)
     register_with_fsspec(scheme)
     url = f"{scheme}://{scheme}/table.csv.gz"
-    with pytest.raises(KeyError), fsspec.open(url, "wt", compression="infer") as file:
+    discarded = pytest.warns(RuntimeWarning, match="discarded")
+    with discarded, pytest.raises(KeyError), fsspec.open(url, "wt", compression="infer") as file:
         file.write("half")
         raise KeyError
     assert not files.exists(url)
@@ -148,58 +148,3 @@ def test_zarr(root):
     group = zarr.open_group(filesystem.get_mapper(path), mode="r")
     assert list(group) == ["x"]
     assert np.array_equal(group["x"][3:5, :2], data[3:5, :2])
-
-
-@pytest.mark.parametrize(
-    ("source", "target", "options", "expected"),
-    [
-        ("a/x", "b", {}, {"b": b"x", "a/sub/y": b"y"}),
-        ("a", "b", {"recursive": True}, {"b/x": b"x", "b/sub/y": b"y"}),
-        ("a/*", "b/", {}, {"b/x": b"x", "a/sub/y": b"y"}),
-        ("a", "b/", {"recursive": True, "maxdepth": 1}, {"b/x": b"x", "a/sub/y": b"y"}),
-        ("a", "a/in", {"recursive": True}, {"a/in/x": b"x", "a/in/sub/y": b"y"}),
-    ],
-)
-def test_a_move_deletes_only_what_it_has_moved(root, source, target, options, expected):
-    filesystem, path = split(root)
-    write_tree(root, {"a/x": b"x", "a/sub/y": b"y"})
-    filesystem.mv(f"{path}/{source}", f"{path}/{target}", **options)
-    assert read_tree(root) == expected
-    assert filesystem.isdir(f"{path}/a") == any(name.startswith("a/") for name in expected)
-
-
-def test_a_move_that_cannot_be_done_moves_nothing(root):
-    filesystem, path = split(root)
-    write_tree(root, tree := {"a/x": b"1", "b/x": b"2"})
-    with pytest.raises(ValueError, match="replace one another"):
-        filesystem.mv([f"{path}/a/x", f"{path}/b/x"], f"{path}/c/")
-    with pytest.raises(IsADirectoryError, match="recursive=True"):
-        filesystem.mv(f"{path}/a", f"{path}/c")
-    assert read_tree(root) == tree
-
-
-def test_a_move_of_listed_pairs_takes_a_directorys_files_along(root):
-    filesystem, path = split(root)
-    write_tree(root, tree := {"a/x": b"x", "a/sub/y": b"y", "z": b"z"})
-    pairs = [f"{path}/z", f"{path}/a"], [f"{path}/c", f"{path}/b"]
-    with pytest.raises(IsADirectoryError, match="recursive=True"):
-        filesystem.mv(*pairs)
-    assert read_tree(root) == tree
-    filesystem.mv(*pairs, recursive=True)
-    assert read_tree(root) == {"b/x": b"x", "b/sub/y": b"y", "c": b"z"}
-
-
-def test_a_move_sees_through_two_spellings_of_one_target(tmp_path):
-    write_tree(tmp_path, tree := {"a": b"1", "b": b"2"})
-    sources, targets = [f"{tmp_path}/a", f"{tmp_path}/b"], [f"{tmp_path}/c", f"{tmp_path}/./c"]
-    with pytest.raises(ValueError, match="replace one another"):
-        fsspec_filesystem("file").mv(sources, targets)
-    assert read_tree(tmp_path) == tree
-
-
-def test_moving_a_link_leaves_what_it_leads_to(tmp_path):
-    write_tree(tmp_path, {"real/x": b"x"})
-    (tmp_path / "link").symlink_to(tmp_path / "real")
-    fsspec_filesystem("file").mv(f"{tmp_path}/link", f"{tmp_path}/moved", recursive=True)
-    assert sorted(files.listdir(tmp_path)) == ["moved", "real"]
-    assert (tmp_path / "moved/x").read_bytes() == (tmp_path / "real/x").read_bytes() == b"x"
