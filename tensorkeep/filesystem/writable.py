@@ -12,15 +12,23 @@ import sys
 import warnings
 from contextlib import AsyncExitStack, ExitStack
 from functools import lru_cache
-from operator import is_
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .handles import Writer
 
 _BUFFER_BYTES = 256 << 10
 _EXIT_WITH_EXCEPTION = "WITH_EXCEPT_START"
 _STACK_EXITS = (ExitStack.__exit__.__code__, AsyncExitStack.__aexit__.__code__)
+
+
+class _Failure(NamedTuple):
+    """A `with` block that an exception is leaving."""
+
+    error: BaseException | None
+    frame: FrameType | None
+    is_a_guess: bool
+    """Its exit ran code that may mean to publish, where Python's own wrappers only clean up."""
 
 
 class _Sink(io.RawIOBase):
@@ -79,13 +87,18 @@ class WritableFile(io.BufferedWriter):
             self._commit()
         else:
             self.abort()
-            if _EXIT_WITH_EXCEPTION not in dis.opmap:
-                message = f"{self.name} was closed during an exception, so its bytes were discarded"
+            if failure.is_a_guess:
+                message = (
+                    f"{self.name} was closed during an exception, so its unpublished bytes were "
+                    "discarded. To publish them there, use `with file:` in place of close(); "
+                    "to discard them quietly, use abort()."
+                )
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _was_opened_during(self, failure: tuple[object, ...]) -> bool:
+    def _was_opened_during(self, failure: _Failure) -> bool:
         """Then it is a report of that failure, say, and was not cut short by it."""
-        return bool(self._opened_during) and all(map(is_, failure, self._opened_during))
+        then = self._opened_during
+        return then is not None and then.error is failure.error and then.frame is failure.frame
 
     def _commit(self) -> None:
         if not self.closed:
@@ -140,26 +153,35 @@ class WritableText(io.TextIOWrapper):
         """Leave it to the writer, which aborts and warns."""
 
 
-def _failure() -> tuple[object, ...]:
-    """The exception and the frame of a failing `with` block whose exit makes this call, if any.
+def _failure() -> _Failure | None:
+    """The failing `with` block whose exit makes this call, if any.
 
     A wrapper's `__exit__` calls plain `close`, whatever happened. `sys.exception()` alone would
     also be true of a deliberate `close` in an `except` clause, which must publish.
     """
     error, frame = sys.exception(), inspect.currentframe()
     if error is not None and _EXIT_WITH_EXCEPTION not in dis.opmap:
-        return error, None  # A later Python: never risk publishing half.
+        return _Failure(error, None, True)  # A later Python: never risk publishing half.
+    is_a_guess = was_swallowed = False
     while frame:
-        is_exiting = error is not None and _is_calling_exit(frame.f_code, frame.f_lasti)
-        if is_exiting or _stack_is_failing(frame):
-            return error, frame
+        if frame.f_code in _STACK_EXITS:
+            # An exit stack goes on with its other calls after one raises or swallows an exception.
+            state = frame.f_locals
+            if state.get("pending_raise") and not was_swallowed:
+                return _Failure(error, frame, is_a_guess)
+            was_swallowed |= bool(state.get("received_exc") and state.get("suppressed_exc"))
+        elif error is not None and _is_calling_exit(frame.f_code, frame.f_lasti):
+            if not was_swallowed:
+                return _Failure(error, frame, is_a_guess)
+            was_swallowed = False
+        is_a_guess |= not _only_cleans_up(frame)
         frame = frame.f_back
-    return ()
+    return None
 
 
-def _stack_is_failing(frame: FrameType) -> bool:
-    """An exit stack catches what one exit raises, and makes the other calls before it raises."""
-    return frame.f_code in _STACK_EXITS and bool(frame.f_locals.get("pending_raise"))
+def _only_cleans_up(frame: FrameType) -> bool:
+    module = str(frame.f_globals.get("__name__"))
+    return module == __name__ or module.partition(".")[0] in sys.stdlib_module_names
 
 
 @lru_cache(maxsize=1024)

@@ -115,6 +115,7 @@ WRAPPERS = {
 }
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_an_exception_publishes_nothing(root, old, wrapper):
     with pytest.raises(KeyError), WRAPPERS[wrapper](old) as file:
@@ -176,6 +177,84 @@ def test_an_exit_that_fails_inside_a_stack_publishes_nothing(old, wrapper):
         stack.callback(produce)
     assert fs.read_bytes(old) == b"old"
     assert fs.exists(f"{old}.report")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("steps", ["fs", "sf", "fsr", "frs", "sfr", "srf"])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_stack_publishes_when_nested_blocks_would(memory_root, wrapper, steps, is_async):
+    """Each letter enters the file, a `suppress`, or an exit that raises."""
+
+    def fill(stack):
+        stack.enter_context(contextlib.suppress(KeyError))
+        for step in steps:
+            if step == "f":
+                stack.enter_context(WRAPPERS[wrapper](memory_root)).write("all")
+            elif step == "s":
+                stack.enter_context(contextlib.suppress(KeyError))
+            else:
+                stack.callback({}.pop, "missing")
+        raise KeyError
+
+    async def write():
+        async with contextlib.AsyncExitStack() as stack:
+            fill(stack)
+
+    if is_async:
+        asyncio.run(write())
+    else:
+        with contextlib.ExitStack() as stack:
+            fill(stack)
+    assert fs.exists(memory_root) == ("fs" in steps)
+
+
+def test_a_stack_that_swallows_only_its_own_error_does_not_rescue_a_failed_block(memory_root):
+    stack = contextlib.ExitStack()
+    stack.enter_context(io.TextIOWrapper(fs.open(memory_root, "wb"))).write(HALF)
+    stack.enter_context(contextlib.suppress(KeyError))
+    stack.callback({}.pop, "missing")
+    with pytest.raises(EOFError), contextlib.closing(stack):
+        raise EOFError
+    assert not fs.exists(memory_root)
+
+
+@contextlib.contextmanager
+def closing_in_except(file):
+    try:
+        yield
+    except KeyError:
+        file.close()
+        raise
+
+
+class ClosingInExit(contextlib.closing):
+    def __exit__(self, *details):
+        self.thing.close()
+
+
+@pytest.mark.parametrize("manager", [closing_in_except, ClosingInExit])
+def test_a_close_that_may_have_meant_to_publish_warns(old, manager):
+    file = fs.open(old, "w")
+    discarded = pytest.warns(RuntimeWarning, match="file was closed .* discarded")
+    with discarded, pytest.raises(KeyError), manager(file):
+        file.write(HALF)
+        raise KeyError
+    assert fs.read_bytes(old) == b"old"
+
+
+def test_the_files_own_block_publishes_from_a_failing_exit(old):
+    @contextlib.contextmanager
+    def reporting(file):
+        try:
+            yield
+        except KeyError:
+            with file:
+                file.write("it failed")
+
+    with reporting(fs.open(old, "w")):
+        raise KeyError
+    assert fs.read_bytes(old) == b"it failed"
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
