@@ -11,6 +11,7 @@ from ..checkpoint.errors import CorruptCheckpointError
 from ..checkpoint.loading import load
 from ..checkpoint.manifest_file import ManifestFile
 from ..checkpoint.saving import save
+from ..filesystem.files import is_link
 from ..filesystem.location import locate
 from ..filesystem.store import Caching
 from ..filesystem.uri import URI
@@ -46,6 +47,9 @@ class CheckpointIO(_Base):
     def remove_checkpoint(self, path: URI) -> None:
         """Delete the checkpoint, its manifest first, and nothing else that lies in its folder."""
         folder = locate(path)
+        if is_link(folder):  # As `save_last="link"` makes. What it leads to is another checkpoint.
+            folder.delete()
+            return
         try:
             file = ManifestFile.find(folder, Caching.REFRESH)
             shards = [shard.name for shard in file.shards() if not shard.pooled] if file else []

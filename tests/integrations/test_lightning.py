@@ -73,3 +73,13 @@ def test_an_old_checkpoint_that_is_damaged_does_not_end_training(memory_root):
     fs.write_bytes(f"{memory_root}/tensorkeep.manifest", b"damaged")
     with pytest.warns(UserWarning, match="is left in place"):
         plugin.remove_checkpoint(memory_root)
+
+
+@pytest.mark.parametrize("leads_to", ["best.ckpt", "gone.ckpt"])
+def test_removing_a_link_leaves_what_it_leads_to(tmp_path, leads_to):
+    plugin = integrations.CheckpointIO()
+    plugin.save_checkpoint({"epoch": 1}, tmp_path / "best.ckpt")
+    (tmp_path / "last.ckpt").symlink_to(leads_to)
+    plugin.remove_checkpoint(tmp_path / "last.ckpt")
+    assert os.listdir(tmp_path) == ["best.ckpt"]
+    assert plugin.load_checkpoint(tmp_path / "best.ckpt") == {"epoch": 1}
