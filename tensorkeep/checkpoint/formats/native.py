@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from itertools import repeat
 from typing import Any
 
+from ...filesystem.files import is_link
 from ...filesystem.location import Location
 from ...runtime.table import Spec
 from .. import manifest
@@ -98,12 +99,6 @@ def write_to(
         if is_ours_to_abandon:
             destination.abandon()
         raise
-
-
-def is_link(directory: Location) -> bool:
-    """It costs no request on a store that can have none."""
-    stat = directory.find() if directory.capabilities.real_directories else None
-    return stat is not None and stat.is_symlink
 
 
 class NativeSource(PieceSource):

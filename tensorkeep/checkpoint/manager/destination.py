@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from ...filesystem import FileChangedError, Stat
+from ...filesystem.files import is_link
 from ...filesystem.store import Caching
 from .. import manifest
 from ..commit import refuse_unsafe
 from ..errors import CorruptCheckpointError
-from ..formats.native import Destination, is_link
+from ..formats.native import Destination
 from ..manifest_file import ManifestFile
 from ..payloads import Payload
 from ..pieces import Piece, Shard, digest

@@ -3,11 +3,11 @@
 import contextlib
 
 from ...filesystem import FileChangedError, Stat
+from ...filesystem.files import is_link
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...filesystem.transfer import copy_file, move_file
 from .. import manifest
-from ..formats.native import is_link
 from . import names
 from .index import Entry
 

@@ -7,11 +7,11 @@ from msgspec import Struct, field
 
 from ...filesystem import FileChangedError, Upload, run_parallel
 from ...filesystem.counters import counters_for
+from ...filesystem.files import is_link
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from .. import manifest
 from ..errors import CorruptCheckpointError, NewerFormatError
-from ..formats.native import is_link
 from ..manifest_file import ManifestFile
 from . import names
 from .index import Entry, Holdings, Index
