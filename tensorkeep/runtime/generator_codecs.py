@@ -54,7 +54,8 @@ def _plain_seed(seed: Any) -> Any:
     """NumPy takes integers of any type, and their text, in sequences of any type."""
     is_text = isinstance(seed, str)
     if isinstance(seed, Iterable) and not is_text:
-        return list(map(_plain_seed, seed))
+        items = map(_plain_seed, seed)  # Flat seeds alike, and NumPy 2.5 refuses nested ones.
+        return [part for item in items for part in (item if type(item) is list else [item])]
     if (4 * len(seed) if is_text else index(seed).bit_length()) > _MAX_SEED_BITS:
         raise ValueError(f"a seed sequence is limited to integers of {_MAX_SEED_BITS:,} bits")
     return str(seed) if is_text else int(seed)

@@ -39,7 +39,8 @@ def test_every_bit_generator_is_set_in_place(saved, name):
         None,
         np.int64(7),
         1 << 200,
-        (1, [np.uint8(2), "0x1f"], range(2)),
+        (1, np.uint8(2), "0x1f"),
+        range(2),
         np.array([0, 1 << 31], np.uint32),
         np.array([1 << 40, 0]),
         SeedSequence(1, spawn_key=(np.int32(3), 4), pool_size=8),
@@ -49,6 +50,14 @@ def test_every_bit_generator_is_set_in_place(saved, name):
 def test_every_form_of_seed(saved, seed):
     original = default_rng(seed)
     assert future(load(saved(original))) == future(original)
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) >= "2.5.0", reason="it has no such seeds")
+def test_a_nested_seed_is_stored_flat_for_later_numpy(saved):
+    original = default_rng((1, [2, [1 << 40]], range(2)))
+    loaded = load(saved(original))
+    assert loaded.bit_generator.seed_seq.entropy == [1, 2, 1 << 40, 0, 1]
+    assert future(loaded) == future(original)
 
 
 class OwnSequence(SeedSequence):
