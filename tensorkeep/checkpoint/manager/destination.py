@@ -48,11 +48,11 @@ class StepDestination(Destination):
     def __init__(self, run: Run, order: Order, team: Team) -> None:
         super().__init__(run.root / names.step_folder(order.step), overwrite=order.rewind)
         self._run, self._order, self._team = run, order, team
-        self._id = names.new_attempt()
         self._seen: Stat | None = None
 
     def begin(self) -> tuple[str, Any]:
         index, self._claim = self._take_claim()
+        self._id = self._claim.attempt
         try:
             self.directory = self._run.root / self._claim.folder
             for entry in index.damaged:
@@ -118,7 +118,10 @@ class StepDestination(Destination):
             base = index.base_for(order.step)
             if relies_on_base and base and base.attempt not in run.sound:
                 raise _Unread
-            return index.claim(order.step, self._id, time.time_ns(), borrow=order.incremental)
+            # Never the id of an earlier try. That may have landed, been revoked, and be in the
+            # trash that a sweeper is emptying.
+            attempt = names.new_attempt()
+            return index.claim(order.step, attempt, time.time_ns(), borrow=order.incremental)
 
         for _ in range(ATTEMPTS):
             try:

@@ -98,8 +98,7 @@ class Index(Struct, omit_defaults=True):
         raise RevokedError
 
     def claim(self, step: int, attempt: str, time_ns: int, *, borrow: bool) -> Entry:
-        """Take `step` over from any other writer. With `borrow`, hold what a base step uses."""
-        _take(self.claims, {attempt})
+        """Take `step` over for a new `attempt`. With `borrow`, hold what a base step uses."""
         self.revoke(claim for claim in self.claims if claim.step == step)
         folder = names.step_folder(step)
         if standing := self.entry(step):

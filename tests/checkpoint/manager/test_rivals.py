@@ -39,7 +39,9 @@ class Stage:
         for actor in range(3):
             faults = Faults()
             faults.before(lambda call, actor=actor: self._yield(actor, call), slot=CALLS)
+            faults.after(lambda call, actor=actor: self._reply(actor, call), slot=CHANGES)
             self._mounts.append(through(faults, self._bucket))
+            tensorkeep.configure(self._mounts[-1], retry={"initial_delay": 1e-6})
         self.root = f"{self._bucket}/run"
 
     def reset(self, files):
@@ -48,8 +50,9 @@ class Stage:
         for name, data in files.items():
             fs.write_bytes(f"{self.root}/{name}", data)
 
-    def play(self, actors, choose, *, starts_whole=True):
+    def play(self, actors, choose, *, starts_whole=True, loses_reply=lambda actor, call: False):
         """`choose` picks who makes the next call. Returns each one's result or refusal."""
+        self._loses_reply = loses_reply
         self._turns = [threading.Semaphore(0) for _ in actors]
         self._stopped = threading.Semaphore(0)
         self._next, self.counts, outcomes = {}, [0] * len(actors), {}
@@ -83,6 +86,10 @@ class Stage:
         self._stopped.release()
         self._turns[actor].acquire()
 
+    def _reply(self, actor, call):
+        if self._loses_reply(actor, call):
+            raise ConnectionError("reply lost")
+
 
 def is_refusal(error):
     is_overtaken = isinstance(error, FileChangedError) and "was not saved" in str(error)
@@ -100,6 +107,7 @@ def saver(author, *steps, rewind=False, incremental=True):
 
 
 def collector(root):
+    locate(root).find()  # Waits for a turn, so that the claims made until then are older.
     collect(locate(root), min_age=0)  # Takes every writer for dead.
 
 
@@ -164,6 +172,27 @@ def test_one_stalls_before_each_call_while_the_other_runs(stage, start, case):
     assert stall > 5
 
 
+@pytest.mark.parametrize("nth", [1, 2], ids=["claim", "commit"])
+@pytest.mark.parametrize("rival", [collector, saver(2, 2, rewind=True)], ids=["gc", "rewind"])
+def test_a_rival_stalls_before_each_call_while_a_lost_write_is_repeated(stage, start, rival, nth):
+    for stall in itertools.count():
+        writes = []
+
+        def loses_reply(actor, call, writes=writes):
+            is_counted = actor == 0 and call.path.endswith(".run")
+            writes += [call] * is_counted
+            return is_counted and len(writes) == nth
+
+        def choose(ready, counts, stall=stall, writes=writes):
+            return ready[-1] if len(writes) == nth and counts[1] < stall else ready[0]
+
+        stage.reset(start)
+        check_ending(stage, stage.play([saver(1, 4), rival], choose, loses_reply=loses_reply))
+        if stage.counts[1] <= stall:
+            break
+    assert stall > 5
+
+
 def bursts(seed):
     """Stays with one actor for a while, since most faults need a long stall."""
     dice, current = random.Random(seed), [None]
@@ -177,10 +206,11 @@ def bursts(seed):
     return choose
 
 
+@pytest.mark.parametrize("loss", [0, 0.3], ids=["replies arrive", "replies get lost"])
 @pytest.mark.parametrize(
     "seeds", [range(40), pytest.param(range(40, 300), marks=pytest.mark.interop)], ids=str
 )
-def test_three_actors_in_random_orders(stage, start, seeds):
+def test_three_actors_in_random_orders(stage, start, seeds, loss):
     for seed in seeds:
         dice = random.Random(seed)
         savers = [
@@ -194,7 +224,10 @@ def test_three_actors_in_random_orders(stage, start, seeds):
         ]
         stage.reset(start)
         third = dice.choice([collector, in_turn(collector, collector), in_turn(reader, collector)])
-        check_ending(stage, stage.play([*savers, third], bursts(seed)))
+        outcomes = stage.play(
+            [*savers, third], bursts(seed), loses_reply=lambda *_, dice=dice: dice.random() < loss
+        )
+        check_ending(stage, outcomes)
 
 
 def test_two_managers_set_one_damaged_step_aside(stage, memory_root):
