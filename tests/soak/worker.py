@@ -1,6 +1,7 @@
 """The processes that use the product, and write down what it said."""
 
 import contextlib
+import errno
 import io
 import os
 import traceback
@@ -90,7 +91,7 @@ class Worker:
                     if self.host:
                         self.host.disarm()
             except Exception as error:
-                outcome, value = type(error).__name__, _describe(error)
+                outcome, value = _kind_of(error), _describe(error)
         said = [str(warning.message) for warning in caught if warning.category is UserWarning]
         self.journal.note("end", outcome=outcome, value=value, warnings=said)
         return value if outcome == OK else None
@@ -230,6 +231,12 @@ class RunWorker(Worker):
             assert_same(restored.metadata, self.contents.metadata(number))
             return [restored.step, number]
         return None
+
+
+def _kind_of(error):
+    """A cancelled save is known by its errno: a plugin may raise a subclass of its own."""
+    is_cancelled = isinstance(error, OSError) and error.errno == errno.ECANCELED
+    return "OSError" if is_cancelled else type(error).__name__
 
 
 def _describe(error):
