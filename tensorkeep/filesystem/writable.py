@@ -8,6 +8,7 @@ import dis
 import errno
 import inspect
 import io
+import os
 import sys
 import warnings
 from contextlib import AsyncExitStack, ExitStack
@@ -28,7 +29,7 @@ class _Failure(NamedTuple):
     error: BaseException | None
     frame: FrameType | None
     is_a_guess: bool
-    """Its exit ran code that may mean to publish, where Python's own wrappers only clean up."""
+    """Its exit swallowed the exception, or ran the user's code, which may mean to publish."""
 
 
 class _Sink(io.RawIOBase):
@@ -162,26 +163,22 @@ def _failure() -> _Failure | None:
     error, frame = sys.exception(), inspect.currentframe()
     if error is not None and _EXIT_WITH_EXCEPTION not in dis.opmap:
         return _Failure(error, None, True)  # A later Python: never risk publishing half.
-    is_a_guess = was_swallowed = False
+    is_a_guess = False
     while frame:
-        if frame.f_code in _STACK_EXITS:
-            # An exit stack goes on with its other calls after one raises or swallows an exception.
-            state = frame.f_locals
-            if state.get("pending_raise") and not was_swallowed:
-                return _Failure(error, frame, is_a_guess)
-            was_swallowed |= bool(state.get("received_exc") and state.get("suppressed_exc"))
-        elif error is not None and _is_calling_exit(frame.f_code, frame.f_lasti):
-            if not was_swallowed:
-                return _Failure(error, frame, is_a_guess)
-            was_swallowed = False
-        is_a_guess |= not _only_cleans_up(frame)
+        # An exit stack goes on with its other calls after one raises or swallows an exception.
+        stack = frame.f_locals if frame.f_code in _STACK_EXITS else {}
+        is_exiting = error is not None and _is_calling_exit(frame.f_code, frame.f_lasti)
+        if is_exiting or stack.get("pending_raise"):
+            return _Failure(error, frame, is_a_guess)
+        is_a_guess |= bool(stack.get("suppressed_exc")) or not _is_a_librarys(frame)
         frame = frame.f_back
     return None
 
 
-def _only_cleans_up(frame: FrameType) -> bool:
-    module = str(frame.f_globals.get("__name__"))
-    return module == __name__ or module.partition(".")[0] in sys.stdlib_module_names
+def _is_a_librarys(frame: FrameType) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    is_installed = f"-packages{os.sep}" in frame.f_code.co_filename
+    return is_installed or package in sys.stdlib_module_names or package == "tensorkeep"
 
 
 @lru_cache(maxsize=1024)

@@ -179,11 +179,12 @@ def test_an_exit_that_fails_inside_a_stack_publishes_nothing(old, wrapper):
     assert fs.exists(f"{old}.report")
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("steps", ["fs", "sf", "fsr", "frs", "sfr", "srf"])
 @pytest.mark.parametrize("is_async", [False, True])
-def test_a_stack_publishes_when_nested_blocks_would(memory_root, wrapper, steps, is_async):
+def test_a_failed_stack_publishes_nothing_and_warns_if_it_hides_why(
+    memory_root, recwarn, wrapper, steps, is_async
+):
     """Each letter enters the file, a `suppress`, or an exit that raises."""
 
     def fill(stack):
@@ -206,7 +207,11 @@ def test_a_stack_publishes_when_nested_blocks_would(memory_root, wrapper, steps,
     else:
         with contextlib.ExitStack() as stack:
             fill(stack)
-    assert fs.exists(memory_root) == ("fs" in steps)
+    is_hidden = "fs" in steps
+    is_told_itself = wrapper == "text"  # Its own `__exit__` hears that the block ended well.
+    assert fs.exists(memory_root) == (is_hidden and is_told_itself)
+    warned = [warning for warning in recwarn if "discarded" in str(warning.message)]
+    assert len(warned) == (is_hidden and not is_told_itself)
 
 
 def test_a_stack_that_swallows_only_its_own_error_does_not_rescue_a_failed_block(memory_root):
@@ -214,7 +219,8 @@ def test_a_stack_that_swallows_only_its_own_error_does_not_rescue_a_failed_block
     stack.enter_context(io.TextIOWrapper(fs.open(memory_root, "wb"))).write(HALF)
     stack.enter_context(contextlib.suppress(KeyError))
     stack.callback({}.pop, "missing")
-    with pytest.raises(EOFError), contextlib.closing(stack):
+    discarded = pytest.warns(RuntimeWarning, match="discarded")
+    with discarded, pytest.raises(EOFError), contextlib.closing(stack):
         raise EOFError
     assert not fs.exists(memory_root)
 
