@@ -186,10 +186,11 @@ def with_a_damaged_step(root):
 
 @pytest.mark.parametrize("next_step", [2, 3])
 def test_a_shard_that_arrived_after_its_step_was_set_aside_goes(root, next_step):
-    manager, backup = with_a_damaged_step(root)
+    manager, _ = with_a_damaged_step(root)
+    moved = read_tree(f"{root}/step_2")
     manager.save(next_step, state_at(next_step))
     before = read_tree(root)
-    write_tree(f"{root}/step_2", {n: data for n, data in backup.items() if "safetensors" in n})
+    write_tree(f"{root}/step_2", {n: data for n, data in moved.items() if "safetensors" in n})
     assert collect(locate(root), min_age=0).files == {}  # A backup may be on its way.
     collect(locate(root), no_writers=True)
     assert read_tree(root) | {"tensorkeep.run": b""} == before | {"tensorkeep.run": b""}
@@ -199,15 +200,17 @@ def test_a_backup_of_a_step_that_was_set_aside_stays(root):
     manager, backup = with_a_damaged_step(root)
     manager.save(3, state_at(3))
     write_tree(f"{root}/step_2", backup)
+    write_tree(*fs.glob(f"{root}/step_2.damaged-*"), backup)  # So that no byte tells them apart.
     assert collect(locate(root), no_writers=True).files == {}
     assert_same(tensorkeep.load(f"{root}/step_2"), state_at(2))
 
 
-def test_a_shard_that_the_evidence_lacks_stays(root):
+@pytest.mark.parametrize("is_lacking", [False, True])
+def test_a_sound_shard_stays_if_the_evidence_has_it_damaged_or_lacks_it(root, is_lacking):
     manager, backup = with_a_damaged_step(root)
     manager.save(3, state_at(3))
-    [shard] = fs.glob(f"{root}/step_2.damaged-*/*.safetensors")
-    fs.remove(shard)
+    if is_lacking:
+        fs.remove(*fs.glob(f"{root}/step_2.damaged-*/*.safetensors"))
     write_tree(f"{root}/step_2", {n: data for n, data in backup.items() if "safetensors" in n})
     assert collect(locate(root), no_writers=True).files == {}
 

@@ -1,6 +1,7 @@
 """Finding what is stored that no checkpoint needs, going by the manifests themselves."""
 
 import tensorkeep
+from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.manager.index_file import IndexFile
 from tensorkeep.checkpoint.manifest import NAME, POOL
 from tensorkeep.checkpoint.manifest_file import ManifestFile
@@ -33,6 +34,16 @@ def _live_in_run(root, files, history):
         # Damage is kept as it was found, and a step keeps the files of an unfinished rewind to it.
         if manifest is None or entry in index.evidence or entry.successors:
             live |= inside(entry.folder) | {f"{POOL}/{name}" for name in entry.pooled}
+    # A late copy of a shard that was set aside with damage in it is the only sound one.
+    set_aside = {name.partition("/")[2]: name for name in live & files if ".damaged-" in name}
+    for name in files - live:
+        kept = set_aside.get(last := name.partition("/")[2])
+        if (
+            kept
+            and last in history.late_shards
+            and _bytes_of(root / name) != _bytes_of(root / kept)
+        ):
+            live.add(name)
     used, late_shards = set(live), history.late_shards
     has_rotted = any(call.name == "damage" for call in history.calls)
     # A step whose manifest came late, and is whole, cannot be told from one out of a backup.
@@ -49,6 +60,10 @@ def _live_in_run(root, files, history):
         if own or paths <= live & files:
             live |= {name, *own}
     return live
+
+
+def _bytes_of(location):
+    return fs.read_bytes(location.uri)
 
 
 def _if_readable(folder):

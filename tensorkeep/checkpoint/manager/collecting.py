@@ -91,7 +91,7 @@ def _strays(
     for entry in (*index.steps, *index.damaged, *index.evidence):
         if entry.pooled is None:
             spared[entry.folder] = "its manifest cannot be read, so it may use any pooled shard"
-    held, echoed = Holdings(index), set(echoes(index, files) if no_writers else ())
+    held, echoed = Holdings(index), set(echoes(root, index, files) if no_writers else ())
 
     def is_stray(path: str) -> bool:
         folder, _, name = path.partition("/")

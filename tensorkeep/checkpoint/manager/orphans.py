@@ -4,12 +4,15 @@ import contextlib
 from collections.abc import Collection, Iterator
 
 from ...filesystem.location import Location
+from ...filesystem.readable import ReadableFile
 from ...filesystem.store import Caching
 from .. import manifest
 from ..errors import CorruptCheckpointError, NewerFormatError
 from ..manifest_file import ManifestFile
 from . import names
 from .index import Entry, Holdings, Index
+
+_BLOCK_SIZE = 8 << 20
 
 
 def orphans(root: Location, index: Index, files: Collection[str]) -> Iterator[Entry]:
@@ -38,17 +41,31 @@ def orphans(root: Location, index: Index, files: Collection[str]) -> Iterator[En
                     yield Entry(int(match[1]), folder, file.head.attempt, is_complete=True)
 
 
-def echoes(index: Index, files: Collection[str]) -> Iterator[str]:
-    """The shards that are back in a step's folder, though they were moved to its evidence.
+def echoes(root: Location, index: Index, files: Collection[str]) -> Iterator[str]:
+    """The shards that are back in a step's folder, with the bytes that its evidence has.
 
     A backup that is being copied in looks the same, so the caller must know that nothing writes.
     """
     evidence = {e.folder for e in index.evidence if names.EVIDENCE_FOLDER.fullmatch(e.folder)}
     paths = [path.partition("/") for path in files]
-    moved = {name for folder, _, name in paths if folder in evidence and names.attempt_of(name)}
+    moved = {n: folder for folder, _, n in paths if folder in evidence and names.attempt_of(n)}
     holders = [*index.steps, *index.claims, *index.damaged, *index.evidence]
     for folder, _, name in paths:
         if name in moved and names.STEP_FOLDER.fullmatch(folder):
-            at_home = Index(steps=[entry for entry in holders if entry.folder == folder])
-            if not Holdings(at_home).holds(folder, name):
+            at_home = Holdings(Index(steps=[entry for entry in holders if entry.folder == folder]))
+            shard, kept = root / folder / name, root / moved[name] / name
+            if not at_home.holds(folder, name) and _are_equal(shard, kept):
                 yield f"{folder}/{name}"
+
+
+def _are_equal(one: Location, other: Location) -> bool:
+    """If they are not, the one that came back may be the only sound copy."""
+
+    def opened(shard: Location) -> ReadableFile:
+        return ReadableFile(shard, shard.stat(Caching.REFRESH), Caching.REFRESH)
+
+    with contextlib.suppress(FileNotFoundError), opened(one) as first, opened(other) as second:
+        while (block := first.read(_BLOCK_SIZE)) == second.read(_BLOCK_SIZE):
+            if not block:
+                return True
+    return False
