@@ -122,15 +122,16 @@ class Restoration:
             state = loading.restore(
                 source, options, self.placement, self.selection, into=self.into, strict=self.strict
             )
-        metadata = source.build(source.metadata)
-        if stored_metrics := metrics_in(source.file):  # So that the rest can go to the next save.
-            del metadata[METRICS_KEY]
         # A rewind replaces a step before it tells the index, and may never get that far.
         is_as_listed = source.file.head.attempt == entry.attempt
+        metrics = dict(entry.metrics) if is_as_listed else metrics_in(source.file)
+        metadata = source.build(source.metadata)
+        if metrics:  # So that the rest can go to the next save.
+            metadata.pop(METRICS_KEY, None)
         return Restored(
             step=entry.step,
             state=state,
-            metrics=dict(entry.metrics) if is_as_listed else stored_metrics,
+            metrics=metrics,
             metadata=metadata,
             uri=source.location.uri,
         )
