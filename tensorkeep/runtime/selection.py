@@ -2,9 +2,9 @@
 
 import fnmatch
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import chain, compress, takewhile
+from itertools import chain, compress
 
 from .names import Leaves
 from .tree import SKIPPED, Node, items_of, without_codecs
@@ -40,10 +40,10 @@ class Selection:
         ordered = sorted(known)
 
         def is_matched(pattern: str) -> bool:
-            start = _WILDCARD.split(pattern, 1)[0]
-            onwards = map(ordered.__getitem__, range(bisect_left(ordered, start), len(ordered)))
-            alike = takewhile(lambda name: name.startswith(start), onwards)
-            return any(map(type(self)(pattern).matches, alike))
+            start, alone = _WILDCARD.split(pattern, 1)[0], type(self)(pattern)
+            end = bisect_right(ordered, start, key=lambda name: name[: len(start)])
+            alike = ordered[bisect_left(ordered, start) : end]
+            return any(map(alone._wild.match, alike)) or any(map(alone.matches, alike))
 
         return [p for p in self.patterns if p not in known and not is_matched(p)]
 
