@@ -206,6 +206,18 @@ def bursts(seed):
     return choose
 
 
+def bursts_with_losses(seed, loss):
+    """A lost write of the index ends a burst, so that rivals act before it is repeated."""
+    dice, choosers = random.Random(seed), [bursts(seed)]
+
+    def loses_reply(actor, call):
+        if (is_lost := dice.random() < loss) and call.path.endswith(".run"):
+            choosers.append(bursts(dice.random()))
+        return is_lost
+
+    return lambda *position: choosers[-1](*position), loses_reply
+
+
 @pytest.mark.parametrize("loss", [0, 0.3], ids=["replies arrive", "replies get lost"])
 @pytest.mark.parametrize(
     "seeds", [range(40), pytest.param(range(40, 300), marks=pytest.mark.interop)], ids=str
@@ -224,10 +236,8 @@ def test_three_actors_in_random_orders(stage, start, seeds, loss):
         ]
         stage.reset(start)
         third = dice.choice([collector, in_turn(collector, collector), in_turn(reader, collector)])
-        outcomes = stage.play(
-            [*savers, third], bursts(seed), loses_reply=lambda *_, dice=dice: dice.random() < loss
-        )
-        check_ending(stage, outcomes)
+        choose, loses_reply = bursts_with_losses(seed, loss)
+        check_ending(stage, stage.play([*savers, third], choose, loses_reply=loses_reply))
 
 
 def test_two_managers_set_one_damaged_step_aside(stage, memory_root):
