@@ -2,6 +2,7 @@
 
 import io
 import math
+import uuid
 
 import numpy as np
 import pytest
@@ -237,8 +238,9 @@ def test_what_was_restored_can_be_saved_again(memory_root):
 
 def test_a_missing_bucket_is_called_that():
     with FakeGCS(buckets=["other"]) as server:
-        tensorkeep.configure("gs://absent", endpoint=server.url, token="anon")
-        manager = CheckpointManager("gs://absent/run")
+        bucket = f"gs://{uuid.uuid4().hex}"  # Its settings outlive this test.
+        tensorkeep.configure(bucket, endpoint=server.url, token="anon")
+        manager = CheckpointManager(f"{bucket}/run")
         for call in (manager.restore, manager.steps, lambda: manager.save(1, state_at(1))):
             with pytest.raises(FileNotFoundError, match="No such bucket"):
                 call()
