@@ -73,11 +73,10 @@ class StagedWriter(DirectWriter):
         try:
             with locked(directory):
                 self._publish()
+            system.sync_directory(directory)
         except FileNotFoundError:
-            raise OSError(
-                errno.ECANCELED, "The unfinished file was deleted before its commit; write it again"
-            ) from None
-        system.sync_directory(directory)
+            reason = "The file or its folder was deleted before its commit ended; write it again"
+            raise OSError(errno.ECANCELED, reason) from None
 
     def abort(self) -> None:
         with contextlib.suppress(OSError):  # A failed write may be reported again on closing.

@@ -4,6 +4,7 @@ import fcntl
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -160,3 +161,15 @@ def test_a_broken_link_for_a_parent_is_reported(tmp_path):
     (tmp_path / "link").symlink_to("unmounted")
     with pytest.raises(FileNotFoundError, match="link/a/file"):
         fs.write_bytes(tmp_path / "link/a/file", b"")
+
+
+def test_a_folder_that_is_swept_before_its_sync_cancels_the_write(tmp_path, monkeypatch):
+    sync_directory = system.sync_directory
+
+    def sweep_first(path):
+        shutil.rmtree(tmp_path / "step")
+        sync_directory(path)
+
+    with pytest.raises(OSError) as caught, fs.open(tmp_path / "step" / "shard", "wb"):
+        monkeypatch.setattr(system, "sync_directory", sweep_first)
+    assert caught.value.errno == errno.ECANCELED
