@@ -1,6 +1,5 @@
 """What the names and patterns on a command line stand for."""
 
-import contextlib
 import errno
 import io
 import os
@@ -8,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..filesystem import Stat, glob, run_parallel
-from ..filesystem.files import is_directory, look_up
+from ..filesystem.files import as_listed, is_directory, look_up
 from ..filesystem.location import DIRECTORY, Location, locate
 from ..filesystem.store import Caching
 
@@ -61,7 +60,6 @@ def _find(location: Location) -> Stat | None:
         if not is_directory(location):  # In a flat store, a name can be both.
             raise location.error(errno.ENOTDIR)
         return DIRECTORY
-    if stat is None and location.capabilities.real_directories:  # A broken link is only listed.
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError, io.UnsupportedOperation):
-            return dict(location.parent.children(location.name)).get(location.name)
+    if stat is None and location.capabilities.real_directories:
+        return as_listed(location)
     return stat

@@ -144,16 +144,18 @@ def stat_as_named(location: Location) -> Stat:
 
 
 def is_link(location: Location) -> bool:
-    """Whether a symbolic link is there, even a broken one, which only a listing shows."""
+    """Whether a symbolic link is there, even a broken one."""
     if not location.capabilities.real_directories:
         return False
-    if found := location.find(Caching.REFRESH):
-        return found.is_symlink
-    try:
-        listed = dict(location.parent.children(location.name)).get(location.name)
-    except io.UnsupportedOperation:  # A store that cannot list.
-        return False
-    return bool(listed and listed.is_symlink)
+    found = location.find(Caching.REFRESH) or as_listed(location)
+    return bool(found and found.is_symlink)
+
+
+def as_listed(location: Location) -> Stat | None:
+    """Its entry in its parent's listing, which alone shows a broken link."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, io.UnsupportedOperation):
+        return dict(location.parent.children(location.name)).get(location.name)
+    return None
 
 
 def check_names_a_file(location: Location) -> None:
