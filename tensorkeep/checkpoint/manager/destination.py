@@ -50,9 +50,12 @@ class StepDestination(Destination):
         self._run, self._order, self._team = run, order, team
         self._seen: Stat | None = None
 
+    @property
+    def _id(self) -> str:
+        return self._claim.attempt
+
     def begin(self) -> tuple[str, Any]:
         index, self._claim = self._take_claim()
-        self._id = self._claim.attempt
         try:
             self.directory = self._run.root / self._claim.folder
             for entry in index.damaged:
