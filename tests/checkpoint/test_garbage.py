@@ -174,6 +174,15 @@ def test_unreadable_evidence_holds_only_its_own_pooled_shards(memory_root):
     assert collect(locate(memory_root)).files.keys() == {stray}
 
 
+def test_retiring_a_step_spares_its_copy_in_a_dead_writers_folder(memory_root):
+    manager = filled(memory_root, [1], keep_last=1)
+    die_in(memory_root, lambda uri: filled(uri, [20]))
+    write_tree(f"{memory_root}/step_20", read_tree(f"{memory_root}/step_1"))
+    manager.save(21, state_at(21))
+    assert manager.steps() == [21]
+    assert_same(tensorkeep.load(f"{memory_root}/step_20"), state_at(1))
+
+
 def with_a_damaged_step(root):
     """A manager whose next save sets step 2 aside, and that step's files from before the damage."""
     manager = filled(root, [1, 2])
