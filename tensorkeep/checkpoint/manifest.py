@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from ..runtime import tree
+from ..runtime import tree, versions
 from ..runtime.dtypes import Array
 from ..runtime.table import Shape, Spec
 from . import limits
@@ -52,7 +52,7 @@ class Layout(Struct, frozen=True, array_like=True):
         return cls(spec.dtype, spec.shape, spec.kind, rows.tobytes())
 
 
-class Head(Struct):
+class Head(Struct, omit_defaults=True):
     attempt: str
     tree: Any
     metadata: Any
@@ -61,6 +61,8 @@ class Head(Struct):
     """For each tensor, as uint32: the number of its layout."""
     parts: list[tuple[Annotated[int, msgspec.Meta(ge=0)], bytes]]
     """The size and the digest of each."""
+    versions: Any = None
+    """Of PyTorch's modules. `decode_head` puts them back into the tree."""
 
 
 class _EncodedPart(Struct):
@@ -103,7 +105,10 @@ def encode(
     numbers = {layout: n for n, layout in enumerate(dict.fromkeys(layouts))}
     tensors = np.array(list(map(numbers.__getitem__, layouts)), "<u4").tobytes()
     listed = [(len(part), digest(part)) for part in parts]
-    head = msgspec.msgpack.encode(Head(attempt, root, metadata, list(numbers), tensors, listed))
+    root, metadata, apart = versions.detach(root, metadata)
+    head = msgspec.msgpack.encode(
+        Head(attempt, root, metadata, list(numbers), tensors, listed, apart)
+    )
     limits.check_size("tree", len(head), limits.MAX_SECTION_BYTES)
     preamble = _PREAMBLE.pack(MAGIC, VERSION, len(head), digest(head))
     return [memoryview(section) for section in (preamble + digest(preamble), head, *parts)]
@@ -132,6 +137,7 @@ def decode_head(data: memoryview, expected: bytes) -> Head:
         limits.check_spec(Spec(layout.dtype, layout.shape))
     for size, _ in head.parts:
         limits.check_size("list of pieces", size, limits.MAX_SECTION_BYTES)
+    versions.attach(head.tree, head.metadata, head.versions)
     tree.check(head.tree, len(numbers))
     tree.check_metadata(head.metadata)
     return head

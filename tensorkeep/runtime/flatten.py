@@ -1,5 +1,6 @@
 """Turning the user's state into a tree and a list of host tensors."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -103,7 +104,10 @@ class Flattener:
             tag = "tuple" if isinstance(value, tuple) else "list"
             return [tag, self._nodes(range(len(values)), values, depth)]
         tag = "OrderedDict" if isinstance(value, OrderedDict) else "dict"
-        return [tag, _keys(keys, depth), self._nodes(keys, values, depth)]
+        node = [tag, _keys(keys, depth), self._nodes(keys, values, depth)]
+        if tag == "OrderedDict" and (versions := _versions(vars(value).get("_metadata"), depth)):
+            node.insert(2, versions)
+        return node
 
     def _nodes(self, keys: Sequence[Any], values: Sequence[Any], depth: int) -> list[Node]:
         nodes: list[Node] = []
@@ -143,6 +147,29 @@ def _keys(keys: Sequence[Any], depth: int) -> list[Node]:
     if all_of_type(str, keys) and all(map(str.isascii, keys)):
         return list(keys)
     return _KeyFlattener()._nodes(keys, keys, depth)
+
+
+def _versions(metadata: object, depth: int) -> list[Any] | None:
+    """The stored form of a state dict's `_metadata`, which has an entry for each module."""
+    if not isinstance(metadata, dict) or not all_of_type(str, _keys(list(metadata), depth)):
+        return None
+    return [list(metadata), [_version(*item, depth) for item in metadata.items()]]
+
+
+def _version(module: str, entry: object, depth: int) -> Node:
+    version = entry.get("version") if isinstance(entry, dict) else None
+    is_number = type(version) is int and 0 <= version < 1 << 63
+    if is_number and len(entry) == 1:  # type: ignore[arg-type]
+        return version
+    try:
+        return _TensorlessFlattener().node(entry, depth)
+    except _Refusal as refusal:  # A hook can put anything here, and the weights matter more.
+        warnings.warn(
+            f"Only the version is kept of the _metadata of the module {module!r:.200}: "
+            f"{refusal.reason}",
+            stacklevel=2,
+        )
+        return version if is_number else ["dict", [], []]
 
 
 def _call(function: Any, value: object) -> Any:

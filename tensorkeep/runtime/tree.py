@@ -7,11 +7,17 @@ int                                  the tensor with that index
 ["scalar", dtype, bytes]             a NumPy scalar
 ["list" or "tuple", items]
 ["dict" or "OrderedDict", keys, values]
+["OrderedDict", keys, versions, values]
 ["codec", name, node]
+
+So a container's items are `node[-1]`. `versions` is the `_metadata` attribute that PyTorch puts on
+a state dict, as `[module names, entries]`. An entry is a node, or `n` for `{"version": n}`. Format
+1 has no such node, so a file keeps the versions beside its tree.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -52,6 +58,11 @@ def check(node: Node, tensor_count: int, depth: int = 0) -> None:
                 if not all(map(_is_hashable, keys)):
                     raise ValueError("a dict in its tree has a key that cannot be one")
             _check_all(values, tensor_count, depth)
+        case ["OrderedDict", keys, [list(modules), list(entries)], values]:
+            if len(modules) != len(entries) or not all_of_type(str, modules):
+                raise ValueError("the versions of the modules in its tree are malformed")
+            _check_all([entry for entry in entries if type(entry) is not int], 0, depth)
+            check(["OrderedDict", keys, values], tensor_count, depth)
         case ["list" | "tuple", list(items)]:
             _check_all(items, tensor_count, depth)
         case int():
@@ -102,11 +113,13 @@ def build(node: Node, tensors: Mapping[int, Any] | Sequence[Any] = (), *, raw: b
     tag = node[0]
     if tag in MAPPINGS:
         keys = node[1] if all_of_type(str, node[1]) else map(key_of if raw else build, node[1])
-        pairs = zip(keys, _build_all(node[2], tensors, raw), strict=True)
-        if SKIPPED in node[2]:
-            kept = zip(pairs, node[2], strict=True)
-            return MAPPINGS[tag](pair for pair, child in kept if child is not SKIPPED)
-        return MAPPINGS[tag](pairs)
+        pairs: Iterable[Any] = zip(keys, _build_all(node[-1], tensors, raw), strict=True)
+        if SKIPPED in node[-1]:
+            pairs = compress(pairs, [child is not SKIPPED for child in node[-1]])
+        mapping = MAPPINGS[tag](pairs)
+        if has_versions(node) and not raw:
+            mapping._metadata = versions_of(node)
+        return mapping
     if tag in SEQUENCES:
         return SEQUENCES[tag](_build_all(node[1], tensors, raw))
     if tag == "codec":
@@ -148,7 +161,7 @@ def key_of(node: Node) -> Any:
 def children(node: Node) -> tuple[Sequence[Any], list[Node]] | None:
     """The keys or positions, and the nodes, inside a container. None for anything else."""
     if type(node) is list and node[0] in MAPPINGS:
-        return node[1] if all_of_type(str, node[1]) else list(map(key_of, node[1])), node[2]
+        return node[1] if all_of_type(str, node[1]) else list(map(key_of, node[1])), node[-1]
     if type(node) is list and node[0] in SEQUENCES:
         return range(len(node[1])), node[1]
     return None
@@ -158,6 +171,20 @@ def items_of(node: Node) -> list[Node] | None:
     """The nodes of `children`, without the cost of building the keys."""
     is_container = type(node) is list and (node[0] in MAPPINGS or node[0] in SEQUENCES)
     return node[-1] if is_container else None
+
+
+def has_versions(node: Node) -> bool:
+    return type(node) is list and len(node) == 4
+
+
+def versions_of(node: Node) -> OrderedDict[str, Any] | None:
+    """A new copy of the `_metadata` that was on this state dict, or None if it had none."""
+    if not has_versions(node):
+        return None
+    return OrderedDict(
+        (module, {"version": entry} if type(entry) is int else build(entry))
+        for module, entry in zip(*node[2], strict=True)
+    )
 
 
 def is_codec(node: Node) -> bool:

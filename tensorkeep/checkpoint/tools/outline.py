@@ -87,8 +87,9 @@ def compacted(tree: Node) -> tuple[Node, list[int]]:
         if type(node) is not list or node is SKIPPED:
             return None if node is SKIPPED else node
         if node[0] in MAPPINGS:
-            kept = [pair for pair in zip(node[1], node[2], strict=True) if pair[1] is not SKIPPED]
-            return [node[0], [key for key, _ in kept], [visit(child) for _, child in kept]]
+            kept = [pair for pair in zip(node[1], node[-1], strict=True) if pair[1] is not SKIPPED]
+            keys, values = [key for key, _ in kept], [visit(child) for _, child in kept]
+            return [node[0], keys, *node[2:-1], values]
         if node[0] in SEQUENCES:
             return [node[0], list(map(visit, node[1]))]
         return [*node[:2], visit(node[2])] if node[0] == "codec" else node
