@@ -15,6 +15,7 @@ from ..table import Block, Job, KeyValueStore
 from .torch_memory import memory_of
 
 _NEVER_STORED = b"\xff"
+_KNOWN_PLACEMENTS = ("Replicate", "Shard", "_StridedShard")
 _jobs: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()  # A destroyed group must free its port.
 
 
@@ -34,19 +35,16 @@ def local_of(tensor: Any) -> Any:
 
 def blocks_of(tensor: Any, local: Any) -> list[Block]:
     """The boxes that this rank holds: none, one, or several if its shard is strided."""
+    _require_known_layout(tensor)
     if (coordinate := tensor.device_mesh.get_coordinate()) is None:
         return []
     runs = [[range(size)] for size in tensor.shape]
     for placement, count, place in zip(
         tensor.placements, tensor.device_mesh.shape, coordinate, strict=True
     ):
-        if placement.is_partial() and count > 1:
-            raise ValueError(
-                f"it is a DTensor placed as {placement}, so no rank has its values; "
-                "redistribute it to Replicate or Shard first"
-            )
-        if hasattr(placement, "dim"):
-            groups = _chunks(runs[placement.dim], getattr(placement, "split_factor", 1))
+        if not (placement.is_replicate() or placement.is_partial()):
+            is_strided = type(placement) is not torch.distributed.tensor.Shard
+            groups = _chunks(runs[placement.dim], placement.split_factor if is_strided else 1)
             runs[placement.dim] = [run for group in groups for run in _chunks(group, count)[place]]
     if (shape := tuple(sum(map(len, axis)) for axis in runs)) != tuple(local.shape):
         raise ValueError(
@@ -61,10 +59,37 @@ def blocks_of(tensor: Any, local: Any) -> list[Block]:
     ]
 
 
+def submesh_of(tensor: Any) -> int | None:
+    """The lowest rank of a DTensor's mesh, or None if the mesh is the whole job."""
+    mesh = tensor.device_mesh
+    return int(mesh.mesh.min()) if mesh.size() < torch.distributed.get_world_size() else None
+
+
 def identity_of_shard(tensor: Any, local: Any) -> Hashable:
     """Equal for tied DTensors on every rank, even on one whose shard is empty."""
     view = (local.storage_offset(), local.shape, local.stride(), local.dtype)
     return local.untyped_storage(), view, tensor.shape, tensor.placements
+
+
+def _require_known_layout(tensor: Any) -> None:
+    """A wrong guess at a layout permutes rows in silence, since every shape still fits."""
+    from torch.distributed.tensor import placement_types
+
+    known = [getattr(placement_types, name, None) for name in _KNOWN_PLACEMENTS]
+    remedy = "redistribute it to Replicate or Shard first"
+    for placement, count in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
+        if isinstance(placement, placement_types.Partial):
+            if count > 1:
+                raise ValueError(
+                    f"it is a DTensor placed as {placement}, so no rank has its values; {remedy}"
+                )
+        elif type(placement) not in known:
+            raise ValueError(
+                f"it is a DTensor with the unknown placement {type(placement).__name__}; {remedy}"
+            )
+    for axis in getattr(tensor._spec, "shard_order", None) or ():
+        if list(axis.mesh_dims) != sorted(axis.mesh_dims):
+            raise ValueError(f"it is a DTensor with a shard order of its own; {remedy}")
 
 
 def _chunks(runs: Sequence[range], count: int) -> list[list[range]]:
