@@ -29,6 +29,8 @@ class Contents(Struct):
     tensors: list[HostTensor]
     from_rank0: Sequence[str] = ()
     """Patterns for the values in which other ranks may differ from the first."""
+    wrappers: Sequence[str] | None = None
+    """If the state is a module: the prefixes of its names that end in a wrapper's attribute."""
 
 
 class Fill(Struct, gc=False):
@@ -84,6 +86,8 @@ class Source(ABC):
     metadata: Node
     specs: Sequence[Spec]
     """Indexed as the tree's tensors are."""
+    refusals: Mapping[int, str] = {}
+    """Why a value cannot be loaded. It stands in the tree as a tensor, and blocks no other."""
 
     @abstractmethod
     def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:

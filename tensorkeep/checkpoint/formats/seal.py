@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 from xxhash import xxh3_128
 
-from ...runtime import tree
+from ...runtime import tree, versions
 from ...runtime.dtypes import RAGGED, byte_size, item_size
 from ...runtime.table import Spec
 from ...runtime.tree import Node
@@ -45,12 +45,14 @@ class _Entry(Struct, array_like=True, forbid_unknown_fields=True, gc=False):
     digests: bytes
 
 
-class _Index(Struct):
+class _Index(Struct, omit_defaults=True):
     tree: object
     metadata: object
     specs: list[tuple[str, tuple[int, ...], str]]
     entries: list[_Entry]
     """In the order of the header, which is that of the bytes."""
+    versions: object = None
+    """Of PyTorch's modules. `unseal` puts them back into the tree."""
 
 
 class Unsealed(NamedTuple):
@@ -81,7 +83,8 @@ def sealed_header(
         for payload, hashed in zip(payloads, digests, strict=True)
     ]
     described = [(spec.dtype, spec.shape, spec.kind) for spec in numbers]
-    index = _Index(contents.tree, contents.metadata, described, entries)
+    root, metadata, apart = versions.detach(contents.tree, contents.metadata)
+    index = _Index(root, metadata, described, entries, apart)
     ours = {
         DIGEST_KEY: "0" * 2 * DIGEST_SIZE,
         _VERSION_KEY: str(VERSION),
@@ -126,6 +129,7 @@ def unseal(head: bytes, shard: Shard, uri: object) -> Unsealed:
         copies = [piece for at, piece in enumerate(pieces) if firsts[piece.tensor] != at]
         order = list(map(firsts.__getitem__, range(len(firsts))))
         specs, pieces = [specs[at] for at in order], [pieces[at] for at in order]
+    versions.attach(index.tree, index.metadata, index.versions)
     tree.check(index.tree, len(pieces))
     tree.check_metadata(index.metadata)
     return Unsealed(index.tree, index.metadata, specs, pieces, copies)

@@ -12,7 +12,6 @@ from ...filesystem.store import Caching
 from ...runtime.dtypes import byte_size
 from ..errors import CorruptCheckpointError
 from ..formats import open_source
-from ..formats.extent_source import ExtentSource
 from ..formats.files import open_file
 from ..formats.huggingface import listed_shards
 from ..formats.native import NativeSource
@@ -69,7 +68,7 @@ def _damage_to_shards(location: Location, meter: Meter | None) -> list[Damage]:
 
 
 def _read_all(source: Source, verdict: Verdict, meter: Meter | None) -> None:
-    refused = list(source.refusals) if isinstance(source, ExtentSource) else []
+    refused = list(source.refusals)
     verdict.unchecked = source.names_of(refused)
     _read(source, sorted(set(range(len(source.specs))) - set(refused)), verdict, meter)
 
