@@ -72,6 +72,9 @@ class HostTensor(Struct, gc=False):
     """Equal for tensors that are tied. By default, only an object is tied to itself."""
     blocks: Sequence[Block] = ()
     """What this process holds of a tensor that is spread over several."""
+    submesh: int | None = None
+    """If it is spread over only some of the job's ranks, the lowest of them. The other ranks may
+    hold a replica under the same name, or quite another tensor."""
 
 
 def _call_each(functions: list[Callable[[], object]]) -> list[object]:
@@ -187,6 +190,8 @@ class RuntimeOps:
     not selected. It changes no value, and raises `ValueError` if the two cannot fit."""
     spans_ranks: Callable[[Any], bool] | None = None
     """(tensor, target or `device=`) -> whether it is spread over several processes."""
+    hidden_shard: Callable[[Any], str | None] | None = None
+    """(any value) -> what it is and what to do, if it looks whole but is only this rank's part."""
     job: Callable[[], Job | None] | None = None
     """() -> the distributed job that this process is in, as the same object while it lasts."""
     codecs: Sequence[Codec] = ()

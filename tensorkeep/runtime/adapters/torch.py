@@ -12,7 +12,8 @@ from ..codecs import taking
 from ..dtypes import Array, dtype_named, name_of
 from ..table import Codec, HostTensor, Landing, RuntimeOps, Spec, shared_spec, whole
 from .staging import require_own_elements
-from .torch_distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of
+from .torch_distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of, submesh_of
+from .torch_fsdp import hidden_shard
 from .torch_memory import DTYPES, NAMES, identity_of, memory_of, tensor_of
 from .torch_state import state_of
 
@@ -31,7 +32,8 @@ def to_host(tensor: Any) -> HostTensor:
     if type(tensor) not in _PLAIN and is_dtensor(tensor):
         _require_dense(local := local_of(tensor))
         spec = Spec(NAMES[tensor.dtype], tuple(tensor.shape), kind_of(tensor))
-        return HostTensor(spec, None, identity_of_shard(tensor, local), blocks_of(tensor, local))
+        identity, blocks = identity_of_shard(tensor, local), blocks_of(tensor, local)
+        return HostTensor(spec, None, identity, blocks, submesh_of(tensor))
     _require_dense(tensor)
     if tensor.is_meta:
         raise ValueError("a tensor on the meta device has no values; materialise it first")
@@ -177,6 +179,7 @@ OPS = RuntimeOps(
     land_on=land_on,
     state_of=state_of,
     spans_ranks=is_dtensor,
+    hidden_shard=hidden_shard,
     job=job,
     codecs=(
         Codec(torch.Size, "torch.Size", list, taking(list, torch.Size)),
