@@ -188,6 +188,8 @@ class RuntimeOps:
     """(target, stored, into) -> what is filled of one object in `into`, if that depends on what
     is stored. `stored()` is its saved state, with a `Spec` for each tensor and `...` for what is
     not selected. It changes no value, and raises `ValueError` if the two cannot fit."""
+    wrappers_in: Callable[[Any], Sequence[str] | None] | None = None
+    """(value) -> if it is a model, the prefixes of its names that end in a wrapper's attribute."""
     spans_ranks: Callable[[Any], bool] | None = None
     """(tensor, target or `device=`) -> whether it is spread over several processes."""
     hidden_shard: Callable[[Any], str | None] | None = None

@@ -15,6 +15,7 @@ from .staging import require_own_elements
 from .torch_distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of, submesh_of
 from .torch_fsdp import hidden_shard
 from .torch_memory import DTYPES, NAMES, identity_of, memory_of, tensor_of
+from .torch_names import wrappers_in
 from .torch_state import state_of
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -178,6 +179,7 @@ OPS = RuntimeOps(
     land_in=land_in,
     land_on=land_on,
     state_of=state_of,
+    wrappers_in=wrappers_in,
     spans_ranks=is_dtensor,
     hidden_shard=hidden_shard,
     job=job,
