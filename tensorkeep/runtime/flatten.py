@@ -11,7 +11,7 @@ from .codecs import codec_of
 from .containers import is_stateful, unpack
 from .dtypes import RAGGED, cast, dtype_named, name_of
 from .names import printable
-from .registry import runtime_of
+from .registry import runtime_of, runtimes_in_use
 from .table import PLAIN_TYPES, HostTensor, RuntimeOps
 from .tree import LITERALS, MAX_DEPTH, Node, all_of_type
 
@@ -43,10 +43,12 @@ class Flattener:
     def __init__(self) -> None:
         self.tensors: list[HostTensor] = []
         self._index_of: dict[Hashable, int] = {}
+        self._root: object = None
         self._runtimes: dict[type, RuntimeOps] = {}
         self._originals: list[object] = []  # An identity is an address, which must not be reused.
 
     def run(self, value: object, what: str) -> Node:
+        self._root = value
         try:
             return self.node(value, 0)
         except _Refusal as refusal:
@@ -76,6 +78,8 @@ class Flattener:
             if runtime := runtime_of(value):
                 self._runtimes[kind] = runtime
                 return self.tensor(runtime, value)
+            if (state := self._state_to_save(value)) is not None:
+                return self.node(state, depth + 1)
             if is_stateful(value):
                 return self.node(value.state_dict(), depth + 1)
         return self._container(value, depth + 1)
@@ -89,6 +93,12 @@ class Flattener:
         elif tensor.spec.kind.startswith(f"{self.tensors[index].spec.kind}:"):
             self.tensors[index] = tensor  # A parameter, first met as a `state_dict`'s plain alias.
         return index
+
+    def _state_to_save(self, value: object) -> object | None:
+        for ops in runtimes_in_use():
+            if ops.state_to_save and (state := ops.state_to_save(value, self._root)) is not None:
+                return state
+        return None
 
     def _container(self, value: object, depth: int) -> Node:
         container = unpack(value)

@@ -213,7 +213,8 @@ class Matching:
             is_owned = owned and not (target.keeps_tensors and runtime_of(value))
             finishers.append(self._match(stored.pop(key, SKIPPED), value, child, is_owned))
         for key, unused in stored.items():
-            self.misfits.add_unused(join(name, key), unused)
+            if key not in target.ignored:
+                self.misfits.add_unused(join(name, key), unused)
         return _Rebuild(target, finishers)
 
     def _tensor(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol, TypeAlias
@@ -126,6 +126,8 @@ class Container(Struct):
     """(keys, values) -> an object of the original's type, or the original, updated."""
     keeps_tensors: bool = False
     """Whether a tensor in `values` can only be filled. Other owners take what they are given."""
+    ignored: Collection[Any] = ()
+    """Stored keys that the target has no use for. They are neither read nor reported."""
 
 
 @dataclass(frozen=True)
@@ -184,6 +186,11 @@ class RuntimeOps:
     allocates nothing itself. Without one, the whole tensor passes through `from_host`."""
     unpack: Callable[[Any], Container | None] | None = None
     """(value) -> its parts, if it is one of the library's own containers."""
+    split: Callable[[Any], object | None] | None = None
+    """(tensor) -> what to store in its place, if it is made of several tensors. Else None."""
+    state_to_save: Callable[[Any, Any], object | None] | None = None
+    """(value, the whole state) -> what to store in its place, if that depends on the rest of the
+    state, as an optimizer's does on its model. Else None."""
     state_of: Callable[[Any, Callable[[], Any], Any], Container | None] | None = None
     """(target, stored, into) -> what is filled of one object in `into`, if that depends on what
     is stored. `stored()` is its saved state, with a `Spec` for each tensor and `...` for what is
