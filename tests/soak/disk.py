@@ -10,7 +10,8 @@ import stat
 import threading
 from pathlib import Path
 
-_STAGED = ".tensorkeep-partial"  # No reader sees these, so they would only multiply the states.
+# No reader sees staged files or locks, so they would only multiply the states.
+_HIDDEN = (".tensorkeep-partial", ".tensorkeep-lock")
 
 
 class Disk:
@@ -78,7 +79,12 @@ class Disk:
 
     def _tree(self, state, directory, folder):
         for key, inode in state.items():
-            if type(key) is tuple and key[0] == directory and inode and _STAGED not in key[1]:
+            if (
+                type(key) is tuple
+                and key[0] == directory
+                and inode
+                and not key[1].endswith(_HIDDEN)
+            ):
                 if self._paths[inode].endswith("/"):
                     yield f"{folder}{key[1]}/", None
                     yield from self._tree(state, inode, f"{folder}{key[1]}/")
