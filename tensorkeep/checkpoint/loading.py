@@ -1,8 +1,10 @@
 """`load`."""
 
+import inspect
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,12 @@ import numpy as np
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
 from ..runtime.dtypes import RAGGED, dtype_named
-from ..runtime.matching import Matching
+from ..runtime.matching import Finisher, Matching
+from ..runtime.misfits import Findings, Misfits
+from ..runtime.ranks import current_job
+from ..runtime.remedies import remedy, untried_remedy
+from ..runtime.renaming import Rename
+from ..runtime.scope import Scope, Scoped
 from ..runtime.selection import Selection
 from ..runtime.tree import Node, tensors_in
 from .boxes import boxes_of_range
@@ -28,7 +35,10 @@ def load(
     uri: URI,
     *,
     framework: str | None = None,
+    subtree: str | None = None,
+    rename: Rename | None = None,
     select: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
     dtype: Any = None,
     device: Any = None,
     into: Any = None,
@@ -40,85 +50,155 @@ def load(
 
     Args:
         framework: Whose tensors to return: "numpy", "torch", "jax", "tensorflow", or another's.
-        select: fnmatch patterns over names, in which `*` crosses `/`. Other dict entries are left
-            out, and other list items are None.
+        subtree: The name of the part to load. All other names are then relative to it.
+        rename: A dict of old prefixes and new ones, or a function from a stored name to a new one.
+        select: fnmatch patterns over the new names, in which `*` crosses `/`. Other dict entries
+            are left out, and other list items are None.
+        exclude: Patterns likewise, for names that are neither loaded nor required.
         dtype: Casts the floating-point tensors, and no others.
         device: Where to place the tensors, as their framework names it.
         into: A tree like the saved one. Its tensors and modules are filled in place, and the rest
             is replaced. Names and shapes are checked before anything changes.
-        strict: If False, `into` may have entries that the checkpoint lacks, and lack some.
+        strict: If False, `into` may have entries that the checkpoint lacks, and lack some. A
+            warning names them.
         verify: If False, skip the checksums, to salvage what is left of a damaged checkpoint.
         progress: True for a bar on standard error, or a function of (bytes done, bytes in all).
     """
     placement = Placement(framework, dtype, device)
-    selection = None if select is None else Selection(select)
+    scope = Scope.of(subtree=subtree, rename=rename, select=select, exclude=exclude)
     with open_source(locate(uri)) as source, metering(progress, "Loading") as meter:
-        options = ReadOptions(verify=verify, thorough=selection is None, meter=meter)
-        return restore(source, options, placement, selection, into=into, strict=strict)
+        options = ReadOptions(verify=verify, thorough=scope.is_whole, meter=meter)
+        return restore(source, options, placement, scope, into=into, strict=strict)
 
 
 def restore(
     source: Source,
     options: ReadOptions,
     placement: Placement,
-    selection: Selection | None = None,
+    scope: Scope | Selection | None = None,
     *,
     into: Any = None,
     strict: bool = True,
 ) -> Any:
     """`load`, from a source that is already open."""
-    tree = source.tree
-    if selection:
-        tree, unmatched = selection.apply(tree)
-        if unmatched:
-            message = f"select={unmatched!r:.500} matches no name in {source.location}"
-            warnings.warn(message, stacklevel=3)
+    scope = scope if isinstance(scope, Scope) else Scope(select=scope)
+    try:
+        scoped = scope.apply(source.tree)
+    except ValueError as error:
+        raise ValueError(f"Cannot load {source.location}: {error}") from error
     if into is not None:
-        return _restore_into(source, tree, options, placement, selection, into, strict)
-    tensors = list(dict.fromkeys(tensors_in(tree)))
+        return _LoadInto(source, options, placement, scope, into, strict).run(scoped)
+    _warn_of_unmatched("select", scoped.unmatched_select, source)
+    _warn_of_unmatched("exclude", scoped.unmatched_exclude, source)
+    _warn_of_unmatched("rename", scoped.unmatched_rename, source)
+    tensors = list(dict.fromkeys(tensors_in(scoped.tree)))
     fills, finish = placement.allocate(source, tensors)
     source.read(fills, options)
-    return source.build(tree, dict(zip(tensors, finish(), strict=True)))
+    return source.build(scoped.tree, dict(zip(tensors, finish(), strict=True)))
 
 
-def _restore_into(
-    source: Source,
-    tree: Node,
-    options: ReadOptions,
-    placement: Placement,
-    selection: Selection | None,
-    target: Any,
-    strict: bool,
-) -> Any:
-    matching = Matching(source.specs, selection, placement.device)
-    try:
-        finish_targets = matching.run(tree, target)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"Cannot load {source.location}: {error}") from error
-    for first, second in matching.rivals:
-        if not _are_equal(source, first.tensor, second.tensor, options):
-            matching.misfits.add(
-                first.name, f"and {second.name!r} differ, but their targets are tied"
-            )
-    if problems := matching.problems(strict=strict):
-        remedy = "" if matching.misfits.fatal else " (strict=False would load the rest)"
-        raise ValueError(
-            f"{source.location} does not fit into=, so nothing was changed{remedy}:{problems}"
-        )
-    if matching.misfits.are_on_both_sides and not (matching.landings or matching.fresh):
-        message = f"No tensor in {source.location} has a name that into= has, so none is loaded"
-        warnings.warn(message, stacklevel=4)
-    fills, finish_fresh = placement.allocate(source, list(matching.fresh))
-    in_place = [fill for pair in matching.landings for fill in fills_of(*pair)]
-    source.check(sorted({fill.tensor for fill in in_place if fill.start is None}))
-    fills += in_place
-    try:
-        source.read(fills, options)
-        matching.fresh.update(zip(list(matching.fresh), finish_fresh(), strict=True))
-        return finish_targets()
-    except BaseException as error:
-        add_to_message(error, _PARTLY_OVERWRITTEN)
-        raise
+@dataclass
+class _LoadInto:
+    """One load with `into=`."""
+
+    source: Source
+    options: ReadOptions
+    placement: Placement
+    scope: Scope
+    target: Any
+    strict: bool
+
+    def run(self, scoped: Scoped) -> Any:
+        source = self.source
+        if scoped.unmatched_select:
+            problem = _no_match("select", scoped.unmatched_select, source)
+            raise ValueError(f"{problem}, so nothing was changed")
+        try:
+            matching, finish_targets = self._match(scoped.tree, self.scope)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot load {source.location}: {error}") from error
+        self._compare_rivals(matching)
+        found = matching.misfits.findings(matching._is_filled)
+        if lines := found.lines(strict=self.strict):
+            problem = f"{source.location} does not fit into=, so nothing was changed:{lines}"
+            raise ValueError(_paragraphs(problem, *self._advice(found, scoped)))
+        fills, finish_fresh = self.placement.allocate(source, list(matching.fresh))
+        in_place = [fill for pair in matching.landings for fill in fills_of(*pair)]
+        source.check(sorted({fill.tensor for fill in in_place if fill.start is None}))
+        try:
+            source.read(fills + in_place, self.options)
+            matching.fresh.update(zip(list(matching.fresh), finish_fresh(), strict=True))
+            state = finish_targets()
+            # A module that has load hooks judges its names only once they have run.
+            found = matching.misfits.findings(matching._is_filled)
+            if lines := found.lines(strict=self.strict):
+                problem = f"{source.location} does not fit into=:{lines}"
+                raise ValueError(_paragraphs(problem, untried_remedy(found, self.scope)))
+        except BaseException as error:
+            add_to_message(error, _PARTLY_OVERWRITTEN)
+            raise
+        self._warn_of_rest(matching, found, scoped)
+        return state
+
+    def _match(self, tree: Node, scope: Scope) -> tuple[Matching, Finisher]:
+        matching = Matching(self.source.specs, None, self.placement.device)
+        matching.misfits = Misfits(scope, strict=self.strict)
+        return matching, matching.run(tree, self.target)
+
+    def _compare_rivals(self, matching: Matching) -> None:
+        for first, second in matching.rivals:
+            if not _are_equal(self.source, first.tensor, second.tensor, self.options):
+                problem = f"and {second.name!r} differ, but their targets are tied"
+                matching.misfits.add(first.name, problem)
+
+    def _advice(self, found: Findings, scoped: Scoped) -> Iterator[str]:
+        if scoped.unmatched_rename:
+            yield f"{_no_match('rename', scoped.unmatched_rename, self.source)}."
+        # A trial asks the targets for their state again, which may wait for ranks that never come.
+        if (job := current_job()) and job.size > 1:
+            yield untried_remedy(found, self.scope)
+        else:
+            yield remedy(self.source.tree, self.scope, found, self._try)
+
+    def _try(self, tree: Node, scope: Scope) -> Findings:
+        matching, _ = self._match(tree, scope)
+        self._compare_rivals(matching)
+        return matching.misfits.findings(matching._is_filled)
+
+    def _warn_of_rest(self, matching: Matching, found: Findings, scoped: Scoped) -> None:
+        """Say what `strict=False` let pass, and which exclusions were of no use."""
+        location = self.source.location
+        if found.names:
+            if matching.landings or matching.fresh or not (found.missing and found.unused):
+                summary = f"{location} fits into= only in part:"
+            else:
+                summary = f"No tensor in {location} has a name that into= has, so none is loaded:"
+            _warn(_paragraphs(summary + found.lines(), untried_remedy(found, self.scope)))
+        if scoped.unmatched_exclude and self.scope.exclude:
+            in_no_target = self.scope.exclude.unmatched(matching.misfits.excluded)
+            unmatched = [p for p in scoped.unmatched_exclude if p in in_no_target]
+            _warn_of_unmatched("exclude", unmatched, self.source)
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def _no_match(option: str, patterns: list[str], source: Source) -> str:
+    return f"{option}={patterns!r:.500} matches no name in {source.location}"
+
+
+def _warn_of_unmatched(option: str, patterns: list[str], source: Source) -> None:
+    if patterns:
+        _warn(_no_match(option, patterns, source))
+
+
+def _warn(message: str) -> None:
+    """Warn at the line of the user's program, whether that called `load` or a manager."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("tensorkeep."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def _are_equal(source: Source, first: int, second: int, options: ReadOptions) -> bool:

@@ -6,6 +6,8 @@ from ..checkpoint.formats import open_source
 from ..checkpoint.tools import converting
 from ..filesystem.location import locate
 from ..runtime.dtypes import floating_name
+from ..runtime.renaming import Renaming
+from ..runtime.scope import Scope
 from . import destination, wording
 from .checkpoints import metered, selection_of, size_of
 from .options import Json, Select
@@ -23,6 +25,8 @@ def convert(
     dtype: str | None = None,
     select: Select = None,
     subtree: str | None = None,
+    rename: list[str] | None = None,
+    exclude: list[str] | None = None,
     overwrite: bool = False,
     json: Json = False,
 ) -> None:
@@ -36,11 +40,19 @@ def convert(
         format: By default tensorkeep, or safetensors if DST ends in .safetensors.
         dtype: Cast the floating-point tensors, for instance to bfloat16.
         subtree: Write only what is below this name, such as 'model', without that prefix.
+        rename: Change a prefix of the names, as in 'encoder.=backbone.'. Repeatable.
+        exclude: Leave out the names that match this pattern, such as 'head*'. Repeatable.
         overwrite: Replace a checkpoint that is at DST.
     """
     origin, target = locate(src), locate(dst)
     chosen = destination.choose_format(target, format)
     dtype = None if dtype is None else _floating(dtype)
+    scope = Scope(
+        subtree=subtree,
+        rename=Renaming(_prefixes(rename)) if rename else None,
+        select=selection_of(select),
+        exclude=selection_of(exclude),
+    )
     with open_source(origin) as source:
         destination.spare_source(target, origin, source.location)
         destination.spare_runs(target)
@@ -51,8 +63,7 @@ def convert(
                 source,
                 target,
                 chosen,
-                part=subtree,
-                selection=selection_of(select),
+                scope,
                 dtype=dtype,
                 overwrite=overwrite,
                 meter=meter,
@@ -63,6 +74,17 @@ def convert(
     else:
         extent = f"{wording.counted(len(specs), 'tensor')}, {wording.size(size)}"
         show([Cell("Wrote ", Style.GOOD), f"{target}: {extent}, in {chosen} format"])
+
+
+def _prefixes(changes: list[str]) -> dict[str, str]:
+    prefixes: dict[str, str] = {}
+    for change in changes:
+        old, equals, new = change.partition("=")
+        if not equals:
+            raise ValueError(f"--rename takes OLD=NEW, such as encoder.=backbone., not {change!r}")
+        if prefixes.setdefault(old, new) != new:
+            raise ValueError(f"--rename gives the prefix {old!r} two new ones")
+    return prefixes
 
 
 def _floating(dtype: str) -> str:

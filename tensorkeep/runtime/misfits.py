@@ -2,31 +2,34 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .containers import entries, holds_tensors, is_stateful, unpack
 from .dtypes import RAGGED, dtype_named, is_floating, name_of_dtype
 from .names import join
-from .selection import Selection
+from .scope import Scope
 from .table import Landing, Spec
 from .tree import MAX_DEPTH, SKIPPED, Node, children, has_tensors, is_codec
 
-_SHOWN = 200
+_SHOWN = 5
 
 
 class Misfits:
-    def __init__(self, selection: Selection | None) -> None:
-        self.fatal: list[str] = []
-        """Those that `strict=False` does not allow either."""
-        self._selection = selection
+    def __init__(self, scope: Any, *, strict: bool = True) -> None:
+        self.strict = strict
+        self.excluded: list[str] = []
+        """The names of targets that are not stored, and that `exclude=` excuses."""
+        self._scope: Scope = scope
+        self._fatal: list[tuple[str, str]] = []
         self._missing: list[tuple[str, object]] = []
         self._unused: list[str] = []
-        self._unfit: list[str] = []
+        self._unfit: list[tuple[str, str]] = []
 
     def add(self, name: str, problem: str) -> None:
-        self.fatal.append(f"{name!r} {problem}" if name else f"the state {problem}")
+        """For what `strict=False` does not allow either."""
+        self._fatal.append((name, problem))
 
     def compare(self, name: str, stored: Spec, target: Landing) -> None:
         if target.shape != stored.shape:
@@ -35,34 +38,61 @@ class Misfits:
             self.add(name, f"is {stored.dtype}, which its {target.dtype} target cannot hold")
 
     def add_missing(self, name: str, target: object) -> None:
-        self._missing += [
-            (leaf, tensor)
-            for leaf, tensor in _leaves_of(target, name)
-            if self._selection is None or self._selection.matches(leaf)
-        ]
+        self._missing += [leaf for leaf in _leaves_of(target, name) if self.is_wanted(leaf[0])]
 
     def add_unused(self, name: str, node: Node) -> None:
         self._unused += _stored_names(node, name)
 
     def add_unfit(self, name: str, problem: str) -> None:
         """For a target that `strict=False` leaves as it is."""
-        self._unfit.append(f"{name!r} {problem}")
+        self._unfit.append((name, problem))
 
-    @property
-    def are_on_both_sides(self) -> bool:
-        return bool(self._missing and self._unused)
+    def is_wanted(self, name: str) -> bool:
+        """Whether the load was asked for the target of this name."""
+        if self._scope.exclude and self._scope.exclude.matches(name):
+            self.excluded.append(name)
+            return False
+        return self._scope.select is None or self._scope.select.matches(name)
 
     def report(self, is_filled: Callable[[object], bool], *, strict: bool) -> str:
-        """A line each. A missing name is none if its target `is_filled` under another."""
-        lines = list(self.fatal)
+        return self.findings(is_filled).lines(strict=strict)
+
+    def findings(self, is_filled: Callable[[object], bool]) -> "Findings":
+        """A missing name is none if its target `is_filled` under another."""
+        missing = [name for name, target in self._missing if not is_filled(target)]
+        return Findings(self._fatal, missing, self._unused, self._unfit)
+
+
+class Findings(NamedTuple):
+    """The misfits by kind: names, or names with their problems."""
+
+    fatal: list[tuple[str, str]]
+    missing: list[str]
+    unused: list[str]
+    unfit: list[tuple[str, str]]
+
+    @property
+    def names(self) -> list[str]:
+        return [*(name for name, _ in self.fatal + self.unfit), *self.missing, *self.unused]
+
+    def lines(self, *, strict: bool = True) -> str:
+        """The first few of each kind, a line each. Unless `strict`, only the fatal ones."""
+        lines = _first_few(self.fatal, "that do not fit")
         if strict:
-            missing = [name for name, target in self._missing if not is_filled(target)]
-            lines += [f"{name!r} is missing from the checkpoint" for name in missing]
-            lines += [f"{name!r} is stored but has no target" for name in self._unused]
-            lines += self._unfit
-        if len(lines) > _SHOWN:
-            lines[_SHOWN:] = [f"and {len(lines) - _SHOWN} more"]
+            missing = [(name, "is missing from the checkpoint") for name in self.missing]
+            unused = [(name, "is stored but has no target") for name in self.unused]
+            lines += _first_few(missing, "that are missing")
+            lines += _first_few(unused, "that have no target")
+            lines += _first_few(self.unfit, "that do not fit")
         return "".join(f"\n  {line}" for line in lines)
+
+
+def _first_few(problems: list[tuple[str, str]], kind: str) -> list[str]:
+    lines = [
+        f"{name!r:.200} {problem:.500}" if name else f"the state {problem:.500}"
+        for name, problem in problems[:_SHOWN]
+    ]
+    return lines + [f"and {len(problems) - _SHOWN:,} more {kind}"] * (len(problems) > _SHOWN)
 
 
 @lru_cache(maxsize=256)

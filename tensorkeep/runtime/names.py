@@ -1,6 +1,6 @@
 """A tensor's name is its path in the tree, joined by `/`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -9,6 +9,20 @@ from .tree import MAPPINGS, Node, all_of_type, build, children, items_of, withou
 Path: TypeAlias = tuple[Any, ...]
 
 _MAX_PREFIX = 1024  # Each item repeats its container's name, so a long one could fill the memory.
+_MAX_PREFIX_BYTES = 512 << 20
+
+
+class Budget:
+    """Bounds what the names of one tree repeat. A few stored bytes can stand for each name."""
+
+    def __init__(self) -> None:
+        self._left = _MAX_PREFIX_BYTES
+
+    def spend(self, prefix: str, count: int) -> None:
+        """Call before making `count` names that start with `prefix`."""
+        self._left -= len(prefix) * count * (1 if prefix.isascii() else 4)
+        if self._left < 0:
+            raise ValueError(f"its names take more than the limit of {_MAX_PREFIX_BYTES:,} bytes")
 
 
 class Leaves:
@@ -18,6 +32,7 @@ class Leaves:
         self.names: list[str] = []
         self.nodes: list[Node] = []
         self._tree, self._tensors = tree, tensors
+        self._budget = Budget()
         self._visit(tree, "", "")
         if tensors:
             self.names = distinct(self.names)
@@ -37,12 +52,14 @@ class Leaves:
                 self.names.append(name)
                 self.nodes.append(node)
             return
-        prefix = (name if len(name) <= _MAX_PREFIX else f"{name[:_MAX_PREFIX]}...") + separator
-        labels = _labels(node[1]) if node[0] in MAPPINGS else map(str, range(len(nodes)))
-        if all_of_type(int, nodes):
-            if self._tensors:
-                self.names += map(prefix.__add__, labels)
-                self.nodes += nodes
+        kinds = set(map(type, nodes))
+        if kinds.isdisjoint((int, list)) if self._tensors else kinds == {int}:
+            return
+        prefix, labels = prefix_of(name, separator), labels_of(node)
+        self._budget.spend(prefix, len(nodes))
+        if kinds == {int}:
+            self.names += map(prefix.__add__, labels)
+            self.nodes += nodes
             return
         for label, child in zip(labels, nodes, strict=True):
             if type(child) in (int, list) or not self._tensors:
@@ -60,10 +77,17 @@ class Leaves:
                 yield (*path, key)
 
 
-def _labels(keys: list[Node]) -> list[str]:
-    if all_of_type(str, keys):
-        return keys
-    return list(map(_label, keys))
+def prefix_of(name: str, separator: str = "/") -> str:
+    """What the names of a container's items start with, given its own."""
+    return (name if len(name) <= _MAX_PREFIX else f"{name[:_MAX_PREFIX]}...") + separator
+
+
+def labels_of(node: Node) -> Iterable[str]:
+    """What each item of a container adds to its name. Any other node has none."""
+    if (items := items_of(node)) is None or node[0] not in MAPPINGS:
+        return map(str, range(len(items or ())))
+    keys: list[Any] = node[1]
+    return keys if all_of_type(str, keys) else map(_label, keys)
 
 
 def _label(key: Node) -> str:

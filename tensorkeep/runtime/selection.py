@@ -1,13 +1,13 @@
-"""`select=`: the part of a tree whose names match some patterns."""
+"""`select=` and `exclude=`: the part of a tree whose names match some patterns."""
 
 import fnmatch
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
-from itertools import chain, compress
+from collections.abc import Iterable
+from operator import is_
 
-from .names import Leaves
-from .tree import SKIPPED, Node, items_of, without_codecs
+from .names import Budget, Leaves, labels_of, prefix_of
+from .tree import SKIPPED, Node, has_separate_parts, in_codecs_of, items_of, without_codecs
 
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -15,13 +15,17 @@ _WILDCARD = re.compile(r"[*?\[]")
 class Selection:
     """fnmatch patterns, in which `*` crosses `/`. A name also selects itself and all below it."""
 
-    def __init__(self, patterns: str | Iterable[str]) -> None:
+    def __init__(
+        self, patterns: str | Iterable[str], *, option: str = "select", is_literal: bool = False
+    ) -> None:
         self.patterns = [patterns] if isinstance(patterns, str) else list(patterns)
         if not all(isinstance(pattern, str) for pattern in self.patterns):
-            raise TypeError("select takes patterns over names, such as ['encoder/*']")
+            raise TypeError(f"{option} takes patterns over names, such as ['encoder/*']")
         self._literal = set(self.patterns)
         self._longest = max(map(len, self.patterns), default=0)
-        wild = [fnmatch.translate(p) for p in self.patterns if _WILDCARD.search(p)]
+        wild = [
+            fnmatch.translate(p) for p in self.patterns if not is_literal and _WILDCARD.search(p)
+        ]
         self._wild = re.compile("|".join(wild) or "(?!)")
 
     def matches(self, name: str) -> bool:
@@ -52,20 +56,55 @@ class Selection:
 
         A codec needs its whole value, so that is kept if any part of it is.
         """
-        names = [Leaves(tree, tensors=kind).names for kind in (True, False)]
-        tensors, others = (list(map(self.matches, of_kind)) for of_kind in names)
-        pruned = _prune(tree, iter(tensors), iter(others))
+        return _Pruning(self, tree, keeps_matches=True).run()
+
+    def remove(self, tree: Node) -> tuple[Node, list[str]]:
+        """`tree` with `SKIPPED` for all that matches, and the patterns that match nothing.
+
+        Raises `ValueError` if a codec would lose a part that it needs.
+        """
+        return _Pruning(self, tree, keeps_matches=False).run()
+
+
+class _Pruning:
+    """One walk that leaves out the names that match, or those that do not."""
+
+    def __init__(self, selection: Selection, tree: Node, *, keeps_matches: bool) -> None:
+        self._selection, self._tree, self._keeps_matches = selection, tree, keeps_matches
+        self._tensor_names = iter(Leaves(tree).names)
+        self._matched: list[str] = []
+        self._budget = Budget()
+
+    def run(self) -> tuple[Node, list[str]]:
+        tree = self._tree
+        pruned = self._visit(tree, "", "")
         if pruned is SKIPPED and (items := items_of(tree)) is not None:
             pruned = [*tree[:-1], [SKIPPED] * len(items)]
-        return pruned, self.unmatched(compress(chain(*names), tensors + others))
+        return pruned, self._selection.unmatched(self._matched)
 
+    def _matches(self, name: str) -> bool:
+        if matches := self._selection.matches(name):
+            self._matched.append(name)
+        return matches
 
-def _prune(node: Node, tensors: Iterator[bool], others: Iterator[bool]) -> Node:
-    """The iterators say, for the two kinds of leaf in order, whether each is kept."""
-    inner = without_codecs(node)
-    if not (items := items_of(inner)):
-        return node if next(tensors if type(inner) is int else others) else SKIPPED
-    pruned = [_prune(item, tensors, others) for item in items]
-    if all(item is SKIPPED for item in pruned):
-        return SKIPPED
-    return [*node[:-1], pruned] if inner is node else node
+    def _visit(self, node: Node, name: str, separator: str = "/") -> Node:
+        inner = without_codecs(node)
+        if not (items := items_of(inner)):
+            name = next(self._tensor_names) if type(inner) is int else name
+            return node if self._matches(name) == self._keeps_matches else SKIPPED
+        prefix = prefix_of(name, separator)
+        self._budget.spend(prefix, len(items))
+        pairs = zip(labels_of(inner), items, strict=True)
+        pruned = [self._visit(item, prefix + label) for label, item in pairs]
+        if inner is not node and self._matches(name):  # Such as a sparse tensor, by its own name.
+            return node if self._keeps_matches else SKIPPED
+        if all(item is SKIPPED for item in pruned):
+            return SKIPPED
+        if all(map(is_, pruned, items)) or (inner is not node and self._keeps_matches):
+            return node
+        if inner is not node and not has_separate_parts(node):
+            raise ValueError(
+                f"{name!r:.200} is one value, of type {node[1]:.80}, so exclude takes all of it "
+                "or none"
+            )
+        return in_codecs_of(node, [*inner[:-1], pruned])

@@ -32,7 +32,7 @@ LITERALS = frozenset({type(None), bool, float, str, bytes})
 SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
 SKIPPED: Node = ["skipped"]
-"""Stands in for what `select=` left out. It is never stored."""
+"""Stands in for what `select=` or `exclude=` left out. It is never stored."""
 
 
 def flat_tree(names: Sequence[str]) -> Node:
@@ -196,6 +196,16 @@ def without_codecs(node: Node) -> Node:
     while is_codec(node):
         node = node[2]
     return node
+
+
+def in_codecs_of(model: Node, node: Node) -> Node:
+    """`node`, in the place of what the codecs at the top of `model` wrap."""
+    return [*model[:2], in_codecs_of(model[2], node)] if is_codec(model) else node
+
+
+def has_separate_parts(node: Node) -> bool:
+    """Whether the value of a codec's node makes sense with some of its parts left out."""
+    return node[1] in ("Namespace", "SimpleNamespace", "tensorkeep.per_rank")
 
 
 def has_tensors(node: Node) -> bool:

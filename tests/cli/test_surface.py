@@ -19,7 +19,9 @@ ARGUMENTS = {
     "inspect": "URI --stats --select= --flat --json",
     "verify": "URI --json",
     "diff": "A B --select= --metadata --json",
-    "convert": "SRC DST --format= --dtype= --select= --subtree= --overwrite --json",
+    "convert": (
+        "SRC DST --format= --dtype= --select= --subtree= --rename= --exclude= --overwrite --json"
+    ),
     "gc": "URI --delete --min-age= --no-writers --all-uploads --json",
     "ls": "URIS... --recursive|-r|-R --long|-l --json",
     "cat": "URIS...",

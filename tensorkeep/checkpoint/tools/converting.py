@@ -1,17 +1,18 @@
 """Storing what one source holds in another format or place, without decoding any of it."""
 
 import warnings
+from itertools import chain
 
 from ...filesystem.location import Location
 from ...runtime.names import Leaves
-from ...runtime.selection import Selection
+from ...runtime.scope import Scope
 from ...runtime.table import HostTensor, Spec
 from ...runtime.tree import Node
 from ..formats import WRITERS
 from ..placement import Placement
 from ..progress import Meter
 from ..source import Contents, Source
-from .outline import compacted, no_match, subtree
+from .outline import compacted, no_match
 from .paging import Pager
 
 
@@ -19,19 +20,14 @@ def convert(
     source: Source,
     target: Location,
     format: str,
+    scope: Scope,
     *,
-    part: str | None = None,
-    selection: Selection | None = None,
     dtype: str | None = None,
     overwrite: bool = False,
     meter: Meter | None = None,
 ) -> list[Spec]:
-    """Write `source` to `target`, and return the tensors that were written.
-
-    Args:
-        part: The name of what is to become the whole tree. Names in `selection` start below it.
-    """
-    tree, tensors = compacted(_choose(source, part, selection))
+    """Write what `scope` has of `source` to `target`, and return the tensors that were written."""
+    tree, tensors = compacted(_choose(source, scope))
     placement = Placement(dtype=dtype)
     olds = [source.specs[tensor] for tensor in tensors]
     specs = [Spec(placement.dtype_of(old), old.shape, old.kind) for old in olds]
@@ -50,15 +46,11 @@ def convert(
     return specs
 
 
-def _choose(source: Source, part: str | None, selection: Selection | None) -> Node:
-    tree = source.tree
-    if part is not None:
-        try:
-            tree = subtree(tree, part.removesuffix("/"))
-        except KeyError:
-            raise no_match(source.location, [part]) from None
-    if selection:
-        tree, unmatched = selection.apply(tree)
-        if unmatched:
-            raise no_match(source.location, unmatched)
+def _choose(source: Source, scope: Scope) -> Node:
+    try:
+        tree, *unmatched = scope.apply(source.tree)
+    except ValueError as error:
+        raise ValueError(f"Cannot convert {source.location}: {error}") from error
+    if patterns := list(chain(*unmatched)):
+        raise no_match(source.location, patterns)
     return tree

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...runtime.names import Leaves, distinct, printable
+from ...runtime.names import Leaves, distinct
 from ...runtime.selection import Selection
 from ...runtime.tree import (
     MAPPINGS,
@@ -11,7 +11,6 @@ from ...runtime.tree import (
     Node,
     all_of_type,
     build,
-    children,
     without_codecs,
 )
 
@@ -51,30 +50,6 @@ def _sealed(node: Node) -> Node:
 
 def _is_container(node: Node) -> bool:
     return type(node) is list and (node[0] in MAPPINGS or node[0] in SEQUENCES)
-
-
-def subtree(tree: Node, name: str) -> Node:
-    """The part that has this name, or `KeyError`. A key may itself hold slashes.
-
-    In a flat dict, `model` stands for the keys that start with `model/`, or else with `model.`.
-    """
-    keys, nodes = children(without_codecs(tree)) or ((), [])
-    for label, node in zip(map(printable, keys), nodes, strict=True):
-        if name == label:
-            return node
-        if name.startswith(f"{label}/"):
-            try:
-                return subtree(node, name.removeprefix(f"{label}/"))
-            except KeyError:
-                continue
-    for prefix in (f"{name}/", f"{name}."):
-        if below := {
-            key.removeprefix(prefix): node
-            for key, node in zip(keys, nodes, strict=True)
-            if isinstance(key, str) and key.startswith(prefix)
-        }:
-            return ["dict", list(below), list(below.values())]
-    raise KeyError(name)
 
 
 def compacted(tree: Node) -> tuple[Node, list[int]]:

@@ -1,0 +1,172 @@
+"""Finding the options of `load` that would make a checkpoint fit its targets."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from .misfits import Findings
+from .names import Leaves
+from .renaming import Renaming, common_length
+from .scope import Scope
+from .selection import Selection
+from .tree import SKIPPED, Node
+
+_MAX_PREFIXES = 3
+_MAX_PATTERNS = 8
+_MAX_TRIALS = 3
+_SAMPLES = 4
+_COMPONENT = re.compile(r"[^./]*[./]|[^./]+")
+_INDEX = re.compile(r"(?<=[./])[0-9]+(?=[./])")
+
+
+def remedy(
+    tree: Node, scope: Scope, found: Findings, match: Callable[[Node, Scope], Findings]
+) -> str:
+    """What to tell the user to pass, or "". Each option that it names has been tried.
+
+    `match` gives the findings for a tree in a scope, and changes no target.
+    """
+
+    def attempt(candidate: Scope) -> Findings | None:
+        try:
+            return match(candidate.apply(tree).tree, candidate)
+        except (TypeError, ValueError):
+            return None
+
+    hint, cure, left = _prefix_hint(found), scope, found
+    for _ in range(_MAX_PREFIXES):
+        for candidate in _with_other_prefix(tree, cure, left):
+            if (after := attempt(candidate)) is not None and _cost(after) < _cost(left):
+                cure, left = candidate, after
+                break
+        else:
+            break
+    said = f"{hint} " if cure is not scope and hint else ""
+    if not left.names:
+        return f"{said}It loads with {_spelled(cure, scope)}."
+    lenient = [] if left.fatal else ["strict=False"]
+    if patterns := _patterns_for(left.names, _names_in(tree, cure)):
+        before = cure.exclude.patterns if cure.exclude else []
+        narrower = replace(cure, exclude=Selection(before + patterns))
+        if (after := attempt(narrower)) is not None and not after.names:
+            other = ", or with strict=False in place of exclude" * bool(lenient and not before)
+            return f"{said}The rest loads with {_spelled(narrower, scope)}{other}."
+    if lenient:
+        return f"{said}The rest loads with {_spelled(cure, scope, *lenient)}."
+    return f"{said}Fewer names misfit with {_spelled(cure, scope)}." if cure is not scope else ""
+
+
+def untried_remedy(found: Findings, scope: Scope) -> str:
+    """What the names alone suggest, for when the targets cannot be matched again."""
+    if not (changes := _prefix_changes(found)) or scope.rename:
+        return _prefix_hint(found)
+    return f"{_prefix_hint(found)} Try rename={dict(changes[:1])!r}."
+
+
+def _prefix_hint(found: Findings) -> str:
+    """A sentence on how the unused names differ from the missing ones, if it is by a prefix."""
+    match _prefix_changes(found):
+        case [("", new), *_]:
+            return f"The stored names lack the prefix {new!r:.200}."
+        case [(old, ""), *_]:
+            return f"The stored names have the extra prefix {old!r:.200}."
+        case [(old, new), *_]:
+            return f"The stored names have the prefix {old!r:.200} in place of {new!r:.200}."
+    return ""
+
+
+def _cost(found: Findings) -> int:
+    """Pairing two names whose tensors then misfit is no gain."""
+    return len(found.names) + len(found.fatal)
+
+
+def _prefix_changes(found: Findings) -> list[tuple[str, str]]:
+    """The likeliest (old, new) prefixes: those that turn most unused names into missing ones."""
+    if not found.missing or not found.unused:
+        return []
+    missing = set(found.missing)
+    by_ending: dict[str, list[list[str]]] = {}
+    for name in found.missing:
+        if parts := _COMPONENT.findall(name):
+            by_ending.setdefault(parts[-1], []).append(parts)
+    likely = [p for p in map(_COMPONENT.findall, found.unused) if p and p[-1] in by_ending]
+    changes: list[tuple[str, str]] = []
+    for parts in likely[:: len(likely) // _SAMPLES + 1]:
+        pairs = [_differing_starts(parts, other) for other in by_ending[parts[-1]]]
+        changes += sorted(pairs, key=lambda pair: len(pair[0]))[:_SAMPLES]
+    counts = Counter(
+        (old, new)
+        for old, new in dict.fromkeys(changes)
+        for name in found.unused
+        if name.startswith(old) and new + name[len(old) :] in missing
+    )
+    return [change for change, _ in counts.most_common(_MAX_TRIALS)]
+
+
+def _differing_starts(one: list[str], other: list[str]) -> tuple[str, str]:
+    same = common_length(one[::-1], other[::-1])
+    return "".join(one[: len(one) - same]), "".join(other[: len(other) - same])
+
+
+def _with_other_prefix(tree: Node, scope: Scope, found: Findings) -> Iterator[Scope]:
+    prefixes = scope.rename.prefixes if scope.rename else {}
+    if prefixes is None or not (changes := _prefix_changes(found)):
+        return
+    fitting = _fitting(_names_in(tree, scope), found.names)
+    for old, new in changes:
+        if old and not new and not fitting and scope == Scope(subtree=scope.subtree):
+            yield Scope(subtree="/".join(filter(None, [scope.subtree, old[:-1]])))
+        # The longest prefix applies, so one that is renamed to itself spares the names that fit.
+        spared = {
+            old + "".join(_COMPONENT.findall(name[len(old) :])[:1])
+            for name in fitting
+            if name.startswith(old)
+        }
+        if len(spared) <= _MAX_PATTERNS:
+            rule = {prefix: prefix for prefix in sorted(spared)} | prefixes | {old: new}
+            yield replace(scope, rename=Renaming(rule))
+
+
+def _names_in(tree: Node, scope: Scope) -> list[str]:
+    tree = scope.apply(tree).tree
+    values = Leaves(tree, tensors=False)
+    pairs = zip(values.names, values.nodes, strict=True)
+    return [*Leaves(tree).names, *(name for name, node in pairs if node is not SKIPPED)]
+
+
+def _fitting(names: list[str], misfits: list[str]) -> list[str]:
+    bad = Selection(misfits, is_literal=True)
+    return [name for name in names if not bad.matches(name)]
+
+
+def _patterns_for(misfits: list[str], stored: list[str]) -> list[str]:
+    """A few patterns that match all `misfits` and no other stored name, or none at all."""
+    fitting = _fitting(stored, misfits)
+    patterns: list[str] = []
+    while misfits:
+        if not fitting or len(patterns) == _MAX_PATTERNS:
+            return []
+        parts = _COMPONENT.findall(misfits[0])
+        broadest_first = ["".join(parts[:count]) + "*" for count in range(1, len(parts))]
+        for pattern in (*broadest_first, _INDEX.sub("*", misfits[0]), misfits[0]):
+            matches = Selection(pattern).matches
+            if matches(misfits[0]) and not any(map(matches, fitting)):
+                break
+        else:
+            return []
+        patterns.append(pattern)
+        misfits = [name for name in misfits if not matches(name)]
+    return patterns
+
+
+def _spelled(cure: Scope, scope: Scope, *others: str) -> str:
+    """The arguments in which `cure` differs from `scope`, as a program would have them."""
+    options = []
+    if cure.subtree != scope.subtree:
+        options.append(f"subtree={cure.subtree!r}")
+    if cure.rename and cure.rename is not scope.rename:
+        options.append(f"rename={cure.rename.prefixes!r}")
+    if cure.exclude and cure.exclude is not scope.exclude:
+        options.append(f"exclude={cure.exclude.patterns!r}")
+    return ", ".join([*options, *others])
