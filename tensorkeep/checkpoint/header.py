@@ -30,9 +30,14 @@ CODES = {
     "float8_e5m2": "F8_E5M2",
     "float8_e5m2fnuz": "F8_E5M2FNUZ",
     "float8_e8m0fnu": "F8_E8M0",
+    "float4_e2m1fn_x2": "F4",
+    "float6_e2m3fn_x4": "F6_E2M3",
+    "float6_e3m2fn_x4": "F6_E3M2",
 }
 _NAMES = {code: name for name, code in CODES.items()}
-_PACKED = ("F4", "F6_E2M3", "F6_E3M2")
+# How many numbers an element packs. A header's shapes count numbers, and ours count elements,
+# which like PyTorch's are packed along the last axis.
+_PACKING = {"F4": 2, "F6_E2M3": 4, "F6_E3M2": 4}
 
 
 class Entry(Struct, gc=False):
@@ -49,6 +54,8 @@ class Header(Struct):
     specs: list[Spec]
     offsets: list[tuple[int, int]]
     """Where each tensor begins and ends, counted from the end of the header."""
+    refusals: dict[int, str]
+    """Why a tensor that may well be sound cannot be loaded. Its spec is that of its bytes."""
 
     def check_size(self, size: int) -> None:
         """Raise `ValueError` unless the tensors fill exactly the `size` bytes after the header."""
@@ -69,19 +76,31 @@ class CutShortError(ValueError):
     """Its arguments are the problem, and the names of the tensors that are lost."""
 
 
-class UnsupportedDtypeError(Exception):
-    """A sound file whose elements NumPy cannot hold."""
+class _UnsupportedError(Exception):
+    """Why no array can hold a tensor."""
+
+
+def can_describe(spec: Spec) -> bool:
+    """Whether safetensors has this dtype and shape. A packed dtype needs an axis to lie along."""
+    return spec.dtype in CODES and bool(spec.shape or CODES[spec.dtype] not in _PACKING)
 
 
 def encode_entries(names: Sequence[str], specs: Iterable[Spec], sizes: Sequence[int]) -> bytes:
     """The JSON members for tensors that are laid end to end. Unknown dtypes go in as bytes."""
     entries = [
-        Entry(CODES[spec.dtype], spec.shape, span)
-        if spec.dtype in CODES
-        else Entry("U8", (span[1] - span[0],), span)
+        _entry(spec, span)
         for spec, span in zip(specs, pairwise(accumulate(sizes, initial=0)), strict=True)
     ]
     return msgspec.json.encode(dict(zip(names, entries, strict=True)))[1:-1]
+
+
+def _entry(spec: Spec, span: tuple[int, int]) -> Entry:
+    code, shape = CODES.get(spec.dtype), spec.shape
+    if code and code not in _PACKING:
+        return Entry(code, shape, span)
+    if code and shape:
+        return Entry(code, (*shape[:-1], shape[-1] * _PACKING[code]), span)
+    return Entry("U8", (span[1] - span[0],), span)
 
 
 def encode(metadata: dict[str, str], entries: bytes, *, mark: bytes = b"") -> bytes:
@@ -116,10 +135,15 @@ def decode(header: bytes) -> Header:
         raise ValueError(f"its header is not a valid table of tensors ({error})") from None
     names, offsets = list(members), [entry.data_offsets for entry in entries]
     known: dict[tuple[str, Shape], tuple[Spec, int]] = {}
-    specs = []
+    specs: list[Spec] = []
+    refusals = {}
     for name, entry, (begin, end) in zip(names, entries, offsets, strict=True):
         key = (entry.dtype, entry.shape)
-        spec, size = known.get(key) or known.setdefault(key, _describe(name, entry))
+        try:
+            spec, size = known.get(key) or known.setdefault(key, _describe(name, entry))
+        except _UnsupportedError as error:
+            refusals[len(specs)] = str(error)
+            spec, size = Spec("uint8", (abs(end - begin),)), abs(end - begin)
         if end - begin != size:
             raise ValueError(f"the size of {name!r:.200} disagrees with its shape")
         specs.append(spec)
@@ -128,7 +152,7 @@ def decode(header: bytes) -> Header:
         if offsets[at][0] != position:
             raise ValueError(f"{names[at]!r:.200} overlaps another tensor, or follows a gap")
         position = offsets[at][1]
-    return Header(metadata or {}, names, specs, offsets)
+    return Header(metadata or {}, names, specs, offsets, refusals)
 
 
 def decode_metadata(header: bytes) -> dict[str, str]:
@@ -151,13 +175,16 @@ def _refuse_repeats(text: bytes, members: dict[str, msgspec.Raw]) -> None:
 
 
 def _describe(name: str, entry: Entry) -> tuple[Spec, int]:
-    if entry.dtype in _PACKED:
-        raise UnsupportedDtypeError(
-            f"{name!r:.200} is {entry.dtype}, packed several to a byte, which NumPy cannot hold"
-        )
+    shape = entry.shape
     if entry.dtype not in _NAMES:
-        raise ValueError(f"{name!r:.200} has the unknown dtype {entry.dtype!r:.40}")
-    spec = Spec(_NAMES[entry.dtype], entry.shape)
+        raise _UnsupportedError(f"it has the unknown dtype {entry.dtype!r:.40}")
+    if len(shape) > limits.MAX_DIMENSIONS:
+        raise _UnsupportedError(f"it has more than {limits.MAX_DIMENSIONS} axes")
+    if packing := _PACKING.get(entry.dtype):
+        if not shape or shape[-1] % packing:
+            raise _UnsupportedError(f"its rows of {entry.dtype} do not end at whole bytes")
+        shape = (*shape[:-1], shape[-1] // packing)
+    spec = Spec(_NAMES[entry.dtype], shape)
     try:
         limits.check_spec(spec)
     except ValueError as error:

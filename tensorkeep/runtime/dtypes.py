@@ -14,14 +14,33 @@ _NATIVE = {
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 }
 # ml_dtypes is slow to import, so its item sizes are known here. Narrow types take a whole byte.
-_ML_DTYPES = {"bfloat16": 2} | dict.fromkeys(
+_ML_DTYPES = {"bfloat16": 2, "complex32": 4, "bcomplex32": 4} | dict.fromkeys(
     (
         *("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz", "float8_e4m3fn", "float8_e4m3fnuz"),
-        *("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
-        *("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "int2", "int4", "uint2", "uint4"),
+        *("float8_e5m2", "float8_e5m2fnuz", "float8_e5m3fnu", "float8_e8m0fnu"),
+        *("float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"),
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (1, 2, 4)),
     ),
     1,
 )
+# Elements that NumPy cannot compute with, such as two floats in a byte. Each is a record whose one
+# field has the dtype's name and holds its bits, so that an array never forgets what they mean.
+OPAQUE = {
+    **dict.fromkeys(("float4_e2m1fn_x2", "bits1x8", "bits2x4", "bits4x2", "bits8"), "u1"),
+    **{f"{sign}int{bits}": "u1" for sign in ("", "u") for bits in (3, 5, 6, 7)},
+    "bits16": "<u2",
+    **dict.fromkeys(("float6_e2m3fn_x4", "float6_e3m2fn_x4"), "V3"),
+}
+TORCH_DTYPES = frozenset(
+    {
+        *_NATIVE,
+        *("bfloat16", "complex32", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"),
+        *("float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"),
+        *("bits1x8", "bits2x4", "bits4x2", "bits8", "bits16"),
+        *(f"{sign}int{bits}" for sign in ("", "u") for bits in range(1, 8)),
+    }
+)
+"""Those that PyTorch has, under the same names. Its files are read without importing it."""
 # A long double differs between processors, so its name says which one it is.
 _LONG = f"longdouble{np.finfo(np.longdouble).nmant}_{np.dtype(np.longdouble).itemsize}"
 _ANY_LONG = re.compile(r"(c?)longdouble\d{2,3}_(8|12|16)", re.ASCII)
@@ -53,6 +72,8 @@ def name_of_dtype(dtype: np.dtype[Any]) -> str:
         return dtype.str[1:]
     if dtype.kind == "T" and not hasattr(dtype, "na_object"):
         return "StringDType"
+    if dtype.names and dtype.names[0] in OPAQUE and dtype == dtype_named(dtype.names[0]):
+        return dtype.names[0]
     remedy = "; save each field as an array of its own" if dtype.names else ""
     raise TypeError(f"arrays of dtype {dtype} cannot be saved{remedy}")
 
@@ -63,8 +84,12 @@ def dtype_named(name: str) -> np.dtype[Any]:
     if name in _ML_DTYPES:
         import ml_dtypes
 
+        if not hasattr(ml_dtypes, name):
+            raise ValueError(f"this release of ml_dtypes has no {name}; upgrade it")
         narrow: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
         return narrow
+    if name in OPAQUE:
+        return np.dtype([(name, OPAQUE[name])])
     if name in RAGGED:
         return np.dtype("T" if name == "StringDType" else object)
     if name in (_LONG, f"c{_LONG}"):
@@ -93,7 +118,8 @@ def byte_size(name: str, shape: tuple[int, ...]) -> int:
 
 
 def is_floating(name: str) -> bool:
-    return name.startswith(("float", "bfloat", "longdouble"))
+    """Whether it holds one real number in each element, and so can be rounded to another."""
+    return name.startswith(("float", "bfloat", "longdouble")) and name not in OPAQUE
 
 
 def floating_name(dtype: object) -> str:

@@ -85,7 +85,6 @@ def entry(shape, begin, end, dtype="U8"):
         (f'"w":{entry([1 << 40], 0, 1 << 40)}', "lacks its last .* 'w'"),
         (f'"w":{entry([1 << 40], 0, 4)}', "'w' disagrees with its shape"),
         (f'"w":{entry([-2, -2], 0, 4)}', "'w' is impossible"),
-        (f'"w":{entry([4], 0, 4, "Q8")}', "unknown dtype 'Q8'"),
         (f'"w":{entry([2], 0, 2)}', "2 stray bytes"),
         (f'"w":{entry([2], 2, 4)}', "follows a gap"),
         (f'"w":{entry([4], 0, 4)},"x":{entry([2], 2, 4)}', "'x' overlaps"),

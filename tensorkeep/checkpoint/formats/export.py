@@ -4,29 +4,34 @@ import errno
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 
 import msgspec
 
 from ...filesystem.location import Location
 from ...runtime import tree
 from ...runtime.dtypes import byte_size
-from ...runtime.names import Leaves
+from ...runtime.names import Leaves, join
 from ...runtime.table import HostTensor
 from .. import manifest
-from ..header import CODES, METADATA_KEY
+from ..header import METADATA_KEY, can_describe
 from ..progress import Meter
 from ..sending import begins_with
 from ..source import Contents
 from . import safetensors
 from .huggingface import INDEX_NAME, shares_of
+from .model_names import is_index
 from .opening import find_file
 
 SHARD_BYTES = 2_000_000_000
 
+_COMPILED = "_orig_mod."
+_PARALLEL = "module."
 _WEIGHTS = re.compile(
-    r".*\.(safetensors|(safetensors|bin)\.index\.json)|pytorch_model.*\.bin|tf_model.*\.h5"
+    r".*\.safetensors|(diffusion_)?pytorch_model.*\.bin|tf_model.*\.h5"
     rf"|flax_model.*\.msgpack|{re.escape(manifest.NAME)}"
 )
 _log = logging.getLogger("tensorkeep.checkpoint")
@@ -74,16 +79,50 @@ def write(folder: Location, contents: Contents, meter: Meter | None) -> None:
 def _named_tensors(folder: Location, contents: Contents) -> dict[str, HostTensor]:
     """Every tensor under each of its names, unless the folder could not hold the state."""
     leaves = Leaves(contents.tree)
-    named = {n: contents.tensors[at] for n, at in zip(leaves.names, leaves.nodes, strict=True)}
+    names = _unwrapped(leaves.names, contents.wrappers)
+    named = {name: contents.tensors[at] for name, at in zip(names, leaves.nodes, strict=True)}
     if not named or "" in named or METADATA_KEY in named:
         problem = "this is not a dict of named tensors"
     elif others := Leaves(contents.tree, tensors=False).names:
         problem = f"{others[0]!r:.200} is no tensor; pass the model's state alone"
-    elif odd := [name for name, tensor in named.items() if tensor.spec.dtype not in CODES]:
+    elif len(named) < len(names):
+        [(name, _)] = Counter(names).most_common(1)
+        problem = f"two tensors are named {name!r:.200} once the prefixes of wrappers are gone"
+    elif encoded := next(_encoded(contents.tree, ""), None):
+        problem = f"{encoded!r:.200} is no plain tensor, and from_pretrained cannot join its parts"
+    elif odd := [name for name, tensor in named.items() if not can_describe(tensor.spec)]:
         problem = f"{odd[0]!r:.200} is {named[odd[0]].spec.dtype}, which safetensors lacks"
     else:
         return named
     raise ValueError(f"Cannot save to {folder} as a Hugging Face model: {problem}")
+
+
+def _unwrapped(names: list[str], wrappers: Sequence[str] | None) -> list[str]:
+    """The names that the model itself has, without what wrappers such as DDP have added.
+
+    A module says where its `wrappers` are. A state dict cannot, and there a `module.` is taken for
+    a wrapper's only if every name begins with it.
+    """
+
+    def unwrap(name: str) -> str:
+        *path, last = (f"{part}." for part in name.split("."))
+        prefixes = zip(path, accumulate(path), strict=True)
+        kept = [part for part, prefix in prefixes if part != _COMPILED and prefix not in known]
+        return "".join(kept) + last[:-1]
+
+    known = set(wrappers or ())
+    names = list(map(unwrap, names))
+    if wrappers is None and all(name.startswith(_PARALLEL) for name in names):
+        return [name.removeprefix(_PARALLEL) for name in names]
+    return names
+
+
+def _encoded(node: tree.Node, name: str) -> Iterator[str]:
+    """The names of the values that a codec has taken apart, such as sparse tensors."""
+    if tree.is_codec(node) and name:
+        yield name
+    for key, child in zip(*tree.children(tree.without_codecs(node)) or ((), ()), strict=True):
+        yield from _encoded(child, join(name, key))
 
 
 def _size(tensor: HostTensor) -> int:
@@ -106,7 +145,7 @@ def _refuse_occupied(folder: Location) -> None:
     if find_file(folder):
         raise folder.error(errno.ENOTDIR, "This is a file, and a Hugging Face model is a folder")
     for name, _ in folder.children():
-        if _WEIGHTS.fullmatch(name):
+        if _WEIGHTS.fullmatch(name) or is_index(name):
             raise _occupied(folder, name)
 
 

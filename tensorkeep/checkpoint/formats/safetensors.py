@@ -24,8 +24,9 @@ from ..source import Contents, Fill
 from ..versions import read_exactly
 from ..writing import plan_shards
 from . import seal
+from .guards import check_refusals
 from .one_file import OneFileSource
-from .opening import MalformedError, UnsupportedError
+from .opening import MalformedError
 
 SUFFIX = ".safetensors"
 FIRST_READ_BYTES = 64 << 10
@@ -38,12 +39,14 @@ def write(location: Location, contents: Contents, *, overwrite: bool, meter: Met
     if seen and seen.is_directory:
         raise location.error(errno.EISDIR)
     refuse_unsafe(location, seen, overwrite=overwrite)
+    conditions = location.if_still(seen)  # This also refuses a pipe, a device or a broken link.
     file = Outgoing(location, contents)
     # A request can arrive after it was given up and sent again, and must not undo a later save.
-    # A local write cannot, so there the last of two writers simply wins.
-    is_fenced = not (overwrite and location.capabilities.local)
+    # A local write cannot, so there the last of two writers simply wins. A symbolic link keeps its
+    # condition, without which the write would go through it and change the file that it leads to.
+    is_fenced = not (overwrite and location.capabilities.local) or bool(seen and seen.is_symlink)
     try:
-        file.send(location.if_still(seen) if is_fenced else Conditions(), meter)
+        file.send(conditions if is_fenced else Conditions(), meter)
     except (FileExistsError, FileChangedError):
         # Ranks that all save the same state to one name have all got what they asked for.
         if not (overwrite and begins_with(location, memoryview(file.head))):
@@ -94,7 +97,12 @@ class SafetensorsFile(OneFileSource):
             else:
                 self._parse_plain(head)
 
+    def check(self, tensors: Sequence[int]) -> None:
+        check_refusals(self, tensors)
+
     def find(self, fills: Sequence[Fill]) -> list[Found]:
+        if self.refusals:
+            check_refusals(self, [fill.tensor for fill in fills])
         pieces = self._pieces
         return [(fill, pieces[fill.tensor], None) for fill in fills]
 
@@ -109,6 +117,7 @@ class SafetensorsFile(OneFileSource):
         table.check_size(self.shard.size - base)
         self.is_shard = header.SHARD_KEY in table.metadata
         self.tree, self.specs = tree.flat_tree(table.names), table.specs
+        self.refusals = table.refusals
         theirs = {key: text for key, text in table.metadata.items() if not seal.is_reserved(key)}
         self.metadata = flatten_metadata(theirs)
         widths = {spec: item_size(spec.dtype) for spec in set(table.specs)}
@@ -125,8 +134,6 @@ def _parsing() -> Iterator[None]:
         yield
     except NewerFormatError:
         raise
-    except header.UnsupportedDtypeError as error:
-        raise UnsupportedError(str(error)) from None
     except header.CutShortError as error:
         raise MalformedError(*error.args) from None
     except ValueError as error:

@@ -29,7 +29,7 @@ class Difference(NamedTuple):
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
-    return dtype.kind not in "OSTUmM"
+    return dtype.kind not in "OSTUmM" and not dtype.names
 
 
 def summarize(values: Array) -> Statistics:
@@ -93,6 +93,8 @@ def merge_differences(parts: Iterable[Difference]) -> Difference:
 def _widened(values: Array) -> Array:
     """Narrow types as the smallest that NumPy computes with at full speed."""
     dtype = values.dtype
+    if dtype.name.endswith("complex32"):
+        return values.astype(np.complex64)
     if dtype.itemsize > 2 or dtype.kind in "iu":
         return values
     return values.astype(np.float32 if "float" in dtype.name else np.int8)

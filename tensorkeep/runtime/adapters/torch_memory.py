@@ -1,5 +1,6 @@
 """The memory of PyTorch tensors: seen as NumPy where it is the host's, and staged where not."""
 
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -7,18 +8,12 @@ import numpy as np
 import torch
 from msgspec import Struct
 
-from ..dtypes import Array, dtype_named, name_of_dtype
+from ..dtypes import TORCH_DTYPES, Array, dtype_named, name_of_dtype
 
-_NARROW = (
-    *("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz"),
-    *("float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
-)
-_WIDE = (
-    *("bool", "float16", "float32", "float64", "complex64", "complex128"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-)
-DTYPES = {name: getattr(torch, name) for name in (*_WIDE, *_NARROW) if hasattr(torch, name)}
+DTYPES = {name: getattr(torch, name) for name in sorted(TORCH_DTYPES) if hasattr(torch, name)}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# PyTorch has no kernel for these, not even one that copies, so their bytes are moved as `uint8`.
+_WITHOUT_KERNELS = {d for name, d in DTYPES.items() if re.fullmatch("u?int[1-7]", name)}
 
 
 class _Storage(Struct, gc=False):
@@ -37,17 +32,17 @@ class Staged:
 
     def __init__(self, tensor: Any) -> None:
         self.shape, self.dtype = tuple(tensor.shape), dtype_named(NAMES[tensor.dtype])
-        self._tensor = tensor.detach()
+        self._tensor = _copyable(tensor.detach())
         if not tensor.is_cpu:  # Other threads do the copying, and know nothing of this stream.
             torch.get_device_module(tensor.device).synchronize()
 
     def __getitem__(self, index: tuple[slice, ...]) -> Array:
-        return _view(self._tensor[index].cpu().resolve_conj().resolve_neg())
+        return _view(self._tensor[index].cpu().resolve_conj().resolve_neg()).view(self.dtype)
 
     def __setitem__(self, index: tuple[slice, ...], values: Array) -> None:
         piece = tensor_of(np.require(values, requirements=["C", "A", "W"]))
         with torch.inference_mode(self._tensor.is_inference()):
-            self._tensor[index].copy_(piece)
+            self._tensor[index].copy_(_copyable(piece))
 
 
 def memory_of(tensor: Any) -> Array | Staged:
@@ -74,9 +69,13 @@ def tensor_of(array: Array) -> Any:
     name = name_of_dtype(array.dtype)
     if min(array.strides, default=0) < 0:  # Even a contiguous array may, on an axis of one.
         array = array.copy()
-    if name in _NARROW:
+    if not issubclass(array.dtype.type, np.number | np.bool):  # torch takes only NumPy's own.
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(DTYPES[name])
     return torch.from_numpy(array)
+
+
+def _copyable(tensor: Any) -> Any:
+    return tensor.view(torch.uint8) if tensor.dtype in _WITHOUT_KERNELS else tensor
 
 
 def _view(tensor: Any) -> Array:
