@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+from cramjam import DecompressionError, snappy
 from msgspec import Struct
 
 from ...runtime.table import Shape
@@ -19,6 +20,8 @@ _FOOTER_SIZE = 48
 _TRAILER_SIZE = 5
 _VERSION = 1
 _MAX_KEY_EXPANSION = 64  # TensorFlow spells out every 16th key.
+_SNAPPY = 1
+_MAX_SNAPPY_RATIO = 22  # Its longest copy makes 64 bytes of 3.
 _MASK_DELTA = 0xA282EAD8
 _VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
 _BEFORE_SHAPE = re.compile(rb"\x08[\x00-\x7f]\x12[\x00-\x7f]")  # The dtype, and the shape's size.
@@ -42,6 +45,14 @@ class Index(Struct):
     shard_count: int
     big_endian: bool
     entries: dict[bytes, Entry]
+
+
+class _Budget(Struct):
+    """What is left for all blocks together, since compression and shared keys both multiply."""
+
+    block_bytes: int
+    key_bytes: int
+    rows: int
 
 
 def decode(data: bytes) -> Index:
@@ -101,22 +112,21 @@ def _table(data: bytes) -> dict[bytes, bytes]:
     footer = data[-_FOOTER_SIZE:]
     _, at = varint(footer, varint(footer, 0)[1])  # Past the handle of an unused block.
     table: dict[bytes, bytes] = {}
-    floor, budget = 0, [min(_MAX_KEY_EXPANSION * len(data), limits.MAX_SECTION_BYTES)]
+    key_bytes = min(_MAX_KEY_EXPANSION * len(data), limits.MAX_SECTION_BYTES)
+    floor, budget = (
+        0,
+        _Budget(limits.MAX_HEADER_BYTES, key_bytes, min(len(data), limits.MAX_TENSORS)),
+    )
     for _, handle in _block(data, footer[at:], 0, budget)[0]:
         pairs, floor = _block(data, handle, floor, budget)
         table.update(pairs)
-    if len(table) > limits.MAX_TENSORS:
-        raise UnsupportedError(f"it has more than {limits.MAX_TENSORS:,} tensors, the limit")
     return table
 
 
 def _block(
-    data: bytes, handle: bytes, floor: int, budget: list[int]
+    data: bytes, handle: bytes, floor: int, budget: _Budget
 ) -> tuple[list[tuple[bytes, bytes]], int]:
-    """The keys and values in a block that begins no sooner than `floor`, and where it ends.
-
-    Keys share their beginnings, so a small block can spell huge ones: they draw on `budget`.
-    """
+    """The keys and values in a block that begins no sooner than `floor`, and where it ends."""
     begin, at = varint(handle, 0)
     end = begin + varint(handle, at)[0]
     if begin < floor or end + _TRAILER_SIZE > len(data):
@@ -124,10 +134,9 @@ def _block(
     stored = int.from_bytes(data[end + 1 : end + _TRAILER_SIZE], "little")
     if CRC32C.of(data[begin : end + 1]) != unmask(stored):
         raise MalformedError("its bytes do not match the checksum")
-    if data[end]:
-        raise UnsupportedError("it is compressed, which TensorFlow's own writer never does")
-    restarts = int.from_bytes(data[end - 4 : end], "little")
-    block = data[begin : max(end - 4 - 4 * restarts, begin)]
+    block = _decompress(data[begin:end], data[end], budget) if data[end] else data[begin:end]
+    restarts = int.from_bytes(block[-4:], "little")
+    block = block[: -4 - 4 * restarts]
     pairs, key, at = [], b"", 0
     while at < len(block):
         shared, fresh, size = block[at], block[at + 1], block[at + 2]
@@ -137,13 +146,34 @@ def _block(
             shared, at = varint(block, at)
             fresh, at = varint(block, at)
             size, at = varint(block, at)
-            budget[0] -= shared
-            if budget[0] < 0:
+            budget.key_bytes -= shared
+            if budget.key_bytes < 0:
                 raise MalformedError("its names are impossibly long")
         key = key[:shared] + block[at : at + fresh]
         at += fresh + size
         pairs.append((key, block[at - size : at]))
+        if len(pairs) > budget.rows:
+            raise UnsupportedError(
+                f"it has more entries than bytes, or than the limit of {limits.MAX_TENSORS:,}"
+            )
+    budget.rows -= len(pairs)
     return pairs, end
+
+
+def _decompress(block: bytes, method: int, budget: _Budget) -> bytes:
+    if method != _SNAPPY:
+        raise UnsupportedError(f"it is compressed by method {method}, and not by Snappy")
+    size, _ = varint(block, 0)
+    budget.block_bytes -= size
+    if budget.block_bytes < 0 or size > _MAX_SNAPPY_RATIO * len(block):
+        raise UnsupportedError(
+            f"a block of {len(block):,} bytes asks for {size:,}, and the limit is "
+            f"{_MAX_SNAPPY_RATIO} times its size, or {limits.MAX_HEADER_BYTES:,} in all"
+        )
+    try:
+        return bytes(snappy.decompress_raw(block))
+    except DecompressionError:
+        raise MalformedError("a block of it does not decompress") from None
 
 
 def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
