@@ -46,6 +46,11 @@ def rezipped(data, compression=zipfile.ZIP_STORED, edit=lambda name, content: co
     return file.getvalue()
 
 
+def with_pickle(data, pickled, compression=zipfile.ZIP_STORED):
+    """A torch.save archive with another pickle."""
+    return rezipped(data, compression, lambda name, old: pickled if name.endswith(".pkl") else old)
+
+
 def sharded(arrays):
     """The files of a Hugging Face folder with a shard for each array."""
     homes = {

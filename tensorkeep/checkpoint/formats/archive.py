@@ -56,7 +56,7 @@ class Archive:
         self._spans = list(pairwise(bounds))
         self.names = [entry.filename for entry in self._entries]
         if len(set(self.names)) < len(self.names):
-            raise MalformedError("it has two members of one name")
+            raise UnsupportedError("it has two members of one name, as after appending to it")
 
     def members(self, *, with_starts: bool) -> list[Member]:
         """Reads the small header that precedes each member."""

@@ -19,10 +19,12 @@ from ..source import Fill, ReadOptions
 from ..versions import read_exactly
 from .crc import CRC32
 from .extents import Extent, Stored, Target
+from .guards import MAX_INFLATION, check_expansion, check_refusals
 
 _WINDOW_BUDGET = 128 << 20  # For all windows in flight together.
 _MIN_WINDOW = 1 << 20
 _SMALL = 64 << 10  # Its CRC takes less time than keeping track of a window would.
+_NOTHING = memoryview(b"")
 
 _item_size = lru_cache(item_size)
 
@@ -36,6 +38,22 @@ class _Job(Struct, gc=False):
     crcs: dict[int, int] | None
     """Of each window read so far, by where it begins. None if nothing is being verified."""
     problem: str | None = None
+    gathered: memoryview = _NOTHING
+    """The bytes from `gathered_at` on, for the targets that are decoded all at once."""
+    gathered_at: int = 0
+
+    def gather_for(self, parts: list[Stored]) -> None:
+        """They share one buffer, since each of a matrix's columns spans nearly all of it."""
+        if parts:
+            self.gathered_at = min(part.begin for part in parts)
+            end = max(part.begin + part.size for part in parts)
+            self.gathered = np.empty(end - self.gathered_at, np.uint8).data
+
+    def gather(self, at: int, data: memoryview) -> None:
+        at -= self.gathered_at
+        begin, end = max(at, 0), min(at + len(data), len(self.gathered))
+        if begin < end:
+            self.gathered[begin:end] = data[begin - at : end - at]
 
 
 class ExtentSource(PieceSource):
@@ -48,13 +66,19 @@ class ExtentSource(PieceSource):
 
     def __init__(self) -> None:
         super().__init__()
-        self.refusals: dict[int, str] = {}
-        """Why a tensor cannot be loaded. It does not keep the others from loading."""
         # With the CRC of each window of a sound extent, later slices need only their own windows.
         self._sound: dict[Extent, dict[int, int]] = {}
 
     def check(self, tensors: Sequence[int]) -> None:
         self._prepare(tensors, ReadOptions())
+        check_expansion(self, tensors, lambda: self.stored_bytes)
+
+    @cached_property
+    def stored_bytes(self) -> int:
+        """How many bytes of values its files can account for."""
+        extents = {part.extent for parts in self.stored for part in parts}
+        inflated = [min(e.size, MAX_INFLATION * e.deflated[0]) for e in extents if e.deflated]
+        return sum(shard.size for shard in {extent.shard for extent in extents}) + sum(inflated)
 
     def find(self, fills: Sequence[Fill]) -> list[Found]:
         return [
@@ -105,12 +129,7 @@ class ExtentSource(PieceSource):
         return rest
 
     def _prepare(self, tensors: Sequence[int], options: ReadOptions) -> Users:
-        if refused := self.refusals.keys() & tensors:
-            [name, *_] = self.names_of([min(refused)])
-            raise ValueError(
-                f"{name!r:.200} in {self.location} cannot be loaded: {self.refusals[min(refused)]}"
-                "; choose the other tensors with select="
-            )
+        check_refusals(self, tensors)
         stored = self.stored
         users = Users(self._piece(tensor, part) for tensor in tensors for part in stored[tensor])
         shards = dict.fromkeys([part.extent.shard for tensor in tensors for part in stored[tensor]])
@@ -139,9 +158,7 @@ class ExtentSource(PieceSource):
                 extent, targets, step, {} if options.verify and extent.crc is not None else None
             )
             jobs.append(job)
-            for target in targets:
-                if target.stored.decode:
-                    target.gathered = np.empty(target.stored.size, np.uint8).data
+            job.gather_for([target.stored for target in targets if target.stored.decode])
             if extent.deflated:
                 deflated.append(job)
             else:
@@ -178,8 +195,10 @@ class ExtentSource(PieceSource):
     def _take(self, job: _Job, targets: Sequence[Target], at: int, data: memoryview) -> None:
         if job.crcs is not None:
             job.crcs[at] = self.crc.of(data)
+        job.gather(at, data)
         for target in targets:
-            target.take(at, data)
+            if not target.stored.decode:
+                target.take(at, data)
 
     def _inflate(self, options: ReadOptions, job: _Job) -> None:
         extent = job.extent
@@ -202,9 +221,10 @@ class ExtentSource(PieceSource):
         if job.crcs is not None and not self._is_sound(job.extent, job.crcs, job.step):
             return "its bytes do not match the checksum"
         for target in job.targets:
-            if target.stored.decode and target.gathered is not None:
+            if (stored := target.stored).decode:
+                data = job.gathered[stored.begin - job.gathered_at :][: stored.size]
                 try:
-                    values = target.stored.decode(target.gathered, verify)
+                    values = stored.decode(data, verify)
                 except UnreadableError as error:
                     return str(error)
                 target.fill.put(target.box, values.reshape(target.box.shape))

@@ -64,8 +64,6 @@ class Target(Struct, gc=False):
     fill: Fill
     spec: Spec
     stored: Stored
-    gathered: memoryview | None = None
-    """Collects the bytes for `stored.decode`."""
 
     @property
     def box(self) -> Box:
@@ -93,9 +91,6 @@ class Target(Struct, gc=False):
         if begin >= end:
             return
         data, begin = data[begin - at : end - at], begin - stored.begin
-        if self.gathered is not None:
-            self.gathered[begin : begin + len(data)] = data
-            return
         values, box = elements(data, self.spec.dtype, stored.big_endian), self.box
         first = begin // values.itemsize
         axes = stored.axes or range(len(box.shape))

@@ -9,6 +9,7 @@ from ...filesystem import Stat, run_parallel
 from ...filesystem.location import Location
 from .. import manifest
 from .files import names_weights
+from .model_names import best_models, is_shard
 from .opening import find_file
 
 # In order of preference. They are asked for by name, since some stores cannot list.
@@ -20,8 +21,18 @@ _USUAL = (
     "variables/variables.index",
     "checkpoint",
 )
+# Where a store cannot list, these are asked for too.
+_LESS_USUAL = (
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.bin",
+    *(
+        name
+        for stem in ("model", "diffusion_pytorch_model")
+        for name in (f"{stem}.fp16.safetensors", f"{stem}.safetensors.index.fp16.json")
+    ),
+)
 _OUR_SHARD = re.compile(r"[0-9a-f]{8}-[0-9a-f]{20}-.*\.safetensors")
-_THEIR_SHARD = re.compile(r".*-\d{5}-of-\d{5}(\.safetensors|\.bin)?")
 _STEP = re.compile(r"step_(\d+)")
 _NAMES_SHOWN = 4
 
@@ -37,19 +48,37 @@ def find_entry(location: Location) -> tuple[Location, Stat]:
                 return entry
         except PermissionError as error:  # Access may be limited to the folder.
             denial = error
-    children = _children(location)
+    try:
+        children = _children(location)
+    except io.UnsupportedOperation:
+        if entry := _first_found([location / name for name in _LESS_USUAL]):
+            return entry
+        raise location.error(
+            errno.ENOENT,
+            "There is no checkpoint here under any usual name, and this store cannot be listed; "
+            "name the file itself",
+        ) from None
     if denial and not children:
         raise denial
     files = sorted(name for name, stat in children.items() if _is_visible_file(name, stat))
     if any(map(_OUR_SHARD.fullmatch, files)):
         raise unfinished(location)
-    for suffix in (".safetensors.index.json", ".safetensors", ".bin.index.json", ".index"):
-        names = [n for n in files if n.endswith(suffix) and not _THEIR_SHARD.fullmatch(n)]
-        if len(names) > 1:
-            raise ValueError(f"{location} holds several checkpoints; name one of {_some(names)}")
-        if names and (entry := _first_found([location / names[0]])):
-            return entry
+    names = best_models(files) or _bundles(files)
+    if len(names) > 1:
+        raise ValueError(f"{location} holds several checkpoints; name one of {_some(names)}")
+    if names and (entry := _first_found([location / names[0]])):
+        return entry
     raise location.error(errno.ENOENT, _why_none(location, children, files))
+
+
+def _bundles(files: list[str]) -> list[str]:
+    """TensorFlow's indexes. Search libraries use the suffix too, but keep no data beside theirs."""
+    prefixes = {name.rpartition(".data-")[0] for name in files}
+    return [
+        name
+        for name in files
+        if name.endswith(".index") and name.removesuffix(".index") in prefixes
+    ]
 
 
 def _first_found(candidates: list[Location]) -> tuple[Location, Stat] | None:
@@ -61,12 +90,6 @@ def _first_found(candidates: list[Location]) -> tuple[Location, Stat] | None:
 def _children(location: Location) -> dict[str, Stat]:
     try:
         return dict(location.children())
-    except io.UnsupportedOperation:
-        raise location.error(
-            errno.ENOENT,
-            "There is no checkpoint here under any usual name, and this store cannot be listed; "
-            "name the file itself",
-        ) from None
     except (FileNotFoundError, NotADirectoryError):
         return {}
 
@@ -86,7 +109,7 @@ def _why_none(location: Location, children: dict[str, Stat], files: list[str]) -
         reason = f"This is a run of steps, not one checkpoint; name a step, such as {last[0]!r}"
         is_padded = last[1] != str(int(last[1]))  # And so no manager's.
         return reason if is_padded else reason + ", or use CheckpointManager(uri).restore()"
-    if shards := list(filter(_THEIR_SHARD.fullmatch, files)):
+    if shards := list(filter(is_shard, files)):
         return (
             f"There are shards here ({_some(shards)}) but their index is missing, as after an "
             "interrupted download or export"

@@ -11,14 +11,19 @@ from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...runtime.dtypes import byte_size
 from ...runtime.table import Spec
+from .. import limits
 from ..errors import CorruptCheckpointError
 from ..progress import Meter
 from ..source import Fill, ReadOptions, Source
+from .extent_source import ExtentSource
 from .folders import find_entry
+from .guards import check_expansion, check_refusals
+from .model_names import is_index
 from .opening import MalformedError, UnsupportedError, find_file, insist, read_text, stays_inside
 
 INDEX_NAME = "model.safetensors.index.json"
 
+_MAX_SHARDS = 20_000
 _FILES_AT_ONCE = 2  # Each is moved in parallel itself. A second hides the pause between two.
 
 
@@ -52,13 +57,19 @@ class ShardedFolder(Source):
         numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
         self._places = list(numbers)
         self.tree = ["dict", list(homes), [numbers[place] for place in places]]
-        specs = [shard.specs[tensor] for shard, tensor in self._places]
-        self.specs = [Spec(spec.dtype, spec.shape) for spec in specs]
+        self.specs = [_as_numpy(shard.specs[tensor]) for shard, tensor in self._places]
+        self.refusals = {
+            number: shard.refusals[tensor]
+            for number, (shard, tensor) in enumerate(self._places)
+            if tensor in shard.refusals
+        }
         self.metadata = self._shards[0].metadata
         self.checksummed = all(shard.checksummed for shard in self._shards)
         self.cheap_slices = all(shard.cheap_slices for shard in self._shards)
 
     def check(self, tensors: Sequence[int]) -> None:
+        check_refusals(self, tensors)
+        check_expansion(self, tensors, lambda: sum(map(_stored_bytes, self._shards)))
         wanted: dict[Source, list[int]] = {}
         for shard, tensor in map(self._places.__getitem__, tensors):
             wanted.setdefault(shard, []).append(tensor)
@@ -110,15 +121,37 @@ class ShardedFolder(Source):
                 [name for name, file in homes.items() if file in lost],
             )
         pairs = list(zip(locations, filter(None, stats), strict=True))
-        shards = run_parallel(lambda pair: open_shard(*pair), pairs, workers=workers)
-        return dict(zip(files, shards, strict=True))
+        counts: list[int] = []
+
+        def open_counted(pair: tuple[Location, Stat]) -> Source:
+            # Links can give one large shard any number of names, so the limit is on the sum.
+            counts.append(len((shard := open_shard(*pair)).leaves.names))
+            if sum(counts) > limits.MAX_TENSORS:
+                raise ValueError(
+                    f"{index} cannot be loaded: its shards have more than {limits.MAX_TENSORS:,} "
+                    "tensors, which is the limit"
+                )
+            return shard
+
+        return dict(zip(files, run_parallel(open_counted, pairs, workers=workers), strict=True))
+
+
+def _as_numpy(spec: Spec) -> Spec:
+    """A folder loads as NumPy arrays even if we exported it, and know whose its tensors were."""
+    return spec if spec.kind.startswith("numpy") else Spec(spec.dtype, spec.shape)
+
+
+def _stored_bytes(shard: Source) -> int:
+    if isinstance(shard, ExtentSource):
+        return shard.stored_bytes
+    return sum(byte_size(spec.dtype, spec.shape) for spec in shard.specs)
 
 
 def listed_shards(location: Location) -> list[tuple[Location, list[str]]]:
     """Each shard and its tensors' names, if `location` is a sound index or the folder of one."""
     try:
         index, stat = (location, found) if (found := find_file(location)) else find_entry(location)
-        if not index.name.endswith(".index.json"):
+        if not (index.name.endswith(".index.json") or is_index(index.name)):
             return []
         homes = insist(index, stat, partial(_read_index, index, stat))
     except (FileNotFoundError, PermissionError, ValueError, CorruptCheckpointError):
@@ -139,7 +172,10 @@ def _read_index(location: Location, stat: Stat, caching: Caching) -> dict[str, s
             "it has no weight_map, so it is no index of a model's shards; name the model's folder"
         )
     homes = {name: file.removeprefix("./") for name, file in index.weight_map.items()}
-    for file in dict.fromkeys(homes.values()):
+    files = dict.fromkeys(homes.values())
+    if len(files) > _MAX_SHARDS:
+        raise UnsupportedError(f"it names {len(files):,} shards, and the limit is {_MAX_SHARDS:,}")
+    for file in files:
         if not stays_inside(file):
             raise MalformedError(f"it names {file!r:.200}, which is outside its folder")
     return homes

@@ -8,15 +8,18 @@ import numpy as np
 
 from ...filesystem import Stat
 from ...filesystem.location import Location
+from ...filesystem.store import Caching
 from ...runtime import tree
 from ...runtime.dtypes import byte_size, item_size, name_of_dtype
 from ...runtime.table import Spec
 from .. import limits
 from ..impostors import CUT_SHORT
+from ..versions import read_exactly
 from .archive import START_BYTES, Archive, Member
 from .crc import CRC32
 from .extent_source import ExtentSource
 from .extents import Extent, Stored
+from .guards import UNREADABLE
 from .one_file import OneFileSource
 from .opening import MalformedError, UnsupportedError
 
@@ -60,10 +63,15 @@ class NpyFile(OneFileSource, ExtentSource):
     format = "npy"
     checksummed = False
 
-    def __init__(self, location: Location, stat: Stat, start: bytes) -> None:
+    def __init__(self, location: Location, stat: Stat, start: bytes, caching: Caching) -> None:
         """`start` is the first bytes of the file."""
         super().__init__(location, stat)
         header = _parse_header(start)
+        end = header.size + byte_size(header.spec.dtype, header.spec.shape)
+        if end + len(_MAGIC) < stat.size:
+            with location.open(stat, caching) as reader:
+                if read_exactly(reader, end, len(_MAGIC)) == _MAGIC:
+                    raise UnsupportedError("it holds several arrays, saved one after another")
         stored = header.place(Extent(self.shard, 0, stat.size), start)
         self.tree, self.specs, self.stored = 0, [header.spec], [[stored]]
         self.cheap_slices = stored.axes is None
@@ -85,9 +93,10 @@ class NpzFile(OneFileSource, ExtentSource):
         self.checksummed = all(member.extent.crc is not None for member in members)
         self.tree = tree.flat_tree([member.name.removesuffix(_SUFFIX) for member in members])
         self.stored = []
-        self.specs = list(map(self._add, members))
+        refusals: dict[int, str] = {}
+        self.specs, self.refusals = [self._add(member, refusals) for member in members], refusals
 
-    def _add(self, member: Member) -> Spec:
+    def _add(self, member: Member, refusals: dict[int, str]) -> Spec:
         try:
             header = _parse_header(member.start)
             self.stored.append([header.place(member.extent, member.start)])
@@ -95,9 +104,9 @@ class NpzFile(OneFileSource, ExtentSource):
         except MalformedError as error:
             raise MalformedError(f"as for {member.name!r:.200}, {error}") from None
         except UnsupportedError as error:
-            self.refusals[len(self.stored)] = str(error)
+            refusals[len(self.stored)] = str(error)
             self.stored.append([])
-            return Spec("bytes", ())
+            return UNREADABLE
 
 
 def _is_array(name: str) -> bool:
@@ -135,9 +144,11 @@ def _parse_fields(text: bytes, size: int) -> _Header:
     try:
         if kind not in "biufcmMSU":
             raise TypeError(f"{code!r} is no dtype")
-        dtype = np.dtype(code)
-        spec = Spec(name_of_dtype(dtype), tuple(map(int, re.findall(rb"\d+", extents[1]))))
-        limits.check_spec(spec)
-    except (TypeError, ValueError) as error:
+        name = name_of_dtype(dtype := np.dtype(code))
+    except (TypeError, ValueError):  # Such as `<f1`, which is how NumPy saves a float8_e5m2.
+        raise UnsupportedError(f"its dtype, {code!r}, is none that NumPy knows here") from None
+    try:
+        limits.check_spec(spec := Spec(name, tuple(map(int, re.findall(rb"\d+", extents[1])))))
+    except ValueError as error:
         raise MalformedError(f"its header describes an impossible array: {error}") from None
     return _Header(size, spec, order[1] == b"True", dtype.byteorder == ">")

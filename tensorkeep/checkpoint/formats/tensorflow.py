@@ -28,6 +28,7 @@ from .bundle_index import Entry, Index
 from .crc import CRC32C
 from .extent_source import ExtentSource
 from .extents import Extent, Stored
+from .guards import UNREADABLE
 from .opening import MalformedError, find_file, insist, read_table, read_text, stays_inside
 
 _SUFFIX = ".index"
@@ -69,18 +70,19 @@ class Bundle(ExtentSource):
         shards = self._find_shards(index)
         keys = [key for key in index.entries if key[0]]  # The others are slices.
         specs: list[Spec] = []
-        self.stored, self.refusals = [], {}
+        refusals = {}
+        self.stored = []
         for key in keys:
             entry = index.entries[key]
             if entry.dtype not in _DTYPES:
-                self.refusals[len(specs)] = "only TensorFlow can decode it, as with an iterator"
-                specs.append(Spec("bytes", ()))
+                refusals[len(specs)] = "only TensorFlow can decode it, as with an iterator"
+                specs.append(UNREADABLE)
                 self.stored.append(())
             else:
                 specs.append(_describe(entry.dtype, entry.shape)[0])
                 self.stored.append(_parts(key, entry, shards, index))
         names = distinct([key.decode(errors="backslashreplace") for key in keys])
-        self.tree, self.specs = tree.flat_tree(names), specs
+        self.tree, self.specs, self.refusals = tree.flat_tree(names), specs, refusals
 
     def _find_shards(self, index: Index) -> dict[int, Shard]:
         """A shard that is missing or short gets the size that it needs, and fails on reading."""

@@ -1,10 +1,10 @@
 import argparse
 import io
 import json
+import subprocess
 import sys
-import warnings
 import zipfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +22,7 @@ from tests.support.formats import (
     numbered,
     outcomes,
     rezipped,
+    with_pickle,
 )
 from tests.support.stores import write_tree
 from tests.support.trees import assert_same, flip_bit
@@ -148,52 +149,147 @@ def test_no_code_runs(memory_root, tmp_path, monkeypatch, write):
     assert not (tmp_path / "ran").exists()
 
 
+def numpy_values():
+    return {
+        "best": np.float64(0.5),
+        "flag": np.True_,
+        "name": np.str_("é"),
+        "when": np.datetime64("2020-01-02", "D"),
+        "rng": np.random.RandomState(0).get_state(),
+        "fortran": np.asfortranarray(numbered(3, 4)),
+        "permuted": numbered(2, 3, 4).transpose(1, 2, 0),
+        "text": np.array(["ab", "c"]),
+        "narrow": numbered(3, dtype=ml_dtypes.bfloat16),
+        "steps": numbered(2, dtype="m8[10ms]"),
+        "empty": np.zeros((0, 2)),
+        "lone": np.array(7),
+        "dtype": np.dtype("f2"),
+    }
+
+
+PLAIN = {
+    "numbers": [1, -300, 1 << 70, 0.5, 1j, True, None],
+    "text": ["", "é\udcff", b"", b"\xff\0", bytearray(b"a"), bytearray()],
+    "sets": [{1, 2}, set(), frozenset("a")],
+    "counts": Counter({30: 1, 80: 2}),
+    "keys": {(1, "a"): 1, None: 2, 0.5: 3, torch.int8: 4},
+    "torch": [torch.Size([2, 3]), torch.bfloat16, torch.qint8, torch.device("cuda", 1)],
+    "version": torch.__version__,
+}
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+def test_plain_and_numpy_values_in_every_protocol(memory_root, protocol, is_zip):
+    state = PLAIN | numpy_values()
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
+    fs.write_bytes(memory_root, saved(state | VIEWS, **options))
+    assert_same(tensorkeep.load(memory_root), state | EXPECTED)
+
+
+def test_numpy_arrays_are_sliced_tied_and_made_little_endian(memory_root):
+    array = numbered(6, 5, dtype=">i4")
+    fs.write_bytes(memory_root, saved({"a": array, "b": array}))
+    loaded = tensorkeep.load(memory_root)
+    assert_same(loaded["a"], array.astype("<i4"))
+    assert loaded["a"] is loaded["b"]
+    with tensorkeep.open_checkpoint(memory_root) as checkpoint:
+        assert checkpoint["a"][2:4, 1].tolist() == [11, 16]
+
+
+def test_a_pickle_of_python_2(memory_root):
+    """Its text and its arrays' bytes are of one type, and some modules had other names."""
+    pickled = (
+        b"\x80\x02}(U\x02\xc3\xa9c__builtin__\nset\n]K\x01a\x85RU\x01x"
+        b"cnumpy.core.multiarray\nscalar\ncnumpy\ndtype\nU\x02u2K\x00K\x01\x87R"
+        b"(K\x03U\x01<NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tbU\x02\xff\x01\x86Ru."
+    )
+    fs.write_bytes(memory_root, with_pickle(saved({}), pickled))
+    assert_same(tensorkeep.load(memory_root), {"é": {1}, "x": np.uint16(511)})
+
+
+def test_pytorch_is_not_needed(tmp_path):
+    torch.save({"model": torch.nn.Linear(2, 2).state_dict(), "size": BASE.shape}, tmp_path / "a.pt")
+    script = """if True:
+        import sys, tensorkeep
+        sys.modules["torch"] = None
+        state = tensorkeep.load("a.pt")
+        assert state["model"]["weight"].shape == (2, 2) and state["size"] == [6, 5, 4, 7]
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@any_container
+def test_the_versions_of_modules_are_kept(memory_root, write):
+    state = torch.nn.Sequential(torch.nn.BatchNorm1d(2)).state_dict()
+    fs.write_bytes(memory_root, write({"model": state}))
+    loaded = tensorkeep.load(memory_root, framework="torch")["model"]
+    assert loaded._metadata == state._metadata == {"": {"version": 1}, "0": {"version": 2}}
+
+
+def contains_itself():
+    (items := []).append(items)
+    return items
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else []
+
+
 @any_container
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: torch.eye(2).to_sparse(), "'w'.*sparse"),
-        (lambda: torch.ones(1).expand(1 << 40), "'w'.*stretches"),
+        (lambda: torch.nn.Linear(1, 1), "torch.nn.modules.linear.Linear"),
+        (lambda: {argparse.Namespace: 1}, "argparse.Namespace"),
+        (lambda: {torch.ones(1): 1}, "cannot be stored"),
+        (lambda: np.array([{}], object), "objects"),
+        (lambda: np.zeros(1, [("x", "f4")]), "records"),
+        (lambda: np.ma.masked_array([1]), "numpy.ma"),
+        (lambda: torch.ones(1).untyped_storage(), "storage"),
         (lambda: torch.empty(2, device="meta"), "meta"),
+        (lambda: torch.ones(1).expand(1 << 40), "stretches"),
+        (contains_itself, "contains itself"),
+        (lambda: nested(150), "nested deeper"),
     ],
 )
-def test_tensors_that_cannot_be_loaded(memory_root, write, make, cause):
-    fs.write_bytes(memory_root, write({"w": make()}))
-    with pytest.raises(ValueError, match=cause):
+def test_an_unreadable_value_blocks_only_itself(memory_root, write, make, cause):
+    fs.write_bytes(memory_root, write({"model": {"w": torch.ones(2)}, "odd": make()}))
+    with pytest.raises(ValueError, match=f"'odd.*{cause}"):
         tensorkeep.load(memory_root)
+    expected = {"model": {"w": np.ones(2, "f4")}}
+    assert_same(tensorkeep.load(memory_root, select="model"), expected)
+    assert_same(tensorkeep.load(memory_root, exclude="odd"), expected)
 
 
-@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
-def test_a_later_pickle_protocol_is_not_called_damage(memory_root):
-    fs.write_bytes(memory_root, saved(VIEWS, pickle_protocol=4))
-    with pytest.raises(ValueError, match="protocol 4"):
-        tensorkeep.load(memory_root)
+def test_a_pickled_module_is_refused_by_its_class(memory_root):
+    fs.write_bytes(memory_root, saved(torch.nn.Linear(1, 1)))
+    with pytest.raises(ValueError, match=r"Linear.*state_dict"):
+        tensorkeep.open_checkpoint(memory_root)
 
 
-def test_torch_s_warnings_reach_the_user_and_are_never_damage(memory_root):
-    fs.write_bytes(memory_root, saved(VIEWS, pickle_protocol=3))
-    with pytest.warns(UserWarning, match="protocol 3"):
-        assert_same(tensorkeep.load(memory_root), EXPECTED)
-    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
-        tensorkeep.load(memory_root)
+class Adapter:
+    def __init__(self, weight):
+        self.weight = weight
 
 
-def test_a_torch_that_does_not_say_where_storages_are(memory_root, monkeypatch):
-    twins = {"one": torch.ones(3), "other": torch.zeros(3)}
-    fs.write_bytes(memory_root, saved(VIEWS | twins))
-    hidden = property(lambda storage: object().absent, lambda storage, offset: None)
-    monkeypatch.setattr(torch.UntypedStorage, "_checkpoint_offset", hidden, raising=False)
-    assert_same(tensorkeep.load(memory_root), EXPECTED | {k: t.numpy() for k, t in twins.items()})
-    flip_bit(memory_root, fs.read_bytes(memory_root).index(BASE.numpy().tobytes()))
-    with pytest.raises(CorruptCheckpointError, match="checksum"):
-        tensorkeep.load(memory_root)
+class Undescribed(Adapter):
+    pass
 
 
-def test_without_torch(memory_root, monkeypatch):
-    fs.write_bytes(memory_root, saved(VIEWS))
-    monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ImportError, match=r"tensorkeep\[torch\]"):
-        tensorkeep.load(memory_root)
+@any_container
+def test_classes_that_the_program_allows(memory_root, write):
+    tensorkeep.register_codec(
+        Adapter, name="tests.Adapter", encode=lambda a: a.weight.detach()[1:], decode=Adapter
+    )
+    state = {"args": argparse.Namespace(lr=np.float32(2)), "adapter": Adapter(BASE[2:4])}
+    fs.write_bytes(memory_root, write(state | {"other": Undescribed(BASE)}))
+    with torch.serialization.safe_globals([argparse.Namespace, Adapter, Undescribed]):
+        loaded = tensorkeep.load(memory_root, exclude="other")
+        with pytest.raises(ValueError, match=r"'other'.*register_codec"):
+            tensorkeep.load(memory_root)
+    assert loaded["args"] == state["args"]
+    assert_same(loaded["adapter"].weight, BASE[3:4].numpy())
 
 
 @any_container
@@ -233,12 +329,8 @@ def test_no_change_to_an_archive_gives_wrong_values(memory_root):
         assert_same(loaded, {"a": numbered(6), "b": np.ones((3, 2), "f4")})
 
 
-@pytest.mark.filterwarnings("ignore:Detected pickle protocol")
 def test_any_pickle_loads_or_raises_a_documented_error(memory_root):
     data = saved({"a": torch.arange(6.0), "b": torch.ones(2, 3).T})
     pickles = mutations(zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl"), 400)
-    versions = (
-        rezipped(data, edit=lambda name, old, new=new: new if name.endswith(".pkl") else old)
-        for new in pickles
-    )
+    versions = (with_pickle(data, pickled) for pickled in pickles)
     assert list(outcomes(memory_root, memory_root, versions))
