@@ -1,29 +1,20 @@
 """Publishing a checkpoint: one conditional write of its manifest, after all of its shards."""
 
+import contextlib
 import errno
-import os
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from ..filesystem import FileChangedError, Stat, run_parallel
 from ..filesystem.errors import unsupported
 from ..filesystem.location import Location
 from ..filesystem.store import Caching
-from . import manifest
+from . import attempts, manifest
 from .errors import CorruptCheckpointError, NewerFormatError
+from .manager.guarding import spare_runs
 from .manifest_file import ManifestFile
-from .pieces import digest
 from .sending import begins_with
 from .writing import delete_quietly
-
-
-def base_tag(seen: Stat | None) -> str:
-    """Names the manifest version that an attempt means to replace, and starts its shards' names.
-
-    Once that version is gone the attempt can never commit, which proves its shards dead.
-    """
-    if seen is None or seen.version is None:
-        return "00000000"
-    return digest(repr(seen.version).encode()).hex()[:8]
 
 
 def refuse_unsafe(location: Location, seen: Stat | None, *, overwrite: bool) -> None:
@@ -60,8 +51,13 @@ class Attempt:
         self.directory = directory
         self._overwrite = overwrite
         self._location = directory / manifest.NAME
-        workers = 1 if directory.capabilities.local else 2
-        self.seen, entry = run_parallel(_stat, [self._location, directory], workers=workers)
+        looks: list[Callable[[], Stat | None]] = [
+            partial(self._location.find, Caching.REFRESH),
+            partial(directory.find, Caching.REFRESH),
+            partial(spare_runs, directory),
+        ]
+        workers = 1 if directory.capabilities.local else len(looks)
+        self.seen, entry, _ = run_parallel(lambda look: look(), looks, workers=workers)
         if entry and not entry.is_directory and not self.seen:
             raise directory.error(
                 errno.ENOTDIR if overwrite else errno.EEXIST,
@@ -69,7 +65,10 @@ class Attempt:
                 "ends in .safetensors for a single file",
             )
         refuse_unsafe(directory, self.seen, overwrite=overwrite)
-        self.id = f"{base_tag(self.seen)}-{os.urandom(10).hex()}"
+        self._conditions = self._location.if_still(self.seen)
+        generation, self._superseded = self._read_replaced(self.seen) if self.seen else (0, [])
+        is_conditional = any(value is not None for value in self._conditions.values())
+        self.id = attempts.new_id(generation + 1, is_conditional=is_conditional)
 
     def commit(self, buffers: Sequence[memoryview], *, on_loss: Callable[[], object]) -> None:
         """Publish the manifest, then delete the shards that only the old one used.
@@ -78,33 +77,42 @@ class Attempt:
         other failure it may yet land, so its shards have to stay.
         """
         try:
-            replaced = self._replaced_shards()
-        except BaseException:
-            on_loss()
-            raise
-        try:
-            self._location.write(buffers, **self._location.if_still(self.seen))
+            self._location.write(buffers, **self._conditions)
         except (FileExistsError, FileChangedError):
             # A client that resends can lose to itself. The preamble is unique to this attempt.
             if not begins_with(self._location, buffers[0]):
                 on_loss()
                 raise self._lost() from None
-        delete_quietly(self.directory, replaced)
+        delete_quietly(self.directory, self._superseded)
 
-    def _replaced_shards(self) -> list[str]:
-        if self.seen is None:
-            return []
+    def _read_replaced(self, seen: Stat) -> tuple[int, list[str]]:
+        """The standing manifest's generation, and the shards that replacing it makes useless."""
         try:
-            shards = ManifestFile(self._location, self.seen, Caching.REFRESH).shards()
+            file = ManifestFile(self._location, seen, Caching.REFRESH)
+            shards = [shard.name for shard in file.shards() if not shard.pooled]
         except (CorruptCheckpointError, NewerFormatError):
-            return []  # What cannot be read is not ours to delete.
+            return _highest_generation(self._listed_shards()), []  # Not ours to delete, if unread.
         except FileChangedError:
             raise self._lost() from None
-        return [shard.name for shard in shards if not shard.pooled]
+        if generation := attempts.generation_of(file.head.attempt):
+            return generation, shards
+        # Whatever lies here before a conditional commit has lost once that succeeds. A shard whose
+        # name has no generation could not be proved dead later, so it goes with the old ones.
+        listed = self._listed_shards()
+        if self.directory.capabilities.conditional_commit:
+            shards += [name for name, id in listed.items() if not attempts.generation_of(id)]
+        return _highest_generation(listed), sorted(set(shards))
+
+    def _listed_shards(self) -> dict[str, str]:
+        """The plain saves' shards in the directory, each with its attempt."""
+        with contextlib.suppress(PermissionError):  # A role that may not list can still save.
+            return {n: id for n, _ in self.directory.children() if (id := attempts.attempt_of(n))}
+        return {}
 
     def _lost(self) -> OSError:
         return lost(self.directory, overwrite=self._overwrite)
 
 
-def _stat(location: Location) -> Stat | None:
-    return location.find(Caching.REFRESH)
+def _highest_generation(shards: dict[str, str]) -> int:
+    """A manifest whose id has no generation counts as the first, unless the shards say more."""
+    return max((attempts.generation_of(id) or 1 for id in shards.values()), default=1)

@@ -3,13 +3,14 @@
 import time
 
 from ..cache.units import parse_duration
-from ..checkpoint.garbage import DEFAULT_MIN_AGE, collect
-from ..checkpoint.manager.sweeping import Garbage
+from ..checkpoint.garbage import DEFAULT_MIN_AGE, collect, is_shard
+from ..checkpoint.manager.deleting import UPLOADS, Garbage
 from ..filesystem import Upload
 from ..filesystem.location import Location, locate
 from ..filesystem.uri import as_prefix
 from . import wording
 from .options import Json
+from .problems import Status
 from .terminal import Cell, Line, Style, show, show_json, show_table
 
 
@@ -22,13 +23,13 @@ def gc(
     no_writers: bool = False,
     all_uploads: bool = False,
     json: Json = False,
-) -> None:
+) -> Status:
     """Find dead writers' leftovers and abandoned uploads, and delete them if told to.
 
     It is safe beside a running job, and touches no checkpoint and none of your own files.
 
     Args:
-        uri: A run, a checkpoint's folder, or any other folder for its uploads.
+        uri: A run, a checkpoint's folder, or any folder above some.
         delete: Delete them. Without this, it is a dry run.
         min_age: Give up on unfinished saves that are older than this. The default is 24h.
         no_writers: Your word that nothing is saving here, which frees what cannot be proved dead.
@@ -40,11 +41,21 @@ def gc(
         raise ValueError(f"--min-age {error}") from None
     location = locate(uri)
     garbage = collect(location, dry_run=not delete, min_age=seconds, no_writers=no_writers)
-    others = _stale_uploads(location, seconds, garbage)
+    taken, stale_before_ns = set(garbage.uploads), (time.time() - seconds) * 1e9
+    others = []  # Those of single files and of copies, whose names do not say who began them.
+    for upload in garbage.uploads_in(location):
+        name = _name(location, upload)
+        if upload in taken or name in garbage.failed:
+            continue
+        if upload.mtime_ns is not None and upload.mtime_ns < stale_before_ns:
+            others.append(upload)
+        elif is_shard(name.rpartition("/")[2]):
+            garbage.spared[name] = "its save may still be under way"
     if all_uploads:
-        garbage.uploads += others
+        theirs = Garbage(uploads=others)
         if delete:
-            Garbage(uploads=others).delete(location)
+            theirs.delete(location)
+        garbage.add(theirs)
     else:
         reason = "this old upload may be another tool's; --all-uploads gives it up"
         garbage.spared |= {_name(location, upload): reason for upload in others}
@@ -59,20 +70,13 @@ def gc(
                 "files": garbage.files,
                 "uploads": uploads,
                 "spared": garbage.spared,
+                "failed": garbage.failed,
             }
         )
     else:
         _show(garbage, uploads, delete)
-
-
-def _stale_uploads(location: Location, min_age: float, known: Garbage) -> list[Upload]:
-    """Those of single files and of copies, whose names do not say who began them."""
-    before_ns, taken = (time.time() - min_age) * 1e9, set(known.uploads)
-    return [
-        upload
-        for upload in location.uploads()
-        if upload not in taken and upload.mtime_ns is not None and upload.mtime_ns < before_ns
-    ]
+    # Many roles may not list uploads, and have still collected all that is theirs to collect.
+    return Status.FAILED if garbage.failed.keys() - {UPLOADS} else Status.OK
 
 
 def _name(location: Location, upload: Upload) -> str:
@@ -84,12 +88,15 @@ def _show(garbage: Garbage, uploads: list[str], is_deleted: bool) -> None:
     rows += [["upload", name] for name in uploads]
     for name, reason in garbage.spared.items():
         rows.append([Cell("kept", Style.NOTICE), f"{name}: {reason}"])
+    for name, reason in garbage.failed.items():
+        rows.append([Cell("failed", Style.NOTICE), f"{name} {reason}"])
     show_table(rows, right={0})
     size = wording.size(sum(garbage.files.values()))
     found = [f"{wording.counted(len(garbage.files), 'file')} ({size})"] if garbage.files else []
     found += [wording.counted(len(uploads), "unfinished upload")] if uploads else []
     if not found:
-        show(["Nothing to collect."])
+        is_clear = not (garbage.spared or garbage.failed)
+        show(["Nothing to collect." if is_clear else "None of this can be deleted now."])
     elif is_deleted:
         show([f"Deleted {' and '.join(found)}."])
     else:

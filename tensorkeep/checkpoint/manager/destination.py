@@ -4,7 +4,9 @@ import contextlib
 import errno
 import logging
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
@@ -28,7 +30,8 @@ from .index import Entry, Index, RevokedError
 from .order import Order
 from .rebuilding import pooled_names
 from .run import ATTEMPTS, Run
-from .sweeping import is_runs_own, sweep
+from .strangers import is_runs_own
+from .sweeping import NO_ROOM, make_room, sweep
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger("tensorkeep.checkpoint")
@@ -55,35 +58,39 @@ class StepDestination(Destination):
         return self._claim.attempt
 
     def begin(self) -> tuple[str, Any]:
-        index, self._claim = self._take_claim()
+        self._spare_checkpoint()
+        self._run.review_damage()
+        index, self._claim = self._with_room(None, self._take_claim)
         try:
             self.directory = self._run.root / self._claim.folder
             for entry in index.damaged:
                 set_aside(self._run.root, entry)
             if moved := index.damaged:
                 index, _ = self._run.file.update(lambda now: list(map(now.keep_as_evidence, moved)))
+            for entry in moved:
+                self._run.damaged.pop(entry.attempt, None)
             self._seen = self._inspect_folder(index)
         except BaseException:
             self.abandon()
             raise
         base = index.base_for(self._order.step)
-        return self._id, [self._claim.folder, base and base.folder, self._claim.pooled]
+        return self._id, [self._id, self._claim.folder, base and base.folder, self._claim.pooled]
 
     def store(
         self, stem: str, ticket: Any, payloads: Sequence[Payload], meter: Meter | None
     ) -> list[Piece]:
-        root, (folder, base, borrowed) = self._run.root, ticket
-        if not self._order.incremental:
-            with self._abortable():
-                return ShardWriter(root / folder, stem).write(payloads, meter)
-        pool, kept = root / manifest.POOL, []
-        if base and borrowed:
+        root, (attempt, folder, base, borrowed) = self._run.root, ticket
+        is_pooled = self._order.incremental
+        directory, kept = root / (manifest.POOL if is_pooled else folder), []
+        if is_pooled and base and borrowed:
             stored = reuse.stored_pieces(root / base, set(borrowed), self._team)
-            kept = reuse.reusable(pool, payloads, stored)
-        unchanged = {piece.tensor for piece in kept}
-        rest = [payload for payload in payloads if payload.tensor not in unchanged]
+            kept = reuse.reusable(directory, payloads, stored)
+            unchanged = {piece.tensor for piece in kept}
+            payloads = [payload for payload in payloads if payload.tensor not in unchanged]
+        # A second try takes new names, since a delete of the first one's shards may arrive late.
+        writers = (ShardWriter(directory, s, pooled=is_pooled) for s in (stem, f"{stem}-0"))
         with self._abortable():
-            return kept + ShardWriter(pool, stem, pooled=True).write(rest, meter)
+            return kept + self._with_room(attempt, lambda: next(writers).write(payloads, meter))
 
     def commit(self, encoded: Sequence[memoryview]) -> None:
         order = self._order
@@ -91,9 +98,10 @@ class StepDestination(Destination):
             pooled = pooled_names(_shards_of(encoded)) if order.incremental else ()
             entry = replace(self._claim, metrics=order.metrics, pooled=pooled, is_complete=True)
             with self._abortable():
-                index = self._publish(entry, encoded)
+                index = self._with_room(self._id, lambda: self._publish(entry, encoded))
             gone = self._deleted_by_hand(index)
-            index, _ = self._update(lambda now: self._commit(now, entry, gone))
+            change = partial(self._commit, entry=entry, gone=gone)
+            index, _ = self._with_room(self._id, lambda: self._update(change))
         except BaseException:
             self.abandon()
             raise
@@ -108,6 +116,29 @@ class StepDestination(Destination):
             index.lock_trash(self._id)
 
         self._sweep(lambda: self._run.file.update(give_up)[0])
+
+    def _spare_checkpoint(self) -> None:
+        """A run must not begin inside a checkpoint, which `load` would go on taking it for."""
+        root = self._run.root
+        if self._run.sound or not (root / manifest.NAME).find(Caching.REFRESH):
+            return
+        if not (root / names.INDEX).find(Caching.REFRESH):
+            raise root.error(errno.EEXIST, "This is a checkpoint; give the run a root of its own")
+
+    def _with_room(self, own: str | None, work: Callable[[], _Result]) -> _Result:
+        """If the disk is full, free what killed saves have left, and do `work` once more."""
+        try:
+            return work()
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            try:
+                # Another rank may have just made the room, so a team always tries again.
+                if not make_room(self._run, own) and self._team.size == 1:
+                    raise
+            except RevokedError:
+                raise self._overtaken() from error
+        return work()
 
     def _take_claim(self) -> tuple[Index, Entry]:
         run, order = self._run, self._order
@@ -130,7 +161,8 @@ class StepDestination(Destination):
             try:
                 return run.file.update(claim)
             except _Unread:  # Or its damage would be reused, or be kept in place of a sound step.
-                run.latest_intact(range(order.step))
+                with contextlib.suppress(BlockingIOError):  # A mount hides it, which is no damage.
+                    run.latest_intact(range(order.step))
                 relies_on_base = False
                 continue
             except _Behind:
@@ -159,12 +191,24 @@ class StepDestination(Destination):
             refuse_unsafe(self.directory, seen, overwrite=True)
         with contextlib.suppress(CorruptCheckpointError, FileChangedError):
             file = ManifestFile(location, seen, Caching.REFRESH)
-            is_set_aside = any(entry.step == step for entry in index.evidence)
-            if not (is_set_aside or self._order.rewind or is_runs_own(file, index)):
+            if not (self._order.rewind or is_runs_own(file, index) or self._is_kept(file, index)):
                 self._update(lambda now: now.claim_of(self._id))  # Or it is a successor's.
-                reason = "This checkpoint is not one of the run's; move it, or pass rewind=True"
+                reason = (
+                    "This checkpoint is not one of the run's; move it, or pass rewind=True, or "
+                    f"delete {names.INDEX} while nothing is saving to have the run take it on"
+                )
                 raise self.directory.error(errno.EEXIST, reason)
         return seen
+
+    def _is_kept(self, file: ManifestFile, index: Index) -> bool:
+        """Whether the manifest is one that was set aside, so that the evidence has a copy."""
+        folders = (self._run.root / e.folder for e in index.evidence if e.step == self._order.step)
+        for folder in folders:
+            with contextlib.suppress(CorruptCheckpointError):
+                copy = ManifestFile.find(folder, Caching.REFRESH)
+                if copy and copy.head.attempt == file.head.attempt:
+                    return True
+        return False
 
     def _publish(self, entry: Entry, encoded: Sequence[memoryview]) -> Index:
         """The condition is a version seen while the claim stood, so no successor's can match."""
@@ -216,9 +260,17 @@ class StepDestination(Destination):
     def _sweep(self, index: Callable[[], Index]) -> None:
         """Tidy up, without failing a save that has committed or hiding why another did not."""
         try:
-            sweep(self._run.file, index(), self._id)
+            failed = sweep(self._run, index(), self._id).failed
         except Exception as error:
-            _log.warning("Unused files remain in %s, for a later save: %s", self._run.root, error)
+            _warn(f"Unused files remain in {self._run.root}, for a later save: {error}")
+            return
+        if failed:
+            first, *others = sorted(failed)
+            more = ", and so on" if others else ""
+            _warn(
+                f"Unused files remain in {self._run.root}: {first} {failed[first]}{more}. "
+                "`tensorkeep gc` names them all"
+            )
 
     def _overtaken(self) -> FileChangedError:
         reason = (
@@ -226,6 +278,13 @@ class StepDestination(Destination):
             "took it for dead; stop if a newer job has this run, or else save again"
         )
         return FileChangedError(errno.ESTALE, reason, str(self._run.root))
+
+
+def _warn(message: str) -> None:
+    try:
+        warnings.warn(message, stacklevel=2)
+    except UserWarning:  # A filter made it an error, which would pass for the save's own.
+        _log.warning("%s", message)
 
 
 def _shards_of(encoded: Sequence[memoryview]) -> list[Shard]:

@@ -165,8 +165,12 @@ class Index(Struct, omit_defaults=True):
             self.trash.append(entry)
 
     def forget(self, attempts: Collection[str]) -> None:
-        """Let go of the steps and the evidence whose folders the user has deleted."""
-        self.trash += _take(self.steps, attempts) + _take(self.evidence, attempts)
+        """Let go of the steps and the evidence whose folders the user has deleted.
+
+        Only their pooled shards become trash, so a folder that was merely out of sight is safe.
+        """
+        for entry in _take(self.steps, attempts) + _take(self.evidence, attempts):
+            self.trash.append(replace(entry, attempt=names.NO_ATTEMPT, successors=()))
 
     def lock_trash(self, collector: str) -> None:
         """Let `collector` delete the manifests of the trash, in folders that nothing else uses."""
@@ -180,10 +184,15 @@ class Index(Struct, omit_defaults=True):
         """Valid only for the index that `collector` wrote or found after `lock_trash`."""
         return {folder for folder, holder in self.locks.items() if holder in (collector, NOBODY)}
 
-    def finish_sweep(self, collector: str, swept: Collection[Entry], *, unlock: bool) -> None:
-        self.trash = [entry for entry in self.trash if entry not in swept]
-        if unlock:
-            self.locks = {folder: who for folder, who in self.locks.items() if who != collector}
+    def finish_sweep(
+        self, collector: str, swept: Iterable[Entry], unsettled: Collection[str]
+    ) -> None:
+        """The `unsettled` folders stay locked, since a delete may still be on its way there."""
+        alike: dict[tuple[str, str], list[Entry]] = {}
+        for entry in swept:
+            alike.setdefault((entry.folder, entry.attempt), []).append(entry)
+        self.trash = [e for e in self.trash if e not in alike.get((e.folder, e.attempt), ())]
+        self.locks = {f: who for f, who in self.locks.items() if who != collector or f in unsettled}
 
 
 class Holdings:

@@ -38,7 +38,7 @@ class IndexFile:
         self.root = root
         self.location = root / names.INDEX
         self._encoder = Encoder()
-        self._latest: tuple[bytes, Index] | None = None
+        self._latest: tuple[bytes, Index | str] | None = None
         """The bytes that were last read or written, and what they say. Decoding them is slow."""
 
     def read(self) -> Index:
@@ -119,13 +119,17 @@ class IndexFile:
         for _ in range(2):  # Once may be the fault of the network.
             with self.location.open(seen, Caching.REFRESH) as reader:
                 data = bytes(read_exactly(reader, 0, min(seen.size, MAX_BYTES)))
-            try:
-                if (latest := self._latest) is None or latest[0] != data:
-                    self._latest = latest = data, decode(data, self.location)
-                return latest[1]
-            except NewerFormatError:
-                raise
-            except ValueError as error:
-                problem = str(error)
+            if (latest := self._latest) is None or latest[0] != data:
+                self._latest = latest = data, self._decode(data)
+            if isinstance(found := latest[1], Index):
+                break
             confirm_version(self.location, seen)
-        return problem
+        return found
+
+    def _decode(self, data: bytes) -> Index | str:
+        try:
+            return decode(data, self.location)
+        except NewerFormatError:
+            raise
+        except ValueError as error:
+            return str(error)

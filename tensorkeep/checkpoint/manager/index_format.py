@@ -1,10 +1,8 @@
 """The index, as bytes: gzipped JSON. No I/O happens here."""
 
 import gzip
-import io
 import json
 import os
-import zlib
 from bisect import bisect_left
 from itertools import pairwise
 from operator import attrgetter
@@ -14,7 +12,7 @@ import msgspec
 
 from .. import limits
 from ..errors import NewerFormatError
-from . import names
+from . import index_limits, names
 from .index import Entry, Index
 
 VERSION = 1
@@ -22,7 +20,6 @@ MAX_BYTES = 256 << 20
 """Of the JSON."""
 
 _STEPS_PER_MEMBER = 32
-_READ_SIZE = 1 << 20
 _LISTS = ("steps", "claims", "damaged", "evidence", "trash")
 _ENTRY_FIELDS = {*Entry.__struct_fields__} - {"unknown"}
 _INDEX_FIELDS = {"version", "nonce", "step_count", *Index.__struct_fields__} - {"unknown"}
@@ -94,21 +91,16 @@ def _fields(record: Entry | Index) -> dict[str, Any]:
 def decode(data: bytes, uri: object) -> Index:
     """Raises `ValueError` for damage."""
     try:
-        fields = json.loads(_inflated(data))
+        fields = index_limits.parse(data, MAX_BYTES)
         if fields["version"] > VERSION:
             raise NewerFormatError.about(uri, fields["version"], VERSION)
         _set_unknown_aside(fields, _INDEX_FIELDS)
         for name in _LISTS:
-            for entry in fields.get(name, ()):
-                _set_unknown_aside(entry, _ENTRY_FIELDS)
+            for at, entry in enumerate(fields.get(name, ())):
+                fields[name][at] = _entry(entry)  # In place, so that it is never held twice.
         index = msgspec.convert(fields, Index)
     except (msgspec.ValidationError, AttributeError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"it is malformed: {error}") from None
-    for entry in index.entries():
-        if names.step_of(entry.folder) != entry.step or not all(
-            map(names.is_attempt, entry.attempts)
-        ):
-            raise ValueError("it names a folder that is another step's, or not a run's")
     if not all(map(names.attempt_of, set().union(*(e.pooled or () for e in index.entries())))):
         raise ValueError("it names a shard that is not a run's")
     steps = [entry.step for entry in index.steps]
@@ -119,16 +111,12 @@ def decode(data: bytes, uri: object) -> Index:
     return index
 
 
-def _inflated(data: bytes) -> bytearray:
-    text = bytearray()
-    try:
-        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
-            while more := file.read(_READ_SIZE):
-                text += more
-                limits.check_size("text", len(text), MAX_BYTES)
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"it does not decompress: {error}") from None
-    return text
+def _entry(fields: dict[str, Any]) -> Entry:
+    _set_unknown_aside(fields, _ENTRY_FIELDS)
+    entry = msgspec.convert(fields, Entry)
+    if names.step_of(entry.folder) != entry.step or not all(map(names.is_attempt, entry.attempts)):
+        raise ValueError("it names a folder that is another step's, or not a run's")
+    return entry
 
 
 def _set_unknown_aside(fields: dict[str, Any], known: set[str]) -> None:

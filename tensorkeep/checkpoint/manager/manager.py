@@ -8,6 +8,8 @@ from typing import Any, Literal, Self
 from ...filesystem.location import locate
 from ...filesystem.uri import URI
 from ...runtime.ranks import current_job
+from ...runtime.renaming import Rename
+from ...runtime.scope import Scope
 from ...runtime.selection import Selection
 from ..formats.native import write_to
 from ..lane import Lane
@@ -35,7 +37,8 @@ class CheckpointManager:
     Args:
         keep_last: Keep this many of the latest steps.
         keep_every: Keep the steps that are a multiple of this.
-        keep_best: Keep this many steps with the best `best_metric`, which `best_mode` defines.
+        keep_best: Keep this many steps with the best `best_metric`.
+        best_mode: Whether the least or the greatest is best. Only a loss can do without it.
         incremental: Store only the tensors that differ from the previous step's.
         handle_sigterm: Until `close`, let SIGTERM do nothing but make `should_stop` true.
         collective: True if every rank of a distributed job makes the same calls, as for `save`.
@@ -51,7 +54,7 @@ class CheckpointManager:
         keep_every: int | None = None,
         keep_best: int | None = None,
         best_metric: str | None = None,
-        best_mode: Literal["min", "max"] = "min",
+        best_mode: Literal["min", "max"] | None = None,
         incremental: bool = False,
         handle_sigterm: bool = False,
         collective: bool = False,
@@ -127,22 +130,26 @@ class CheckpointManager:
         into: Any = None,
         strict: bool = True,
         framework: str | None = None,
+        subtree: str | None = None,
+        rename: Rename | None = None,
         select: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
         dtype: Any = None,
         device: Any = None,
         progress: Progress = False,
     ) -> Restored | None:
-        """The latest intact step, or exactly `step`. None if the run has never had one.
+        """The latest intact step, or exactly `step`. None if there is nothing to resume from.
 
         It warns of each damaged step that it passes over, and raises `CorruptCheckpointError` if
-        none is intact. It writes nothing. The other options are those of `load`.
+        none is intact. A root with checkpoints that are not the run's, and no step, raises
+        `ValueError`. It writes nothing. The other options are those of `load`.
         """
         restoration = Restoration(
             step=None if step is None else checked_step(step),
             into=into,
             strict=strict,
             placement=Placement(framework, dtype, device),
-            selection=None if select is None else Selection(select),
+            scope=Scope.of(subtree=subtree, rename=rename, select=select, exclude=exclude),
             progress=progress,
         )
         self._note_collective(holds_shards(into) or spreads_shards(device))

@@ -9,6 +9,8 @@ MAX_STEP = 10**18
 ATTEMPT = r"run-[0-9a-f]{20}"
 STEP_FOLDER = re.compile(rf"step_(0|[1-9][0-9]{{0,17}})(\.{ATTEMPT})?")
 EVIDENCE_FOLDER = re.compile(rf"step_(0|[1-9][0-9]{{0,17}})\.damaged-{ATTEMPT}")
+NO_ATTEMPT = f"run-{'f' * 20}"
+"""For an entry that owns no file."""
 SHARD = re.compile(rf"({ATTEMPT})(-[0-9]+)+\.safetensors")
 
 

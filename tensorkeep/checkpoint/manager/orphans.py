@@ -11,6 +11,7 @@ from ..errors import CorruptCheckpointError, NewerFormatError
 from ..manifest_file import ManifestFile
 from . import names
 from .index import Entry, Holdings, Index
+from .strangers import has_all_shards
 
 _BLOCK_SIZE = 8 << 20
 
@@ -37,7 +38,7 @@ def orphans(root: Location, index: Index, files: Collection[str]) -> Iterator[En
                 paths = {f"{manifest.POOL if s.pooled else folder}/{s.name}" for s in file.shards()}
                 left = {path for path in paths if path in files}
                 is_spent = left != paths and all(map(is_shared, left))
-                if is_spent and names.is_attempt(file.head.attempt):
+                if is_spent and names.is_attempt(file.head.attempt) and not has_all_shards(file):
                     yield Entry(int(match[1]), folder, file.head.attempt, is_complete=True)
 
 

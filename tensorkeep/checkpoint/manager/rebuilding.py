@@ -11,6 +11,7 @@ from .. import manifest
 from ..errors import CorruptCheckpointError
 from ..manifest_file import ManifestFile
 from ..pieces import Shard, digest
+from ..presence import find_surely
 from . import names
 from .index import Entry, Index
 from .retention import METRICS_KEY, checked_metrics
@@ -39,7 +40,7 @@ def rebuild(root: Location) -> Index:
 def describe(root: Location, folder: str, step: int) -> Entry | None:
     """What the folder's own manifest says, if it has one."""
     location = root / folder / manifest.NAME
-    if (stat := location.find(Caching.REFRESH)) is None:
+    if (stat := find_surely(location)) is None:
         return None
     # A stand-in owns no file, so what a plain save wrote is listed but never deleted.
     stand_in = f"run-{digest(f'{folder} {stat}'.encode()).hex()[:20]}"

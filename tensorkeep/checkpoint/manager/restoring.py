@@ -1,7 +1,6 @@
 """Choosing the step to resume from, and reading it."""
 
 import errno
-import re
 import warnings
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,13 +8,10 @@ from typing import Any
 
 from ...filesystem import FileChangedError
 from ...filesystem.location import Location
-from ...filesystem.store import Caching
-from ...runtime.selection import Selection
-from .. import loading, manifest
+from ...runtime.scope import Scope
+from .. import loading
 from ..errors import CorruptCheckpointError, add_to_message
-from ..formats.files import names_weights
 from ..formats.native import NativeSource
-from ..formats.opening import find_file
 from ..placement import Placement
 from ..progress import Progress, metering
 from ..source import ReadOptions
@@ -27,7 +23,6 @@ from .retention import METRICS_KEY
 from .run import ATTEMPTS
 from .team_run import TeamRun
 
-_PADDED_STEP = re.compile(r"step_0[0-9]+")
 _SPOILED = "A damaged step may have left the targets given as into= partly overwritten."
 
 
@@ -51,7 +46,7 @@ class Restoration:
     into: Any
     strict: bool
     placement: Placement
-    selection: Selection | None
+    scope: Scope
     progress: Progress
     _failures: dict[str, CorruptCheckpointError] = field(default_factory=dict)
     _is_spoiled: bool = False
@@ -98,29 +93,30 @@ class Restoration:
                     self._is_spoiled = self._has_filled
                     _warn(f"Passing over step {entry.step}: {error}")
         later = range(restored.step + 1 if restored else 0, names.MAX_STEP)
-        if strangers := _strangers(run, index, later):
-            _warn(strangers)
+        strangers = _strangers(run, index, later)
         if restored:
+            if strangers:
+                _warn(strangers)
             return restored
         past = {entry.attempt for entry in (*index.steps, *index.damaged, *index.evidence)}
         if past - gone or self._failures:
-            raise _none_intact(run.root, list(self._failures.values()))
-        if mistake := _why_no_run(run.root):
-            _warn(mistake)
+            raise _none_intact(run.root, list(self._failures.values()), strangers)
+        if mistake := strangers or run.why_no_first_run():
+            raise ValueError(mistake)
         return None
 
     def _read(self, run: TeamRun, entry: Entry) -> Restored:
         # An earlier step might not overwrite all that a damaged one has spoiled.
         if self.into is not None and not self.strict:
             run.verify(entry)
-        return run.read(entry, partial(self._load, entry), is_whole=self.selection is None)
+        return run.read(entry, partial(self._load, entry), is_whole=self.scope.is_whole)
 
     def _load(self, entry: Entry, source: NativeSource) -> Restored:
         self._has_filled = self.into is not None
         with metering(self.progress, "Loading") as meter:
-            options = ReadOptions(thorough=self.selection is None, meter=meter)
+            options = ReadOptions(thorough=self.scope.is_whole, meter=meter)
             state = loading.restore(
-                source, options, self.placement, self.selection, into=self.into, strict=self.strict
+                source, options, self.placement, self.scope, into=self.into, strict=self.strict
             )
         # A rewind replaces a step before it tells the index, and may never get that far.
         is_as_listed = source.file.head.attempt == entry.attempt
@@ -151,24 +147,15 @@ def _strangers(run: TeamRun, index: Index, steps: range) -> str:
     )
 
 
-def _why_no_run(root: Location) -> str | None:
-    """What to say if `root` holds what its owner may have hoped to resume from."""
-    is_file = names_weights(root.name) and find_file(root)  # Access may begin only below a run.
-    if is_file or (root / manifest.NAME).find(Caching.REFRESH):
-        return f"{root} is one checkpoint, not a run of steps; tensorkeep.load reads it"
-    if padded := [name for name, _ in root.children("step_0") if _PADDED_STEP.fullmatch(name)]:
-        return (
-            f"{root} has no step, since {max(padded)} is not named as one; to have the run take "
-            "such folders on, drop their leading zeros before its first save"
-        )
-    return None
-
-
-def _none_intact(root: Location, failures: list[CorruptCheckpointError]) -> CorruptCheckpointError:
+def _none_intact(
+    root: Location, failures: list[CorruptCheckpointError], strangers: str
+) -> CorruptCheckpointError:
     problem = "it has had steps, and none is intact"
     error = CorruptCheckpointError(root, problem, failures[0].tensors if failures else ())
     if failures:
         add_to_message(error, f"In the latest, {failures[0].uri}: {failures[0].problem}.")
         error.__cause__ = failures[0]
-    add_to_message(error, "To start over, use a new root, or delete the steps' folders.")
+    add_to_message(
+        error, strangers or "To start over, use a new root, or delete the steps' folders."
+    )
     return error

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,10 @@ from .index import Entry
 
 METRICS_KEY = "metrics"
 """Where a step's metadata repeats its metrics."""
+
+_SPLIT = r"train|training|val|valid|validation|eval|dev|test|epoch|step|avg|mean|total"
+_LOSS = re.compile(rf"([a-z0-9]+ )*({_SPLIT})?loss( ({_SPLIT}))*")
+_REVERSING = re.compile(r"^(1|one) |\b(neg|minus|inv|win|acc|reward)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +25,7 @@ class Retention:
     keep_every: int | None = None
     keep_best: int | None = None
     best_metric: str | None = None
-    best_mode: str = "min"
+    best_mode: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("keep_last", "keep_every", "keep_best"):
@@ -31,8 +36,16 @@ class Retention:
                 raise ValueError(f"{name} is at least 1, not {value}; None turns the rule off")
         if (self.keep_best is None) != (self.best_metric is None):
             raise ValueError("keep_best and best_metric go together: how many, and by which metric")
-        if self.best_mode not in ("min", "max"):
+        if self.best_mode not in ("min", "max", None):
             raise ValueError(f"best_mode is 'min' or 'max', not {self.best_mode!r}")
+        if not isinstance(self.best_metric, str | None):
+            raise TypeError(f"best_metric is the name of a metric, not {self.best_metric!r}")
+        metric = self.best_metric
+        if self.best_mode is None and metric is not None and not _is_loss(metric):
+            raise ValueError(
+                f"Pass best_mode='max' if a greater {metric!r} is better, or best_mode='min' if "
+                "a lesser one is; a wrong guess would delete the best step"
+            )
 
     @property
     def keeps_all(self) -> bool:
@@ -59,6 +72,13 @@ class Retention:
         scored = [entry for entry in steps if not math.isnan(entry.metrics.get(name, math.nan))]
         choose = heapq.nlargest if self.best_mode == "max" else heapq.nsmallest
         return choose(self.keep_best, scored, key=lambda entry: entry.metrics[name])
+
+
+def _is_loss(metric: str) -> bool:
+    """True of "val_loss" and "Loss/train", and not of "neg_log_loss" or "loss_scale"."""
+    words = " ".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+", metric)).lower()
+    is_reversed = metric.startswith("-") or _REVERSING.search(words)
+    return bool(_LOSS.fullmatch(words)) and not is_reversed
 
 
 def checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:

@@ -1,27 +1,30 @@
 """What one manager knows of its run: which steps stand, and which of them are damaged."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
 
-from ...filesystem import FileChangedError, Stat, run_parallel
+from ...filesystem import FileChangedError, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from .. import manifest
-from ..errors import CorruptCheckpointError, NewerFormatError
+from ..errors import CorruptCheckpointError
 from ..formats.native import NativeSource
 from ..manifest_file import ManifestFile
 from ..source import ReadOptions
 from ..versions import changed
-from . import names
 from .index import Entry, Index
 from .index_file import IndexFile
 from .rebuilding import folders_of
+from .strangers import has_all_shards, manifest_in, strangers_among, unlisted_folders
 
 ATTEMPTS = 20
 """How often a reader starts over because writers have moved on, before it gives up."""
 
 _STEPS_LISTED_FOR_A_STAT = 16
 """About how many folders can be listed for the price of asking after one."""
+
+_MISSING = "it is missing"
 
 _Result = TypeVar("_Result")
 
@@ -32,16 +35,18 @@ class Run:
     def __init__(self, root: Location) -> None:
         self.root = root
         self.file = IndexFile(root)
-        self.damaged: set[str] = set()
-        """The attempts that were found damaged, for the next save to set aside."""
+        self.damaged: dict[str, tuple[Entry, str]] = {}
+        """The attempts that were found damaged, and how, for the next save to set aside."""
         self.sound: set[str] = set()
         """The attempts that were written or read through here."""
+        self.poolless: set[str] = set()
+        """The unlisted folders that were found to use no pooled shard."""
         self._has_listed = False
 
     def steps(self) -> list[Entry]:
         """The committed steps, less those that are known to be damaged or were deleted by hand."""
         index, gone = self.survey()
-        passed_over = gone | self.damaged
+        passed_over = gone.union(self.damaged)
         return [entry for entry in index.steps if entry.attempt not in passed_over]
 
     def survey(self) -> tuple[Index, set[str]]:
@@ -56,23 +61,22 @@ class Run:
 
     def added_by_hand(self, index: Index, steps: range) -> list[str]:
         """The whole checkpoints among `steps` that neither `index` nor a later one knows."""
-        known = index.folders()
-        files = {
-            folder: stat
-            for folder, step in folders_of(self.root).items()
-            if step in steps and folder == names.step_folder(step) and folder not in known
-            if (stat := (self.root / folder / manifest.NAME).find(Caching.REFRESH))
-        }
-        # A live writer's step is in this index, or else has lost its shards by now.
-        unknown = files.keys() - self.file.read().folders() if files else ()
-        return sorted(folder for folder in unknown if _is_whole(self.root / folder, files[folder]))
+        folders = [f for f, step in unlisted_folders(self.root, index).items() if step in steps]
+        if found := strangers_among(self.root, index, folders):
+            # A live writer's step is in this index, or else has lost its shards by now.
+            found = strangers_among(self.root, now := self.file.read(), found)
+            return sorted(found.keys() - {entry.folder for entry in (*now.steps, *now.claims)})
+        return []
 
     def deleted_by_hand(self, index: Index) -> set[str]:
         """The attempts whose folders are gone, given an index that was read before this call."""
         entries = [*index.steps, *index.evidence]
         folders = folders_of(self.root) if entries else {}
         self._has_listed = True
-        return {entry.attempt for entry in entries if entry.folder not in folders}
+        gone = [entry for entry in entries if entry.folder not in folders]
+        if self.root.capabilities.real_directories:  # A mount may have cached the listing.
+            gone = [entry for entry in gone if not (self.root / entry.folder).find(Caching.REFRESH)]
+        return {entry.attempt for entry in gone}
 
     def deleted_among(self, index: Index, entries: list[Entry]) -> set[str]:
         """Like `deleted_by_hand`, but a long run is listed again only if `entries` lack one."""
@@ -91,15 +95,25 @@ class Run:
         directory = self.root / entry.folder
         try:
             if (file := ManifestFile.find(directory, Caching.REFRESH)) is None:
-                raise CorruptCheckpointError(directory / manifest.NAME, "it is missing")
+                raise CorruptCheckpointError(directory / manifest.NAME, _MISSING)
             if file.head.attempt not in entry.attempts:  # A later save's, perhaps uncommitted.
                 self._confirm_listed(entry)
             with NativeSource(directory, file) as source:
                 return reader(source)
-        except CorruptCheckpointError:
+        except CorruptCheckpointError as error:
             self._confirm_listed(entry)
-            self.damaged.add(entry.attempt)
+            if self._has_turned_up(entry, error.problem):
+                raise changed(directory) from None
+            self.damaged[entry.attempt] = entry, error.problem
             raise
+
+    def review_damage(self) -> None:
+        """Before any is set aside, acquit the steps whose missing files have turned up."""
+        for entry, problem in list(self.damaged.values()):
+            with contextlib.suppress(BlockingIOError):  # They are there, though not yet for us.
+                if not self._has_turned_up(entry, problem):
+                    continue
+            self.damaged.pop(entry.attempt, None)
 
     def latest_intact(self, steps: range) -> Entry | None:
         """The latest of `steps` that reads back whole."""
@@ -110,6 +124,16 @@ class Run:
             except FileChangedError:
                 continue
         raise changed(self.root)
+
+    def _has_turned_up(self, entry: Entry, problem: str) -> bool:
+        """Whether the step was only said to lack a file, as a mount may go on saying."""
+        if not problem.startswith(_MISSING):
+            return False
+        try:
+            file = manifest_in(self.root / entry.folder)
+            return file is not None and has_all_shards(file)
+        except (CorruptCheckpointError, FileChangedError):
+            return False
 
     def _confirm_listed(self, entry: Entry) -> None:
         if self.file.read().entry(entry.step) != entry:
@@ -123,20 +147,6 @@ class Run:
         except CorruptCheckpointError:
             return False
         return entry.attempt not in self.damaged
-
-
-def _is_whole(directory: Location, seen: Stat) -> bool:
-    """Whether the manifest that was seen has all of its shards, as a late writer's has not."""
-    try:
-        file = ManifestFile(directory / manifest.NAME, seen, Caching.REFRESH)
-        with NativeSource(directory, file) as source:
-            shards = map(source.shard_location, file.shards())
-            workers = directory.capabilities.concurrency
-            return all(run_parallel(lambda s: s.find(Caching.REFRESH), shards, workers=workers))
-    except NewerFormatError:
-        return True
-    except (CorruptCheckpointError, FileChangedError):
-        return False
 
 
 def verify(source: NativeSource, share: slice = slice(None)) -> None:

@@ -1,12 +1,10 @@
 """Deleting the files of an index's trash."""
 
 import contextlib
-from collections.abc import Iterable
-
-from msgspec import Struct, field
+import errno
+from collections.abc import Collection, Iterable
 
 from ...filesystem import FileChangedError, Upload, run_parallel
-from ...filesystem.counters import counters_for
 from ...filesystem.files import is_link
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
@@ -14,74 +12,152 @@ from .. import manifest
 from ..errors import CorruptCheckpointError, NewerFormatError
 from ..manifest_file import ManifestFile
 from . import names
+from .deleting import Garbage
 from .index import Entry, Holdings, Index
-from .index_file import IndexFile
+from .run import Run
+from .strangers import is_runs_own, strangers_among, unlisted_folders
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
-class Garbage(Struct):
-    """What can be deleted below one folder."""
+class Sweep:
+    """One emptying of the trash of `index`. Making it finds the files, and changes nothing.
 
-    files: dict[str, int] = field(default_factory=dict)
-    """Relative names, each with its size where a listing gave it."""
-    uploads: list[Upload] = field(default_factory=list)
-    spared: dict[str, str] = field(default_factory=dict)
-    """Relative names that no checkpoint uses, but that have to stay, and why."""
+    Manifests go only in the `locked` folders.
+    """
 
-    def delete(self, root: Location) -> bool:
-        """Returns False if a request to delete a manifest was given up, and so may yet arrive."""
-        manifests = {name for name in self.files if name.endswith(manifest.NAME)}
-        counters = counters_for(root.store.scheme)
-        retries = counters.snapshot()["retries"]
-        root.delete_files(sorted(manifests))  # First, so that no manifest ever lacks a shard.
-        is_settled = counters.snapshot()["retries"] == retries
-        root.delete_files(sorted(self.files.keys() - manifests))
-        run_parallel(root.abort_upload, self.uploads, workers=root.capabilities.concurrency)
-        return is_settled
+    def __init__(self, run: Run, index: Index, locked: set[str]) -> None:
+        self.garbage = Garbage()
+        self._run, self._root, self._index, self._locked = run, run.root, index, locked
+        self._held = Holdings(index)
+        self._dead = {(e.folder, attempt) for e in index.trash for attempt in e.attempts}
+        self._unsettled: set[str] = set()
+        folders = {entry.folder for entry in index.trash}
+        run_parallel(self._search, folders, workers=self._root.capabilities.concurrency)
+        unfinished = [entry for entry in index.trash if not entry.is_complete]
+        if not self.garbage.spared:
+            self._search_pool(unfinished)
+        self.garbage.uploads = self.uploads_of(unfinished)
+
+    def uploads_of(self, entries: Collection[Entry]) -> list[Upload]:
+        attempts = {entry.attempt for entry in entries}
+        folders = {entry.folder for entry in entries} | ({manifest.POOL} if entries else set())
+        return [
+            upload
+            for folder in sorted(folders)
+            for upload in self.garbage.uploads_in(self._root / folder)
+            for name in [upload.path.rpartition("/")[2]]
+            if names.attempt_of(name) in attempts
+            or (name == manifest.NAME and folder in self._locked)
+        ]
+
+    def delete(self) -> None:
+        """Manifests go first, and a step whose manifest stays keeps all of its shards."""
+        garbage = self.garbage
+        self._unsettled = garbage.delete_manifests(self._root)
+        stuck = {name.removesuffix(f"/{manifest.NAME}") for name in garbage.failed}
+        entries = [entry for entry in self._index.trash if entry.folder in stuck]
+        needed = {f"{manifest.POOL}/{name}" for entry in entries for name in entry.pooled or ()}
+        garbage.files = {
+            name: size
+            for name, size in garbage.files.items()
+            if name not in needed and name.partition("/")[0] not in stuck
+        }
+        garbage.delete(self._root)
+        prune(self._root, self._locked)
+
+    def finish(self, collector: str) -> None:
+        """Clear the trash. An entry with a file that stayed is left for a later sweep."""
+        failed = [name.partition("/") for name in self.garbage.failed]
+        folders = {folder for folder, _, _ in failed}
+        pooled = {name for folder, _, name in failed if folder == manifest.POOL}
+        writers = set(map(names.attempt_of, pooled))
+        swept = [
+            entry
+            for entry in self._index.trash
+            if entry.folder not in folders and entry.attempt not in writers
+            if pooled.isdisjoint(entry.pooled or ())
+        ]
+        self._run.file.update(lambda now: now.finish_sweep(collector, swept, self._unsettled))
+
+    def _search(self, folder: str) -> None:
+        directory = self._root / folder
+        with self.garbage.noting(folder, "read"):
+            if is_link(directory):  # What it leads to may be another run's step.
+                return
+            files = {name: stat.size for name, stat in directory.children()}
+            doomed = [
+                name
+                for name in files
+                if (folder, names.attempt_of(name)) in self._dead
+                if not self._held.holds(folder, name)
+            ]
+            if folder in self._locked and manifest.NAME in files:
+                try:
+                    doomed += [manifest.NAME] if _is_runs_manifest(directory, self._index) else []
+                except NewerFormatError:
+                    self.garbage.spared[folder] = "its manifest is in a newer format"
+                    return
+            self.garbage.files.update({f"{folder}/{name}": files[name] for name in doomed})
+
+    def _search_pool(self, unfinished: list[Entry]) -> None:
+        pooled = {name: 0 for entry in self._index.trash for name in entry.pooled or ()}
+        for entry in unfinished:  # Nobody wrote down which shards it got as far as.
+            listing = (self._root / manifest.POOL).files(entry.attempt)
+            pooled |= {name: stat.size for name, stat in listing if names.attempt_of(name)}
+        unused = {name for name in pooled if not self._held.holds_pooled(name)}
+        if unused:
+            for folder, used in self._strangers().items():
+                if used is None:
+                    self.garbage.spared[folder] = "its manifest is in a newer format"
+                unused -= set(pooled if used is None else used)
+        self.garbage.files.update({f"{manifest.POOL}/{name}": pooled[name] for name in unused})
+
+    def _strangers(self) -> dict[str, tuple[str, ...] | None]:
+        """A step that the index omits may have borrowed from one that it retires."""
+        run, trashed = self._run, {entry.folder for entry in self._index.trash}
+        # A user's own files keep retired folders in being, so each is looked into only once.
+        run.poolless &= (unlisted := unlisted_folders(run.root, self._index).keys())
+        folders = unlisted - run.poolless - self.garbage.failed.keys()
+        found = strangers_among(run.root, self._index, folders)
+        run.poolless |= {folder for folder in folders - trashed if found.get(folder, ()) == ()}
+        return found
 
 
-def sweep(file: IndexFile, index: Index, collector: str) -> None:
+def sweep(run: Run, index: Index, collector: str) -> Garbage:
     """Empty the trash of `index`, which is as `collector` left it after `lock_trash`."""
     if not index.trash:
-        return
-    folders = index.sweepable(collector)
-    is_settled = trash_of(file.root, index, folders).delete(file.root)
-    prune(file.root, folders)
-    file.update(lambda now: now.finish_sweep(collector, index.trash, unlock=is_settled))
+        return Garbage()
+    work = Sweep(run, index, index.sweepable(collector))
+    work.delete()
+    work.finish(collector)
+    return work.garbage
 
 
-def trash_of(root: Location, index: Index, locked: set[str]) -> Garbage:
-    """The files of the trash that nothing holds, and the manifests in its `locked` folders."""
-    held = Holdings(index)
-    dead = {(entry.folder, attempt) for entry in index.trash for attempt in entry.attempts}
-    garbage = Garbage()
+def make_room(run: Run, own: str | None) -> bool:
+    """On a full disk, give up every save but the attempt `own`. Returns whether there was any.
 
-    def search(folder: str) -> None:
-        if is_link(directory := root / folder):  # What it leads to may be another run's step.
-            return
-        files = {name: stat.size for name, stat in directory.files()}
-        doomed = [
-            n for n in files if (folder, names.attempt_of(n)) in dead and not held.holds(folder, n)
-        ]
-        if folder in locked and manifest.NAME in files:
-            try:
-                doomed += [manifest.NAME] if _is_runs_manifest(directory, index) else []
-            except NewerFormatError:
-                garbage.spared[folder] = "its manifest is in a newer format"
-                return
-        garbage.files.update({f"{folder}/{name}": files[name] for name in doomed})
+    It writes the index only after it has freed what can go without that.
+    """
 
-    folders = {entry.folder for entry in index.trash}
-    run_parallel(search, folders, workers=root.capabilities.concurrency)
-    pooled = {name: 0 for entry in index.trash for name in entry.pooled or ()}
-    unfinished = [entry for entry in index.trash if not entry.is_complete]
-    for entry in unfinished:  # Nobody wrote down which shards it got as far as.
-        listing = (root / manifest.POOL).files(entry.attempt)
-        pooled |= {name: stat.size for name, stat in listing if names.attempt_of(name)}
-    if not garbage.spared:
-        unused = {name: size for name, size in pooled.items() if not held.holds_pooled(name)}
-        garbage.files.update({f"{manifest.POOL}/{name}": size for name, size in unused.items()})
-    garbage.uploads = _uploads_of(root, unfinished, locked)
-    return garbage
+    def rivals(index: Index) -> list[Entry]:
+        if own:
+            index.claim_of(own)  # A writer that was overtaken must not fail its successor.
+        return [claim for claim in index.claims if claim.attempt != own]
+
+    def give_up(index: Index) -> None:
+        index.revoke(rivals(index))
+        index.lock_trash(collector)
+
+    index, collector = run.file.read(), names.new_attempt()
+    if not (rivals(index) or index.trash):
+        return False
+    work = Sweep(run, index, locked=set())
+    work.garbage.uploads += work.uploads_of(rivals(index))  # This can only make a writer fail.
+    work.delete()
+    index, _ = run.file.update(give_up)
+    sweep(run, index, collector)
+    return True
 
 
 def prune(root: Location, folders: Iterable[str]) -> None:
@@ -89,22 +165,6 @@ def prune(root: Location, folders: Iterable[str]) -> None:
     for folder in folders if root.capabilities.real_directories else ():
         with contextlib.suppress(OSError):
             (root / folder).run("delete_dir")
-
-
-def is_runs_own(file: ManifestFile, index: Index) -> bool:
-    """Whether a writer of this run left the manifest, given an index that was read before it.
-
-    A writer that the index has forgotten has lost its shards, unlike a step that was copied in.
-    """
-    author = file.head.attempt
-    if not names.is_attempt(author):
-        return False
-    steps = (e.step for e in reversed(index.entries()) if author in e.attempts)  # The trash first.
-    if (first := next(steps, None)) is not None:  # Under another number, it is somebody's copy.
-        here = names.step_of(file.location.parent.name)
-        return here == first or any(step == here for step in steps)
-    own = {shard.name for shard in file.shards() if not shard.pooled}
-    return not (own and own <= dict(file.location.parent.files()).keys())
 
 
 def _is_runs_manifest(directory: Location, index: Index) -> bool:
@@ -115,15 +175,3 @@ def _is_runs_manifest(directory: Location, index: Index) -> bool:
         return True
     except FileChangedError:  # Another collector has just deleted it.
         return False
-
-
-def _uploads_of(root: Location, unfinished: list[Entry], locked: set[str]) -> list[Upload]:
-    attempts = {entry.attempt for entry in unfinished}
-    folders = {entry.folder for entry in unfinished} | ({manifest.POOL} if unfinished else set())
-    return [
-        upload
-        for folder in sorted(folders)
-        for upload in (root / folder).uploads()
-        for name in [upload.path.rpartition("/")[2]]
-        if names.attempt_of(name) in attempts or (name == manifest.NAME and folder in locked)
-    ]

@@ -11,6 +11,7 @@ from ..formats.native import NativeSource
 from ..sharding.team import Team
 from ..versions import changed
 from .index import Entry, Index
+from .occupants import why_no_first_run
 from .run import Run, verify
 
 _Result = TypeVar("_Result")
@@ -30,6 +31,10 @@ class TeamRun:
     def added_by_hand(self, index: Index, steps: range) -> list[str]:
         return list(self._team.lead(lambda: self._run.added_by_hand(index, steps)))
 
+    def why_no_first_run(self) -> str | None:
+        reason: str | None = self._team.lead(lambda: why_no_first_run(self.root))
+        return reason
+
     def verify(self, entry: Entry) -> None:
         share = slice(self._team.rank, None, self._team.size)
         self._read_together(entry, lambda source: verify(source, share))
@@ -40,7 +45,7 @@ class TeamRun:
         """As `Run.read`. `is_whole` says that the ranks' readers check every byte between them."""
         result = self._read_together(entry, reader)
         if is_whole:
-            self._run.damaged.discard(entry.attempt)  # It may have been repaired.
+            self._run.damaged.pop(entry.attempt, None)  # It may have been repaired.
             self._run.sound.add(entry.attempt)
         return result
 
@@ -59,8 +64,8 @@ class TeamRun:
         if has_changed:
             raise changed(self.root / entry.folder)
         if damage:
-            self._run.damaged.add(entry.attempt)
             uri, problem, tensors = damage
+            self._run.damaged[entry.attempt] = entry, problem
             raise own_error or CorruptCheckpointError(uri, f"{problem} (on rank {finder})", tensors)
         return result
 

@@ -67,8 +67,8 @@ def test_a_copy_of_the_runs_own_step_is_never_overwritten(memory_root, increment
 
 def test_steps_with_leading_zeros_are_pointed_out(root):
     tensorkeep.save(f"{root}/step_00100", state_at(100))
-    with pytest.warns(UserWarning, match="step_00100.*leading zeros"):
-        assert CheckpointManager(root).restore() is None
+    with pytest.raises(ValueError, match=r"step_00100.*leading zeros"):
+        CheckpointManager(root).restore()
     with pytest.raises(FileNotFoundError, match="such as 'step_00100'") as caught:
         tensorkeep.load(root)
     assert "CheckpointManager" not in str(caught.value)
@@ -78,8 +78,8 @@ def test_steps_with_leading_zeros_are_pointed_out(root):
 
 def test_a_single_file_is_no_run(root):
     tensorkeep.save(f"{root}/model.safetensors", state_at(1))
-    with pytest.warns(UserWarning, match="is one checkpoint"):
-        assert CheckpointManager(f"{root}/model.safetensors").restore() is None
+    with pytest.raises(ValueError, match="is a file"):
+        CheckpointManager(f"{root}/model.safetensors").restore()
 
 
 @pytest.mark.filterwarnings("error")
@@ -98,8 +98,8 @@ def test_a_step_that_was_replaced_from_a_backup_outlives_a_collection(run, backu
 
 def test_a_root_that_is_one_checkpoint_is_pointed_out(memory_root):
     tensorkeep.save(memory_root, state_at(1))
-    with pytest.warns(UserWarning, match="one checkpoint, not a run"):
-        assert CheckpointManager(memory_root).restore() is None
+    with pytest.raises(ValueError, match="one checkpoint, not a run"):
+        CheckpointManager(memory_root).restore()
 
 
 def test_an_incremental_step_opens_through_a_link_from_outside_its_run(tmp_path):

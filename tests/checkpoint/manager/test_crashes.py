@@ -125,6 +125,7 @@ def test_a_lost_reply_to_any_write_is_made_good(memory_root, nth):
     assert not unused_files(memory_root)
 
 
+@pytest.mark.filterwarnings("ignore:Unused files remain")
 @pytest.mark.parametrize("deleter", ["save", "collector"])
 def test_a_delete_that_arrives_late_harms_no_step_of_the_same_number(memory_root, deleter):
     faults = Faults()

@@ -153,7 +153,8 @@ def test_a_failure_to_delete_fails_no_save_and_is_made_good(memory_root):
     faults = Faults()
     manager = filled(through(faults, memory_root), [1], keep_last=1)
     faults.before(PermissionError("denied"), slot="delete")
-    manager.save(2, state_at(2))
+    with pytest.warns(UserWarning, match="step_1.*denied"):
+        manager.save(2, state_at(2))
     assert unused_files(memory_root)
     faults.reset()
     manager.save(3, state_at(3))

@@ -1,0 +1,50 @@
+"""The ids of plain saves, which start their shards' names, and what they prove. No I/O is done.
+
+An id is `GENERATION-RANDOM-KIND`. The generation is 1 for a save that found no manifest, and
+otherwise above that of the manifest that it sets out to replace. The kind says whether it commits
+on the condition that this manifest still stands. Both are stored, so they mean the same on every
+host and through every scheme, which a store's version strings do not.
+"""
+
+import os
+import re
+
+_CONDITIONAL, _UNCONDITIONAL = "c", "u"
+_NUMBERED = re.compile(rf"([0-9]{{8,18}})-[0-9a-f]{{20}}-([{_CONDITIONAL}{_UNCONDITIONAL}])")
+# The first release's ids begin with a hash of the replaced version, as the writer's host saw it.
+_HASHED = re.compile(r"([0-9a-f]{8})-[0-9a-f]{20}")
+_NO_VERSION = "00000000"
+_SHARD = re.compile(rf"({_NUMBERED.pattern}|{_HASHED.pattern})(-[0-9]+)+\.safetensors")
+
+
+def new_id(generation: int, *, is_conditional: bool) -> str:
+    kind = _CONDITIONAL if is_conditional else _UNCONDITIONAL
+    return f"{generation:08}-{os.urandom(10).hex()}-{kind}"
+
+
+def attempt_of(name: str) -> str | None:
+    """The attempt that wrote the file `name`, if it is a plain save's shard."""
+    match = _SHARD.fullmatch(name)
+    return match[1] if match else None
+
+
+def generation_of(attempt: str) -> int | None:
+    match = _NUMBERED.fullmatch(attempt)
+    return int(match[1]) if match else None
+
+
+def is_conditional(attempt: str) -> bool | None:
+    """Whether the attempt commits conditionally, or None if its id does not say."""
+    match = _NUMBERED.fullmatch(attempt)
+    return match[2] == _CONDITIONAL if match else None
+
+
+def has_lost_to(attempt: str, winner: str) -> bool:
+    """Whether the manifest that `attempt` set out to replace is gone, now that `winner`'s stands.
+
+    It holds if `winner` was read from a stale cache too, since an older manifest proves less.
+    """
+    if (generation := generation_of(attempt)) is not None:
+        return generation <= (generation_of(winner) or 1)
+    ours, theirs = _HASHED.fullmatch(attempt), _HASHED.fullmatch(winner)
+    return bool(ours and ours[1] in (_NO_VERSION, theirs and theirs[1]))
