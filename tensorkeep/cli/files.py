@@ -45,7 +45,7 @@ def cat(*uris: Uri) -> None:
 
 def _windows(operand: Operand) -> Iterator[memoryview]:
     offset, size = 0, _FIRST_WINDOW
-    with operand.location.open(operand.stat, Caching.BULK) as reader:
+    with operand.location.open(operand.stat, Caching.BULK, streams=True) as reader:
         while True:
             window = memoryview(
                 bytearray(min(size, max(operand.stat.size - offset, 0)) or _FIRST_WINDOW)

@@ -58,7 +58,7 @@ def open(
     location = locate(uri)
     file: Any
     if action == "r":
-        raw = ReadableFile(location, location.stat(), Caching.BLOCKS)
+        raw = ReadableFile(location, location.stat(), Caching.BLOCKS, streams=True)
         file = io.BufferedReader(raw, _READ_BUFFER_BYTES)
     else:
         file = _open_for_writing(location, action)
@@ -73,7 +73,8 @@ def read_bytes(uri: URI) -> bytes:
     location = locate(uri)
     found = location.stat()
     large = found.size > location.capabilities.request_size
-    with ReadableFile(location, found, Caching.BULK if large else Caching.BLOCKS) as file:
+    caching = Caching.BULK if large else Caching.BLOCKS
+    with ReadableFile(location, found, caching, streams=True) as file:
         return file.readall()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypedDict
 
 from . import uri as uris
-from .errors import PluginError, name_uri, redact, unsupported
+from .errors import FileChangedError, PluginError, name_uri, redact, unsupported
 from .handles import Reader, Writer
 from .ops import Capabilities, Stat, Upload, Version
 from .store import Caching, Store, store_for
@@ -83,8 +83,15 @@ class Location:
         try:
             return op(*args, **options)
         except OSError as error:
-            name_uri(error, self.path, self.uri)
+            self._explain(error)
             raise
+
+    def _explain(self, error: OSError) -> None:
+        """Make `error` name this URI. A stale handle means that another host changed the file."""
+        name_uri(error, self.path, self.uri)
+        if error.errno == errno.ESTALE and not isinstance(error, FileChangedError):
+            reason = "Another host replaced or deleted it meanwhile; try again"
+            raise FileChangedError(errno.ESTALE, reason, str(self)) from error
 
     def error(self, code: int, reason: str | None = None) -> OSError:
         """Python's own error for `code`, about this URI."""
@@ -143,12 +150,47 @@ class Location:
             if path and not path.endswith("/") and not stat.is_directory:
                 yield path, stat
 
-    def open(self, stat: Stat | None, caching: Caching = Caching.BLOCKS) -> Reader:
-        """Open the version that `stat` describes, where the store can pin one."""
+    def open(
+        self, stat: Stat | None, caching: Caching = Caching.BLOCKS, *, streams: bool = False
+    ) -> Reader:
+        """Open the version that `stat` describes, where the store can pin one.
+
+        A pipe or a device could keep the caller waiting for ever, and is refused unless `streams`.
+        """
+        if stat is None and self._is_on_disk:
+            stat = self.stat_entry(caching)
         if stat and stat.is_directory:
             raise self.error(errno.EISDIR)
+        if stat and not streams:
+            self.refuse_special(stat)
         pinned = stat.version if stat and self.capabilities.versioned_reads else None
         return Reader(self, pinned, caching)
+
+    def is_special(self, stat: Stat) -> bool:
+        """Whether `stat` is of a pipe, a socket or a device. On a disk, all else has a version."""
+        return stat.version is None and not stat.is_directory and self._is_on_disk
+
+    @property
+    def _is_on_disk(self) -> bool:
+        limits = self.capabilities
+        return limits.local and limits.versioned_reads and limits.real_directories
+
+    def refuse_special(self, stat: Stat) -> None:
+        """Raise if `stat` is of a pipe, a socket or a device."""
+        if not self.is_special(stat):
+            return
+        # A listing gives no version for a broken link either, or for a file that has just gone.
+        if not self.is_special(self.stat_entry(Caching.REFRESH)):
+            raise FileChangedError(errno.ESTALE, "The file changed; open it again", str(self))
+        raise self.error(errno.EINVAL, "This is a pipe, a socket or a device, not a regular file")
+
+    def _refuse_broken_link(self) -> None:
+        try:
+            self.stat_entry(Caching.REFRESH)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            if error.filename2 is not None:
+                reason = f"This is a broken symbolic link to {error.filename2!r}; remove it first"
+                raise self.error(errno.EINVAL, reason) from None
 
     def create(self, *, if_absent: bool = False, if_version: Version | None = None) -> Writer:
         """Begin a new content, which stays invisible until it is committed."""
@@ -175,8 +217,13 @@ class Location:
     def if_still(self, seen: Stat | None) -> Conditions:
         """Keywords for `write` or `create`: commit only if what `find` saw here still stands.
 
-        A store without conditions takes one writer at a time, so it is asked for none.
+        A store without conditions takes one writer at a time, so it is asked for none. A pipe, a
+        device or a broken link is refused, as it has no version to insist on.
         """
+        if seen is not None:
+            self.refuse_special(seen)
+        elif self._is_on_disk:
+            self._refuse_broken_link()
         if not self.capabilities.conditional_commit:
             return {}
         return {"if_absent": True} if seen is None else {"if_version": seen.version}
@@ -221,5 +268,5 @@ class Location:
         try:
             yield from listing
         except OSError as error:
-            name_uri(error, self.path, self.uri)
+            self._explain(error)
             raise

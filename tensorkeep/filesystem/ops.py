@@ -129,7 +129,8 @@ class FilesystemOps(metaclass=_Extensible):
     capabilities: Capabilities = field(default_factory=Capabilities)
 
     stat: Callable[[Any, str], Stat] = _REQUIRED
-    """(store, path) -> Stat, or `FileNotFoundError`."""
+    """(store, path) -> Stat, or `FileNotFoundError`. For a broken symbolic link, that error may
+    give the link's target as `filename2`, and a save there is then refused by name."""
     list: Callable[..., Iterable[tuple[str, Stat]]] = _REQUIRED
     """(store, prefix, *, recursive) -> lazy (path, Stat), in any order, for the paths that start
     with `prefix`, if any. Unless `recursive`, a directory may stand for all that is below it."""
@@ -139,7 +140,8 @@ class FilesystemOps(metaclass=_Extensible):
     """(store, path, *, version) -> file, unpinned if `version` is None. A missing or changed file
     may be reported here or by the first read."""
     new_writable_file: Callable[..., Any] = _REQUIRED
-    """(store, path, *, if_absent, if_version) -> file, invisible until it is committed."""
+    """(store, path, *, if_absent, if_version) -> file, invisible until it is committed. With a
+    condition, it never writes through a symbolic link."""
     random_access_file: RandomAccessFileOps = _REQUIRED
     writable_file: WritableFileOps = _REQUIRED
 

@@ -30,10 +30,12 @@ class ReadableFile(io.RawIOBase):
     closed: bool
     mode = "rb"
 
-    def __init__(self, location: Location, stat: Stat, caching: Caching) -> None:
+    def __init__(
+        self, location: Location, stat: Stat, caching: Caching, *, streams: bool = False
+    ) -> None:
         self.closed = True  # Until there is something to close: `__del__` follows a failure here.
         self.name = str(location)
-        self._reader = location.open(stat, caching)
+        self._reader = location.open(stat, caching, streams=streams)
         self._size = stat.size
         self._request_size = location.capabilities.request_size
         self._end = certain_size(location, stat) or sys.maxsize

@@ -35,7 +35,7 @@ def stream(
     if not stat.size:  # Perhaps a pipe, which has to be read in order.
         window = limits.request_size
     with (
-        source.open(stat, Caching.BULK) as reader,
+        source.open(stat, Caching.BULK, streams=True) as reader,
         target.create(if_absent=not overwrite) as writer,
     ):
         copied = _pump(reader, writer, window, certain_size(source, stat), advance)

@@ -157,7 +157,8 @@ def _check_entry(pair: tuple[Location, Location]) -> Stat | None:
 
 
 def copy_file(source: Location, stat: Stat, target: Location, *, overwrite: bool) -> None:
-    """`copy`, for a caller that already knows what is at both ends."""
+    """`copy`, for a caller that already knows what is at both ends, and wants no pipe."""
+    source.refuse_special(stat)
     _copy_files([(source, stat, target)], overwrite, None)
 
 

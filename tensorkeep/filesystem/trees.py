@@ -41,7 +41,7 @@ def _following_links(top: Location, entries: Iterable[Entry], base: str = "") ->
     """Like `shutil.copytree`, copy what links lead to. A broken or circular one raises."""
     for name, listed in entries:
         stat = (top / name).stat() if listed.is_symlink else listed
-        if _is_pipe_or_device(top / name, stat):
+        if top.is_special(stat) and top.is_special((top / name).stat()):
             raise (top / name).error(
                 errno.EINVAL, "A tree with a pipe or a device cannot be copied"
             )
@@ -49,15 +49,6 @@ def _following_links(top: Location, entries: Iterable[Entry], base: str = "") ->
         if listed.is_symlink and stat.is_directory:
             below = list((top / name).entries(recursive=True))
             yield from _following_links(top / name, below, f"{base}{name}/")
-
-
-def _is_pipe_or_device(location: Location, listed: Stat) -> bool:
-    """Reading one might never end. On a local disk, nothing else lacks a version."""
-    limits = location.capabilities
-    suspect = limits.local and limits.versioned_reads and limits.real_directories
-    if not suspect or listed.is_directory or listed.version is not None:
-        return False
-    return location.stat().version is None
 
 
 def _check_stays_inside(source: Location, target: Location, names: set[str]) -> None:

@@ -2,13 +2,12 @@
 
 import io
 import os
-import stat
 
 from tensorkeep import filesystem as fs
 
-from . import directories
+from . import directories, listing
 from .reading import Reader, map_file
-from .versions import describe, version_of
+from .versions import stat_path
 from .writing import DirectWriter, new_appender, new_writer
 
 _REQUEST_SIZE = 4 << 20
@@ -28,23 +27,17 @@ def translate_name(store: None, uri: str) -> str:
     return os.path.normpath("/" + path.lstrip("/"))
 
 
-def stat_path(store: None, path: str) -> fs.Stat:
-    status = os.lstat(path)
-    is_symlink = stat.S_ISLNK(status.st_mode)
-    return describe(os.stat(path) if is_symlink else status, is_symlink=is_symlink)
-
-
 def copy(store: None, source: str, target: str, *, overwrite: bool) -> None:
     """Like `cp`, a new copy gets the permissions of its source, less the umask."""
-    status = os.stat(source)
-    if stat.S_ISDIR(status.st_mode):
+    seen = stat_path(store, source)
+    if seen.is_directory:
         raise IsADirectoryError(source)
-    if not stat.S_ISREG(status.st_mode):
+    if seen.version is None:
         raise io.UnsupportedOperation("A pipe or a device has no content of its own to copy")
-    buffer = memoryview(bytearray(min(status.st_size + 4096, _REQUEST_SIZE)))
-    reader = Reader(store, source, version=version_of(status))
+    buffer = memoryview(bytearray(min(seen.size + 4096, _REQUEST_SIZE)))
+    reader = Reader(store, source, version=seen.version)
     try:
-        mode = status.st_mode & 0o777
+        mode = reader.status.st_mode & 0o777
         writer = new_writer(store, target, if_absent=not overwrite, if_version=None, mode=mode)
         try:
             offset = 0
@@ -73,13 +66,13 @@ OPS = fs.FilesystemOps(
     ),
     translate_name=translate_name,
     stat=stat_path,
-    list=directories.list_entries,
+    list=listing.list_entries,
     delete=directories.delete,
     create_dir=directories.create_dir,
-    delete_dir=lambda store, path: os.rmdir(path),
+    delete_dir=directories.delete_dir,
     rename=directories.rename,
     copy=copy,
-    list_uploads=directories.list_uploads,
+    list_uploads=listing.list_uploads,
     abort_upload=directories.abort_upload,
     new_random_access_file=Reader,
     new_writable_file=new_writer,

@@ -1,18 +1,19 @@
-"""Making, listing and removing local directories and their entries."""
+"""Making and removing local directories, and moving and deleting their entries."""
 
 import contextlib
 import errno
 import io
 import os
-from collections.abc import Callable, Iterator
+import stat
+from collections.abc import Callable
 from typing import TypeVar
 
 from tensorkeep import filesystem as fs
 
-from .locking import LOCK_NAME, locked
-from .staging import staged_stem, stem
-from .system import rename_exclusively, sync_directory
-from .versions import describe
+from . import lookup
+from .locking import Lock, discard_staged, holding
+from .staging import locked_stem, staged_stem
+from .system import NO_LINKS, NO_ROOM, ignoring, sync_directory
 
 _Result = TypeVar("_Result")
 _ATTEMPTS = 10
@@ -29,9 +30,11 @@ def create_dir(store: None, path: str) -> None:
 def with_parents(path: str, create: Callable[[], _Result]) -> _Result:
     """Call `create` once the directories above `path` exist, and again if a rival prunes them."""
     for _ in range(_ATTEMPTS):
-        with contextlib.suppress(FileNotFoundError):
+        with ignoring(lookup.GONE):
             _make_parents(path)
             return create()
+        lookup.refresh_parents(path)  # The mount may remember a directory that has gone.
+        lookup.refresh(os.path.dirname(path))
     return create()
 
 
@@ -60,93 +63,117 @@ def _remember_durable(directory: str, status: os.stat_result) -> None:
     _durable[directory] = (status.st_dev, status.st_ino)
 
 
-def delete(store: None, path: str) -> None:
-    with locked(os.path.dirname(path)):
-        try:
-            os.unlink(path)
-        except PermissionError:
-            if os.path.isdir(path) and not os.path.islink(path):  # As macOS reports it.
-                raise IsADirectoryError(path) from None
+def delete_dir(store: None, path: str) -> None:
+    """Like `os.rmdir`, but a lock that nobody holds, which no listing shows, is no obstacle."""
+    try:
+        os.rmdir(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
+        stems = list(map(locked_stem, os.listdir(path)))
+        if None in stems:
+            raise
+        for stem in stems:
+            Lock(f"{path}/{stem}").clear()
+        os.rmdir(path)
+
+
+def delete(store: None, path: str) -> None:
+    lock = Lock(path)
+    try:
+        status = lookup.fresh_lstat(path)
+    except FileNotFoundError:
+        lock.clear_remains()  # An earlier delete may have been killed halfway.
+        raise
+    if stat.S_ISDIR(status.st_mode):
+        raise IsADirectoryError(path)
+    if status.st_nlink > 1:
+        lock.clear_remains()  # Renaming a file onto another link to itself would do nothing.
+    lock.swallow(path)
 
 
 def rename(store: None, source: str, target: str, *, overwrite: bool) -> None:
-    os.lstat(source)  # A missing source leaves no new directories behind.
+    status = lookup.fresh_lstat(source)  # A missing source leaves no new directories behind.
     if overwrite and os.path.realpath(source) == os.path.realpath(target):
         raise ValueError(f"Cannot move {source} to {target}, which is the same file")
-    directories = {os.path.dirname(source), os.path.dirname(target)}
 
-    def move() -> None:
-        with locked(*directories):
-            (os.replace if overwrite else rename_exclusively)(source, target)
+    def move(spelling: dict[str, str]) -> None:
+        _move(source, target, spelling, overwrite=overwrite)
+
+    def move_under_locks() -> None:
+        try:
+            holding([source, target], move)
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            # Moving is one way to clear a full disk, on which nobody can take a lock.
+            for path in (source, target):
+                Lock(path).wait_until_free()
+            move({source: source, target: target})
 
     try:
-        with_parents(target, move)
+        with_parents(target, move_under_locks)
     except OSError as error:
-        if error.errno == errno.EXDEV:
-            raise io.UnsupportedOperation("The target is on another device") from None
+        # gcsfuse says EMFILE of a directory that it will not rename.
+        is_refused = error.errno == errno.EMFILE and stat.S_ISDIR(status.st_mode)
+        if error.errno in (errno.EXDEV, errno.ENOSYS) or is_refused:
+            raise io.UnsupportedOperation("The filesystem cannot move this by itself") from None
         raise
-    for directory in directories:
-        with contextlib.suppress(FileNotFoundError):  # Pruned, now that it is empty.
+    for directory in {os.path.dirname(source), os.path.dirname(target)}:
+        with ignoring(lookup.GONE):  # Pruned, now that it is empty.
             sync_directory(directory)
 
 
-def list_entries(store: None, prefix: str, *, recursive: bool) -> Iterator[tuple[str, fs.Stat]]:
-    directory, start = _split_prefix(prefix)
-    for entry in _scan(directory, start, recursive=recursive):
-        if entry.name != LOCK_NAME and staged_stem(entry.name) is None:
-            with contextlib.suppress(FileNotFoundError):  # Deleted while we were listing.
-                yield entry.path, describe(_status(entry), is_symlink=entry.is_symlink())
+def _move(source: str, target: str, spelling: dict[str, str], *, overwrite: bool) -> None:
+    moved = lookup.fresh_lstat(source)
+    if not overwrite:
+        if link_exclusively(spelling[source], spelling[target], links=moved.st_nlink):
+            try:
+                with ignoring(lookup.GONE):
+                    if lookup.fresh_lstat(source).st_mtime_ns == moved.st_mtime_ns:
+                        os.unlink(source)
+            except OSError:
+                os.unlink(target)
+                raise
+            return
+        if lookup.exists(target):  # For a directory, or without hard links, the lock decides.
+            raise FileExistsError(target)
+    try:
+        os.replace(spelling[source], spelling[target])
+    except FileNotFoundError:
+        # A rename that was sent twice finds its source gone.
+        if lookup.exists(source) or lookup.fresh_lstat(target).st_mtime_ns != moved.st_mtime_ns:
+            raise
 
 
-def list_uploads(store: None, prefix: str) -> Iterator[fs.Upload]:
-    """The staged files. The path of a target with a very long name is given cut short."""
-    directory, start = _split_prefix(prefix)
-    for entry in _scan(directory, start, recursive=True, also="."):
-        name = staged_stem(entry.name)
-        if name is None:
-            continue
-        target = os.path.join(os.path.dirname(entry.path), name)
-        if target.startswith(prefix) or target == directory + stem(start):
-            with contextlib.suppress(FileNotFoundError):
-                yield fs.Upload(target, entry.path, _status(entry).st_mtime_ns)
+def link_exclusively(source: str, target: str, *, links: int = 1) -> bool:
+    """Give `source`, which has `links` names, the name `target` too, or raise `FileExistsError`.
+
+    Returns False where there are no hard links.
+    """
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except FileExistsError:
+        # A link that was sent twice finds itself in the way. `cp -al` adds to the count too.
+        ours = lookup.fresh_lstat(source)
+        if ours.st_nlink > links and stat.S_ISREG(ours.st_mode):
+            with ignoring(lookup.GONE):
+                theirs = lookup.fresh_lstat(target)
+                if (theirs.st_nlink, theirs.st_mtime_ns) == (ours.st_nlink, ours.st_mtime_ns):
+                    return True
+        raise
+    except OSError as error:
+        if error.errno not in NO_LINKS:
+            raise
+        return False
+    return True
 
 
 def abort_upload(store: None, upload: fs.Upload) -> None:
-    if staged_stem(os.path.basename(upload.id)) is None:
+    directory, name = os.path.split(upload.id)
+    if staged_stem(name) is not None:
+        discard_staged(upload.id)
+    elif (stem := locked_stem(name)) is not None:
+        Lock(f"{directory}/{stem}").break_and_discard()
+    else:
         raise ValueError(f"{upload.id!r} is not an unfinished write")
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(upload.id)
-
-
-def _split_prefix(prefix: str) -> tuple[str, str]:
-    directory, slash, start = prefix.rpartition("/")
-    return directory + slash, start
-
-
-def _scan(
-    directory: str, start: str, *, recursive: bool, also: str | None = None
-) -> Iterator[os.DirEntry[str]]:
-    """The entries whose names begin with `start` or `also`, and all below the first kind."""
-    pending = [(directory, start)]
-    while pending:
-        directory, start = pending.pop()
-        try:
-            entries = os.scandir(directory)
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        with entries:
-            for entry in entries:
-                if entry.name.startswith(start):
-                    if recursive and entry.is_dir(follow_symlinks=False):
-                        pending.append((entry.path, ""))
-                    yield entry
-                elif also and entry.name.startswith(also):
-                    yield entry
-
-
-def _status(entry: os.DirEntry[str]) -> os.stat_result:
-    if entry.is_symlink():
-        with contextlib.suppress(OSError):  # A broken link is listed as a file.
-            return entry.stat()
-    return entry.stat(follow_symlinks=False)

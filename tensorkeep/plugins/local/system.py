@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import io
 import os
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,8 @@ from itertools import accumulate
 
 UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
 """The ways in which a filesystem says that it lacks a call."""
+NO_LINKS = {*UNSUPPORTED, errno.EPERM, errno.EMLINK, errno.EXDEV}  # AFS links within a folder only.
+NO_ROOM = {errno.ENOSPC, errno.EDQUOT}
 
 _IOV_MAX = max(os.sysconf("SC_IOV_MAX"), 16)
 _BYTES_PER_CALL = 8 << 20  # Lets write-back start early, and keeps Ctrl-C prompt.
@@ -64,25 +67,12 @@ def sync_directory(path: str) -> None:
         sync(fd)
 
 
-def rename_exclusively(source: str, target: str) -> None:
-    """Rename unless `target` exists. The caller holds the lock of the target's directory."""
-    try:
-        os.link(source, target, follow_symlinks=False)
-    except OSError as error:
-        if error.errno not in {*UNSUPPORTED, errno.EPERM, errno.EMLINK}:
-            raise
-        # A directory, or a filesystem without hard links: the lock alone decides.
-        if os.path.lexists(target):
-            raise FileExistsError(target) from None
-        os.rename(source, target)
-        return
-    try:
-        os.unlink(source)
-    except FileNotFoundError:
-        pass
-    except OSError:
-        os.unlink(target)
-        raise
+def cannot_commit(lack: str) -> io.UnsupportedOperation:
+    return io.UnsupportedOperation(
+        errno.ENOTSUP,
+        f"This mount {lack}, so no file can be committed on it; if it shows a bucket, use the "
+        "bucket's own URI, such as s3://... or gs://...",
+    )
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 import contextlib
 import errno
-import fcntl
 import multiprocessing
 import os
 import resource
@@ -13,7 +12,7 @@ import pytest
 
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
-from tensorkeep.plugins.local import locking, system
+from tensorkeep.plugins.local import system
 from tests.support.stores import read_tree
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -26,10 +25,9 @@ def refusing(code):
     return refuse
 
 
-@pytest.fixture(params=["Linux", "no flock, links or write-back"])
+@pytest.fixture(params=["Linux", "no links or write-back"])
 def any_filesystem(request, monkeypatch):
     if request.param != "Linux":
-        monkeypatch.setattr(fcntl, "flock", refusing(errno.ENOLCK))
         monkeypatch.setattr(os, "link", refusing(errno.EPERM))
         monkeypatch.setattr(system, "_sync_file_range", None)
 
@@ -59,14 +57,6 @@ def test_conditions_hold_between_processes(tmp_path, any_filesystem):
     assert (tmp_path / "counter").read_bytes() == b"040"
     assert list(filter(None, won)) == names
     assert not list(tmp_path.rglob(".*"))
-
-
-def test_a_dead_holders_lock_is_broken(tmp_path, monkeypatch):
-    monkeypatch.setattr(fcntl, "flock", refusing(errno.ENOLCK))
-    monkeypatch.setattr(locking, "_ABANDONED_AFTER_SECONDS", 0.01)
-    (tmp_path / locking.LOCK_NAME).mkdir()
-    fs.write_bytes(tmp_path / "file", b"")
-    assert os.listdir(tmp_path) == ["file"]
 
 
 def test_bytes_then_name_and_new_parents_are_synced(tmp_path, monkeypatch):
@@ -113,7 +103,7 @@ def test_running_out_of_room_midway(tmp_path):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"file": b"old"}
 
 
-@pytest.mark.parametrize("call", ["pwritev", "fsync", "replace"])
+@pytest.mark.parametrize("call", ["pwritev", "fsync", "mkdir", "rename", "replace"])
 def test_a_full_disk(tmp_path, monkeypatch, call):
     fs.write_bytes(tmp_path / "file", b"old")
     monkeypatch.setattr(system, "_F_FULLFSYNC", None)

@@ -1,6 +1,5 @@
 """Apart from being atomic, the local plugin treats files as `open` and shutil do."""
 
-import errno
 import os
 import stat
 import tempfile
@@ -157,17 +156,10 @@ def test_more_buffers_than_one_system_call_takes(file):
     assert buffers == parts
 
 
-def test_a_move_to_another_device(tmp_path, file, monkeypatch):
-    link = os.link
-
-    def link_on_one_device(source, target, **options):
-        if os.path.dirname(source) != os.path.dirname(target):
-            raise OSError(errno.EXDEV, "Invalid cross-device link")
-        link(source, target, **options)
-
-    monkeypatch.setattr(os, "link", link_on_one_device)
-    fs.rename(file, tmp_path / "mount/file")
-    assert (tmp_path / "mount/file").read_bytes() == b"old"
+def test_a_move_to_another_device(file, disk_of):
+    target = disk_of(1 << 20) / "file"
+    fs.rename(file, target)
+    assert target.read_bytes() == b"old"
     assert not file.exists()
 
 
