@@ -224,3 +224,19 @@ def test_arrays_without_values_are_refused_but_a_donated_one_is_a_template(saved
     with pytest.raises(ValueError, match=r"'w'.*donated"):
         saved({"w": donated})
     assert load(saved(jnp.ones(2)), into=donated).tolist() == [1, 1]
+
+
+def test_references_come_back_and_are_filled_in_place(saved):
+    values, key = jnp.arange(8.0).reshape(4, 2), jax.random.key(3)
+    ref = jax.new_ref(values)
+    uri = saved([ref, ref, jax.new_ref(key)])
+    first, again, key_ref = load(uri)
+    assert isinstance(first, jax.Ref)
+    assert first is again
+    targets = [jax.new_ref(jnp.zeros((4, 2), device=sharded("x"))), values * 0]
+    targets.append(jax.new_ref(jax.random.key(0)))
+    _, array, _ = load(uri, into=list(targets))
+    for loaded in (first[...], targets[0][...], array):
+        assert_equal(loaded, values)
+    assert targets[0].sharding.is_equivalent_to(sharded("x"), 2)
+    assert key_ref[...] == targets[2][...] == key

@@ -7,11 +7,15 @@ import jax
 from jax.sharding import Sharding
 
 from ..table import Block, Job
+from .jax_cells import Cell
 from .jax_memory import memory_of
 
 
 def spans_ranks(value: Any) -> bool:
+    value = value.array if isinstance(value, Cell) else value
     sharding = getattr(value, "sharding", value)
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return bool(jax.sharding.get_mesh().is_multi_process)
     return isinstance(sharding, Sharding) and not sharding.is_fully_addressable
 
 
