@@ -1,4 +1,5 @@
 import importlib
+import json
 import os
 import subprocess
 import sys
@@ -137,7 +138,7 @@ def test_a_keras_model_fits_on_as_if_nothing_had_happened(keras, saved):
     uri = saved([straight, straight.optimizer])
     with pytest.raises(ValueError, match=r"build\(model.trainable_variables\)"):
         load(uri, into=[None, resumed.optimizer])
-    with pytest.raises(ValueError, match=r"'0/0.kernel' has shape \(2, 3\)"):
+    with pytest.raises(ValueError, match=r"'0/layers.dense.vars.0' has shape \(2, 3\)"):
         load(uri, into=[make_model(keras, 4), None])
     load(uri, into=[resumed, resumed.optimizer])
     for model in (straight, resumed):
@@ -163,8 +164,11 @@ def test_fresh_optimizers_are_built_for_the_variables_that_their_moments_fit(tf,
     for ours, theirs in zip(resumed[0] + resumed[1], straight[0] + straight[1], strict=True):
         assert_same(values_of(ours.variables), values_of(theirs.variables))
     step(*twins)
+    load(saved(twins), into=make(3, 3))
+    # Saved apart from their models, the optimizers cannot tell which of the two they are for.
+    optimizers, models, _ = make(3, 3)
     with pytest.raises(ValueError, match=r"build\(model.trainable_variables\)"):
-        load(saved(twins), into=make(3, 3))
+        load(saved([twins[0]]), into=[optimizers, models], strict=False)
 
 
 def test_a_module_with_keras_layers_inside(tf, keras, saved):
@@ -177,7 +181,7 @@ def test_a_module_with_keras_layers_inside(tf, keras, saved):
 
     (original, expected), (module, variables) = make(), make()
     uri = saved(original)
-    assert list(load(uri))[:2] == ["blocks.0.w", "inner.head.0.kernel"]
+    assert list(load(uri))[:2] == ["blocks.0.w", "inner.head.layers.dense.vars.0"]
     assert load(uri, into=module) is module
     assert_same(values_of(variables), values_of(expected))
 
@@ -216,3 +220,152 @@ def test_keras_on_another_backend_loads_the_same_checkpoint(keras, local_root, b
     environment = os.environ | {"KERAS_BACKEND": backend}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
     assert_same(values_of(load(f"{local_root}/back").values()), values_of(original.variables))
+
+
+def trackables(tf, seed):
+    """Each kind of state that `tf.train.Checkpoint` restores, and a function that reads them."""
+    from tensorflow.python.distribute.sharded_variable import ShardedVariable
+    from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
+
+    class Notes(tf.train.experimental.PythonState):
+        def serialize(self):
+            return json.dumps(self.words, ensure_ascii=False)
+
+        def deserialize(self, text):
+            self.words = json.loads(text)
+
+    class Older(tf.__internal__.tracking.Trackable):
+        def _gather_saveables_for_checkpoint(self):
+            def saveable(name):
+                made = SaveableObject(None, [SaveSpec(tf.constant(self.number), "", name)], name)
+                made.restore = lambda tensors, restored_shapes: vars(self).update(number=tensors[0])
+                return made
+
+            return {"number": saveable}
+
+    tables = tf.lookup.experimental
+    module = tf.Module()
+    module.table = tables.MutableHashTable(tf.string, tf.float32, [0.0, 0.0])
+    module.table.insert([f"word{seed}"], [[seed, 0.5]])
+    module.dense = [tables.DenseHashTable(tf.int64, tf.int64, -1, -2, -3, initial_num_buckets=4)]
+    module.dense[0].insert(tf.range(9 - seed, dtype=tf.int64), tf.range(9 - seed, dtype=tf.int64))
+    shards = tf.split(tf.range(12.0)[:, None] + seed, 2 + seed)
+    module.sharded = ShardedVariable([tf.Variable(shard) for shard in shards])
+    module.dataset = tf.data.Dataset.range(50).shuffle(9, seed=1).batch(2)
+    module.iterator = iter(module.dataset)
+    for _ in range(3 - seed):
+        next(module.iterator)
+    module.random = tf.random.Generator.from_seed(seed)
+    module.notes, module.older = Notes(), Older()
+    module.notes.words, module.older.number = ["żółw", seed], seed
+    module.nested = tf.train.Checkpoint(step=tf.Variable(seed))
+
+    def read():
+        tensors = [
+            module.table.lookup(["word0", "word1", "word2"]),
+            module.dense[0].lookup(tf.range(9, dtype=tf.int64)),
+            tf.convert_to_tensor(module.sharded),
+            next(module.iterator),
+            module.random.normal([2]),
+            module.nested.step,
+        ]
+        return [*values_of(tensors), list(module.notes.words), int(module.older.number)]
+
+    return module, read
+
+
+@pytest.mark.parametrize("holder", ["module", "checkpoint", "dict"])
+def test_whatever_a_tensorflow_checkpoint_restores(tf, saved, tmp_path, holder):
+    def held(module):
+        if holder == "dict":
+            names = ["table", "dense", "sharded", "iterator", "random", "notes", "older", "nested"]
+            return {name: getattr(module, name) for name in names}
+        return module if holder == "module" else tf.train.Checkpoint(module=module)
+
+    (original, read), (theirs, read_theirs), (ours, read_ours) = (
+        trackables(tf, seed) for seed in range(3)
+    )
+    tf.train.Checkpoint(theirs).read(tf.train.Checkpoint(original).write(tmp_path / "theirs"))
+    original.nested.save_counter.assign(4)
+    load(saved(held(original)), into=held(ours))
+    expected = read()
+    assert_same([read_theirs(), read_ours()], [expected, expected])
+    assert ours.nested.save_counter == 4
+
+
+def test_a_table_is_checked_before_anything_changes(tf, saved):
+    def make(seed, *key_dtype):
+        module = tf.Module()
+        module.w = tf.Variable(seed)
+        module.tables = [tf.lookup.experimental.MutableHashTable(k, tf.int64, 0) for k in key_dtype]
+        return module
+
+    for stored, select, problem in [
+        (make(0), None, "missing"),
+        (make(0, tf.string), None, "cannot hold"),
+        (make(0, tf.int64), ["w", "*keys"], "together"),
+    ]:
+        target = make(1, tf.int64)
+        with pytest.raises(ValueError, match=problem):
+            load(saved(stored), into=target, select=select)
+        assert target.w == 1
+
+
+def test_trackables_that_cannot_be_stored_are_refused(tf, saved):
+    module = tf.Module()
+    module.optimizer = tf.compat.v1.train.AdamOptimizer()
+    with pytest.raises(TypeError, match=r"AdamOptimizer at 'optimizer'.*slot"):
+        saved(module)
+    dataset = tf.data.Dataset.from_generator(lambda: [1], tf.int64)
+    with pytest.raises(ValueError, match="TensorFlow cannot save"):
+        saved(iter(dataset))
+    with pytest.raises(TypeError, match="cannot be stored"):
+        saved(dataset)
+
+
+def test_a_shared_variable_is_found_under_any_of_its_names(tf, saved):
+    def make(value, *names):
+        module, shared = tf.Module(), tf.Module()
+        shared.w = tf.Variable(value)
+        for name in names:
+            setattr(module, name, shared)
+        return module
+
+    assert load(saved(make(1, "a", "b")), into=make(2, "b", "a")).a.w == 1
+
+
+def test_keras_objects_in_a_checkpoint_run_their_own_steps(tf, keras, saved):
+    data = np.arange(8, dtype="f").reshape(4, 2)
+
+    def make():
+        layers = [keras.Input((2,)), keras.layers.Normalization(), keras.layers.Dense(1)]
+        return tf.train.Checkpoint(optimizer=keras.optimizers.Adam(), net=keras.Sequential(layers))
+
+    def step(state):
+        variables = state.net.trainable_variables
+        state.optimizer.apply([2 * variable for variable in variables], variables)
+        return state.net(data).numpy()
+
+    straight, resumed = make(), make()
+    straight.net.layers[0].adapt(data)
+    step(straight)
+    load(saved(straight), into=resumed)
+    assert_same(step(resumed), step(straight))
+
+
+def test_trackables_inside_a_keras_layer(tf, keras, saved):
+    class Layer(keras.Layer):
+        def __init__(self, seed):
+            super().__init__()
+            self.module, self.read = trackables(tf, seed)
+            self.module.owner, self.module.hidden = self, make_model(keras)
+            self.plain, self.dropout = [tf.Variable(seed)], keras.layers.Dropout(0.5)
+            self.w = self.add_weight((2,))
+
+    def numbers(layer):
+        return [layer.read(), values_of([*layer.plain, layer.w, *layer.module.hidden.variables])]
+
+    original, fresh = Layer(0), Layer(1)
+    uri = saved(original)
+    assert {name.split(".")[1] for name in load(uri) if "tracked" in name} == {"module", "plain"}
+    assert_same(numbers(load(uri, into=fresh)), numbers(original))

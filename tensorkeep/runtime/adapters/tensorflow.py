@@ -1,20 +1,30 @@
-"""TensorFlow's tensors, variables, modules and random generators."""
+"""TensorFlow's tensors and variables, whole or sharded."""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from msgspec import Struct
+from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin as Sharded
 
-from .. import containers
 from ..dtypes import Array, byte_size, dtype_named, name_of, name_of_dtype
-from ..registry import runtime_of
-from ..table import Container, HostTensor, Landing, RuntimeOps, Shape, Spec, shared_spec, whole
+from ..table import (
+    Block,
+    HostTensor,
+    Landing,
+    RuntimeOps,
+    Shape,
+    Spec,
+    finish_all,
+    shared_spec,
+    whole,
+)
 from .staging import Relay, aligned_empty, is_aligned
+from .tensorflow_state import state_of, state_to_save, unpack
 
 _VARIABLES = {"tensorflow:variable": True, "tensorflow:frozen_variable": False}
 _ADOPTABLE = {
@@ -34,6 +44,22 @@ class Staged:
     def __getitem__(self, index: tuple[slice, ...]) -> Array:
         with tf.device(self._tensor.device):
             return np.asarray(self._tensor[index])
+
+
+class Stacked:
+    """A `Readable` over the shards of a variable, which follow each other on its first axis."""
+
+    def __init__(self, shape: Shape, shards: list[Any]) -> None:
+        self.shape, self._shards = shape, shards
+
+    def __getitem__(self, index: tuple[slice, ...]) -> Array:
+        rows, pieces, start = range(self.shape[0])[index[0]], [], 0
+        for shard in self._shards:
+            low, high = max(rows.start - start, 0), min(rows.stop - start, shard.shape[0])
+            if low < high:
+                pieces.append(shard[slice(low, high), *index[1:]])
+            start += shard.shape[0]
+        return np.concatenate(pieces or [self._shards[0][slice(0, 0), *index[1:]]])
 
 
 class Slices:
@@ -72,10 +98,14 @@ class _Maker(Struct, frozen=True, gc=False):
 
 
 def is_tensor(kind: type) -> bool:
-    return issubclass(kind, (tf.Tensor, tf.Variable, tf.SparseTensor, tf.RaggedTensor))
+    return issubclass(kind, (tf.Tensor, tf.Variable, Sharded, tf.SparseTensor, tf.RaggedTensor))
 
 
 def to_host(value: Any) -> HostTensor:
+    if isinstance(value, Sharded):
+        shards, shape = [to_host(shard) for shard in value.variables], tuple(value.shape)
+        spec = shared_spec(shards[0].spec.dtype, shape, shards[0].spec.kind)
+        return HostTensor(spec, Stacked(shape, [shard.data for shard in shards]))
     tensor = _values_of(value)
     name, kind = _name_of(tensor.dtype), "tensorflow"
     if isinstance(value, tf.Variable):
@@ -94,6 +124,8 @@ def from_host(array: Array, kind: str, device: Any) -> Any:
 
 
 def land_in(target: Any, stored: Spec, device: Any) -> Landing:
+    if isinstance(target, Sharded):
+        return _land_in_shards(target, stored, device)
     current = _values_of(target)
     name, shape = _name_of(current.dtype), tuple(current.shape)
     dtype = dtype_named(name)
@@ -116,19 +148,23 @@ def land_on(device: Any, spec: Spec) -> Callable[[], Landing] | None:
     return partial(_landing, spec.shape, dtype_named(spec.dtype), maker)
 
 
-def unpack(value: Any) -> Container | None:
-    """A module's variables, under the attributes that lead to them."""
-    if isinstance(value, tf.random.Generator):
-        variables = {"state": value.state}
-    elif isinstance(value, tf.Module):
-        variables = dict(_variables_in(value, (), {}))
-    else:
-        return None
-    return Container(list(variables), list(variables.values()), lambda keys, values: value)
-
-
 def is_on_host(device: str) -> bool:
     return "CPU" in device
+
+
+def _land_in_shards(target: Any, stored: Spec, device: Any) -> Landing:
+    """Each shard reads its own rows, however many shards there were when it was saved."""
+    landings, blocks, start = [], [], 0
+    for shard in target.variables:
+        landings.append(landing := land_in(shard, Spec(stored.dtype, tuple(shard.shape)), device))
+        blocks += [Block((start, *block.start[1:]), block.data) for block in landing.blocks]
+        start += landing.shape[0]
+
+    def finish() -> Any:
+        finish_all(landings)
+        return target
+
+    return Landing(tuple(target.shape), landings[0].dtype, blocks, finish, id(target))
 
 
 def _landing(shape: Shape, dtype: np.dtype[Any], maker: _Maker) -> Landing:
@@ -142,24 +178,6 @@ def _landing(shape: Shape, dtype: np.dtype[Any], maker: _Maker) -> Landing:
 def _assign(variable: Any, array: Array) -> Any:
     variable.assign(_tensor_of(array))
     return variable
-
-
-def _variables_in(value: Any, path: tuple[str, ...], seen: dict[int, Any]) -> Iterator[Any]:
-    """`Module.variables` has no names that last, and passes over the Keras layers inside."""
-    if id(value) in seen:
-        return
-    seen[id(value)] = value
-    if runtime_of(value):
-        if hasattr(value, "assign"):
-            yield ".".join(path), value
-        return
-    if isinstance(value, tf.Module):
-        parts: Any = [pair for pair in vars(value).items() if not pair[0].startswith("_self_")]
-    else:
-        container = containers.unpack(value)
-        parts = containers.entries(container) if container else ()
-    for key, part in parts:
-        yield from _variables_in(part, (*path, str(key)), seen)
 
 
 def _values_of(value: Any) -> Any:
@@ -224,4 +242,6 @@ OPS = RuntimeOps(
     land_in=land_in,
     land_on=land_on,
     unpack=unpack,
+    state_of=state_of,
+    state_to_save=state_to_save,
 )
