@@ -4,12 +4,13 @@ import math
 
 from ..runtime.dtypes import item_size
 from ..runtime.table import Spec
+from ..runtime.tree import MAX_BYTES, Node, stored_size
 
 MAX_TENSORS = 4_000_000
 MAX_DIMENSIONS = 64
 MAX_HEADER_BYTES = 100_000_000
 """Of one .safetensors file: the limit of the safetensors library."""
-MAX_SECTION_BYTES = 512 << 20
+MAX_SECTION_BYTES = MAX_BYTES
 """Of a manifest's head, which holds the tree and its scalars, and of each of its parts."""
 
 
@@ -21,6 +22,14 @@ def check_tensor_count(count: int) -> None:
 def check_size(what: str, size: int, limit: int) -> None:
     if size > limit:
         raise ValueError(f"its {what} takes {size:,} bytes, and the limit is {limit:,}")
+
+
+def check_trees(tree: Node, metadata: Node, limit: int) -> None:
+    """Call before encoding them. Their nodes can share one value any number of times."""
+    if (size := stored_size([tree, metadata])) > limit:
+        raise ValueError(
+            f"its tree and its metadata take {size:,} bytes or more, and the limit is {limit:,}"
+        )
 
 
 def check_spec(spec: Spec) -> None:

@@ -18,7 +18,6 @@ from ..runtime.ranks import current_job
 from ..runtime.remedies import remedy, untried_remedy
 from ..runtime.renaming import Rename
 from ..runtime.scope import Scope, Scoped
-from ..runtime.selection import Selection
 from ..runtime.tree import Node, tensors_in
 from .boxes import boxes_of_range
 from .errors import add_to_message
@@ -75,13 +74,12 @@ def restore(
     source: Source,
     options: ReadOptions,
     placement: Placement,
-    scope: Scope | Selection | None = None,
+    scope: Scope,
     *,
     into: Any = None,
     strict: bool = True,
 ) -> Any:
     """`load`, from a source that is already open."""
-    scope = scope if isinstance(scope, Scope) else Scope(select=scope)
     try:
         scoped = scope.apply(source.tree)
     except ValueError as error:

@@ -105,6 +105,7 @@ def encode(
     numbers = {layout: n for n, layout in enumerate(dict.fromkeys(layouts))}
     tensors = np.array(list(map(numbers.__getitem__, layouts)), "<u4").tobytes()
     listed = [(len(part), digest(part)) for part in parts]
+    limits.check_trees(root, metadata, limits.MAX_SECTION_BYTES)
     root, metadata, apart = versions.detach(root, metadata)
     head = msgspec.msgpack.encode(
         Head(attempt, root, metadata, list(numbers), tensors, listed, apart)

@@ -46,7 +46,8 @@ def register_codec(
         raise ValueError(f"A codec's name is printable text, not {name!r}")
     if cls in PLAIN_TYPES:
         raise TypeError(f"Each {cls.__name__} is stored as it is, and can have no codec")
-    if name in _standard() or any(c.name == name for o in runtimes_in_use() for c in o.codecs):
+    is_taken = name in _standard() or name in ("tensorkeep.list", "tensorkeep.tuple")
+    if is_taken or any(c.name == name for o in runtimes_in_use() for c in o.codecs):
         raise ValueError(f"The codec name {name!r} is built in; choose another")
     _by_type[cls] = _by_name[name] = Codec(cls, name, encode, decode)
 

@@ -1,15 +1,17 @@
 """Taking apart the objects that are stored as plain dicts, lists and tuples."""
 
-import copy
-import dataclasses
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from enum import Enum
 from functools import partial
 from typing import Any
 
+from . import configs, records
 from .codecs import codec_of
 from .registry import runtime_of, runtimes_in_use
 from .table import PLAIN_TYPES, Container
 from .tree import LITERALS
+
+SCALARS = LITERALS | {int}
 
 
 def is_stateful(value: object) -> bool:
@@ -24,23 +26,48 @@ def is_stateful(value: object) -> bool:
 
 
 def unpack(value: Any) -> Container | None:
-    """The parts of a mapping, a list, a tuple, a dataclass or a runtime's own container."""
+    """The parts of a mapping, a list, a tuple, a record, a config or a runtime's container."""
     if type(value) is Container:
         return value
     if type(value) not in PLAIN_TYPES and (container := _runtime_container(value)):
         return container
+    if isinstance(value, Enum):
+        return None
+    if type(value) not in PLAIN_TYPES and configs.is_config(value):
+        plain = unpack(configs.as_written(value))
+        return plain and Container(
+            plain.keys, plain.values, lambda *parts: configs.assign(value, plain.rebuild(*parts))
+        )
     if isinstance(value, Mapping):
-        return Container(list(value), list(value.values()), partial(_rebuild_mapping, value))
+        keys = list(value)
+        stored = keys if set(map(type, keys)) <= SCALARS else list(map(plain_key, keys))
+        return Container(stored, list(value.values()), partial(_rebuild_mapping, value, keys))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return Container(value._fields, value, lambda _, values: type(value)(*values))
     if isinstance(value, tuple):
         return Container(None, value, lambda _, values: type(value)(values))
     if isinstance(value, list):
         return Container(None, value, partial(_rebuild_list, value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
-        return Container(names, [getattr(value, n) for n in names], partial(_rebuild_record, value))
+    if records.is_record_type(type(value)):
+        own = records.attributes_of(value)
+        return Container(list(own), list(own.values()), partial(_rebuild_record, value))
     return None
+
+
+def is_record(value: object) -> bool:
+    """Whether `unpack` takes `value` for a dataclass or a pydantic model, and for nothing else."""
+    if type(value) in PLAIN_TYPES or isinstance(value, Mapping | tuple | list | Enum):
+        return False
+    return records.is_record_type(type(value)) and _runtime_container(value) is None
+
+
+def plain_key(key: Any) -> Any:
+    """A dict's key as it comes back from a checkpoint, where an enum is stored as its value."""
+    if isinstance(key, Enum) and codec_of(key) is None:
+        return plain_key(key.value)
+    if type(key) in (tuple, frozenset):
+        return type(key)(map(plain_key, key))
+    return key
 
 
 def entries(container: Container) -> Iterable[tuple[Any, Any]]:
@@ -55,13 +82,14 @@ def holds_tensors(value: object) -> bool:
     waiting = [value]
     while waiting:
         value = waiting.pop()
-        if type(value) in LITERALS or type(value) is int or id(value) in seen:
+        if type(value) in SCALARS or id(value) in seen:
             continue
         seen[id(value)] = value
         if runtime_of(value) or is_stateful(value):
             return True
         if container := unpack(value):
-            waiting += container.values
+            if not set(map(type, container.values)) <= SCALARS:
+                waiting += container.values
         elif codec_of(value):  # A namespace, say.
             waiting.append(object.__getstate__(value))  # Its attributes and its slots.
     return False
@@ -78,7 +106,7 @@ def _runtime_container(value: object) -> Container | None:
     return next(filter(None, (ops.unpack(value) for ops in runtimes_in_use() if ops.unpack)), None)
 
 
-def _rebuild_mapping(original: Any, keys: Any, values: Sequence[Any]) -> object:
+def _rebuild_mapping(original: Any, keys: list[Any], _: Any, values: Sequence[Any]) -> object:
     if not isinstance(original, MutableMapping):
         return type(original)(dict(zip(keys, values, strict=True)))
     for key, value in zip(keys, values, strict=True):
@@ -92,7 +120,4 @@ def _rebuild_list(original: list[Any], keys: Any, values: Sequence[Any]) -> obje
 
 
 def _rebuild_record(original: Any, names: Any, values: Sequence[Any]) -> object:
-    record = copy.copy(original) if original.__dataclass_params__.frozen else original
-    for name, value in zip(names, values, strict=True):
-        object.__setattr__(record, name, value)
-    return record
+    return records.with_attributes(original, zip(names, values, strict=True))

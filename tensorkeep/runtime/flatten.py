@@ -1,19 +1,29 @@
 """Turning the user's state into a tree and a list of host tensors."""
 
+import contextlib
 import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from operator import countOf
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from . import configs, records
 from .codecs import codec_of
-from .containers import is_stateful, unpack
+from .containers import is_record, is_stateful, unpack
 from .dtypes import RAGGED, cast, dtype_named, name_of
 from .names import printable
 from .registry import runtime_of, runtimes_in_use
 from .table import PLAIN_TYPES, HostTensor, RuntimeOps
-from .tree import LITERALS, MAX_DEPTH, Node, all_of_type
+from .tree import LITERALS, MAX_BYTES, MAX_DEPTH, NUMBERS, Node, all_of_type, packed
+
+MAX_REPEATS = 4_000_000
+"""Of the containers and tensors that a tree has only because it repeats a container."""
+_PACKED_FROM = 1 << 16  # Shorter lists stay as every reader knows them.
 
 
 class _Refusal(Exception):
@@ -24,6 +34,41 @@ class _Refusal(Exception):
         self.path: list[object] = []
 
 
+class _PastLimit(_Refusal):
+    """Refuses the whole state, even if it comes from a value that could be left out."""
+
+
+@dataclass(slots=True)
+class _Tally:
+    """How large a tree has grown. A small state can stand for a huge tree, by sharing its parts."""
+
+    bytes: int = 0
+    """No more than the stored tree will take."""
+    places: int = 0
+    """Its containers and tensors."""
+    repeats: int = 0
+
+    def add(self, size: int, repeats: int = 0) -> None:
+        self.bytes += size
+        self.repeats += repeats
+        if self.bytes > MAX_BYTES:
+            reason = f"with it, the plain values take more than the limit of {MAX_BYTES:,} bytes"
+            raise _PastLimit(ValueError, f"{reason}; store large data as arrays")
+        if self.repeats > MAX_REPEATS:
+            reason = f"shared containers repeat more than the limit of {MAX_REPEATS:,} values"
+            raise _PastLimit(ValueError, f"with it, {reason}")
+
+
+class _Flattened(NamedTuple):
+    """A value that is not walked again if it recurs, and what it adds to the tally each time."""
+
+    node: Node
+    bytes: int
+    places: int
+    original: object
+    """Kept alive, since its id is an address, which must not be reused."""
+
+
 def flatten(state: object) -> tuple[Node, list[HostTensor]]:
     """The tree of `state`, and each distinct tensor in it. No tensor data is copied."""
     flattener = Flattener()
@@ -32,25 +77,33 @@ def flatten(state: object) -> tuple[Node, list[HostTensor]]:
 
 def flatten_metadata(metadata: object) -> Node:
     """The tree of a mapping that holds no tensors. One with a single value counts as a number."""
+    return _TensorlessFlattener().run(metadata_dict(metadata), "the metadata")
+
+
+def metadata_dict(metadata: object) -> dict[Any, Any]:
+    """A copy of the user's metadata. `dict` would resolve a config, and so store its secrets."""
     if metadata is not None and not isinstance(metadata, Mapping):
         raise TypeError(f"metadata is a dict, not {type(metadata).__name__}")
-    return _TensorlessFlattener().run(dict(metadata or {}), "the metadata")
+    return dict(configs.as_written(metadata) if configs.is_config(metadata) else metadata or {})
 
 
 class Flattener:
     """One walk over nested state."""
 
-    def __init__(self) -> None:
+    def __init__(self, tally: _Tally | None = None) -> None:
         self.tensors: list[HostTensor] = []
         self._index_of: dict[Hashable, int] = {}
         self._root: object = None
         self._runtimes: dict[type, RuntimeOps] = {}
         self._originals: list[object] = []  # An identity is an address, which must not be reused.
+        self._tally = tally or _Tally()
+        self._flattened: dict[tuple[int, int], _Flattened] = {}  # By id and depth.
+        self._ancestors: set[int] = set()
 
     def run(self, value: object, what: str) -> Node:
         self._root = value
         try:
-            return self.node(value, 0)
+            return self._all_or_nothing(value, 0)
         except _Refusal as refusal:
             path = "/".join(map(printable, reversed(refusal.path)))
             where = f"{path[:300]!r} in {what}" if refusal.path else what
@@ -58,30 +111,70 @@ class Flattener:
 
     def node(self, value: Any, depth: int) -> Node:
         if depth > MAX_DEPTH:
-            raise _Refusal(
-                ValueError, f"it contains itself, or is nested deeper than the limit of {MAX_DEPTH}"
-            )
+            raise _too_deep()
         kind = type(value)
         if runtime := self._runtimes.get(kind):
             return self.tensor(runtime, value)
         if kind is str:
-            return _text(value)
+            return self._text(value)
         if kind in LITERALS:
+            self._tally.add(len(value) if kind is bytes else 8 * (kind is float))
             return value
         if kind is int:
+            self._tally.add(5 + value.bit_length() // 8)
             return _integer(value)
-        if kind not in PLAIN_TYPES:
-            if codec := codec_of(value):
-                return ["codec", codec.name, self.node(_call(codec.encode, value), depth + 1)]
-            if isinstance(value, np.generic):
-                return _call(_scalar, value)
-            if runtime := runtime_of(value):
-                self._runtimes[kind] = runtime
-                return self.tensor(runtime, value)
-            if (state := self._state_to_save(value)) is not None:
-                return self.node(state, depth + 1)
-            if is_stateful(value):
-                return self.node(value.state_dict(), depth + 1)
+        if isinstance(value, np.generic) and not isinstance(value, Enum) and not codec_of(value):
+            self._tally.add(12 + value.nbytes)
+            return _call(_scalar, value)
+        return self._once(value, depth)
+
+    def _once(self, value: object, depth: int) -> Node:
+        """Walk a value only the first time, or a list that doubles at each level never ends."""
+        tally, identity = self._tally, id(value)
+        if known := self._flattened.get((identity, depth)):
+            tally.places += known.places
+            tally.add(known.bytes, max(known.places - 1, 0))  # The reference itself is real.
+            return known.node
+        if identity in self._ancestors:
+            raise _too_deep()
+        size, places = tally.bytes, tally.places
+        self._ancestors.add(identity)
+        try:
+            is_plain = type(value) in PLAIN_TYPES
+            node = self._container(value, depth + 1) if is_plain else self._object(value, depth)
+        finally:
+            self._ancestors.discard(identity)
+        known = _Flattened(node, tally.bytes - size, tally.places - places, value)
+        self._flattened[identity, depth] = known
+        return node
+
+    def _all_or_nothing(self, value: object, depth: int) -> Node:
+        """`node`, which on failure forgets the tensors that it met, since they have no name."""
+        tensors, flattened = len(self.tensors), len(self._flattened)
+        try:
+            return self.node(value, depth)
+        except BaseException:
+            while len(self._index_of) > tensors:
+                self._index_of.popitem()
+            while len(self._flattened) > flattened:
+                self._flattened.popitem()
+            del self.tensors[tensors:]
+            raise
+
+    def _object(self, value: Any, depth: int) -> Node:
+        if codec := codec_of(value):
+            if type(value) in (set, frozenset):
+                self._measure(list(value), depth + 1)  # Its codec prints it all, to sort it.
+            return ["codec", codec.name, self.node(_call(codec.encode, value), depth + 1)]
+        if isinstance(value, Enum):
+            return self.node(value.value, depth + 1)
+        if runtime := runtime_of(value):
+            self._runtimes[type(value)] = runtime
+            return self.tensor(runtime, value)
+        if (state := self._state_to_save(value)) is not None:
+            return self.node(state, depth + 1)
+        if is_stateful(value):
+            return self.node(value.state_dict(), depth + 1)
         return self._container(value, depth + 1)
 
     def tensor(self, runtime: RuntimeOps, value: object) -> Node:
@@ -93,6 +186,24 @@ class Flattener:
         elif tensor.spec.kind.startswith(f"{self.tensors[index].spec.kind}:"):
             self.tensors[index] = tensor  # A parameter, first met as a `state_dict`'s plain alias.
         return index
+
+    def _measure(self, value: object, depth: int) -> None:
+        """Refuse `value` if it is past a limit, and otherwise leave it out of the tally."""
+        tally = self._tally
+        before = tally.bytes, tally.places, tally.repeats
+        self.node(value, depth)
+        tally.bytes, tally.places, tally.repeats = before
+
+    def _text(self, text: str) -> Node:
+        self._tally.add(len(text))
+        if not text.isascii():
+            try:
+                self._tally.add(len(text.encode()) - len(text))
+            except UnicodeEncodeError:
+                data = text.encode(errors="surrogatepass")
+                self._tally.add(len(data) - len(text))
+                return ["str", data]
+        return text
 
     def _state_to_save(self, value: object) -> object | None:
         for ops in runtimes_in_use():
@@ -110,14 +221,80 @@ class Flattener:
                 "values, or describe it with tensorkeep.register_codec",
             )
         keys, values = container.keys, container.values
+        self._tally.add(6 + len(values))
         if keys is None:
             tag = "tuple" if isinstance(value, tuple) else "list"
-            return [tag, self._nodes(range(len(values)), values, depth)]
-        tag = "OrderedDict" if isinstance(value, OrderedDict) else "dict"
-        node = [tag, _keys(keys, depth), self._nodes(keys, values, depth)]
-        if tag == "OrderedDict" and (versions := _versions(vars(value).get("_metadata"), depth)):
-            node.insert(2, versions)
+            node = self._packed(tag, values) or [
+                tag,
+                self._nodes(range(len(values)), values, depth),
+            ]
+        elif is_record(value):
+            node = self._record(value, dict(zip(keys, values, strict=True)), depth)
+        else:
+            tag = "OrderedDict" if isinstance(value, OrderedDict) else "dict"
+            node = [tag, self._keys(keys, depth), self._nodes(keys, values, depth)]
+            if tag == "OrderedDict" and (versions := self._versions(vars(value), depth)):
+                node.insert(2, versions)
+        self._tally.places += 1 if node[0] == "codec" else 1 + countOf(map(type, node[-1]), int)
         return node
+
+    def _packed(self, tag: str, values: Sequence[Any]) -> Node | None:
+        if len(values) >= _PACKED_FROM and set(map(type, values)) <= NUMBERS:
+            with contextlib.suppress(OverflowError):
+                node = packed(tag, values)
+                self._tally.add(len(node[2]) - len(values))
+                return node
+        return None
+
+    def _record(self, record: object, attributes: dict[str, Any], depth: int) -> Node:
+        """What is no field is often a helper, such as a logger, which must not stop the save."""
+        fields, nodes = records.fields_of(type(record)), {}
+        for name, value in attributes.items():
+            try:
+                nodes[name] = self._all_or_nothing(value, depth)
+            except _Refusal as refusal:
+                if name in fields or isinstance(refusal, _PastLimit):
+                    refusal.path.append(name)
+                    raise
+                _warn(f"The attribute {type(record).__name__}.{name} is not saved", refusal)
+        return ["dict", self._keys(list(nodes), depth), list(nodes.values())]
+
+    @cached_property
+    def _key_flattener(self) -> "Flattener":
+        return _KeyFlattener(self._tally)
+
+    def _keys(self, keys: Sequence[Any], depth: int) -> list[Node]:
+        if all_of_type(str, keys) and all(map(str.isascii, keys)):
+            self._tally.add(sum(map(len, keys)))
+            nodes = list(keys)
+        else:
+            nodes = self._key_flattener._nodes(keys, keys, depth)
+        if not _are_distinct(keys):
+            reason = "an enum is stored as its value, which cannot be a key, or equals another key"
+            raise _Refusal(TypeError, reason)
+        return nodes
+
+    def _versions(self, attributes: dict[str, Any], depth: int) -> list[Any] | None:
+        """The stored form of a state dict's `_metadata`, which has an entry for each module."""
+        metadata = attributes.get("_metadata")
+        if not isinstance(metadata, dict) or not all_of_type(str, modules := list(metadata)):
+            return None
+        if not all_of_type(str, self._keys(modules, depth)):
+            return None
+        return [modules, [self._version(*item, depth) for item in metadata.items()]]
+
+    def _version(self, module: str, entry: Any, depth: int) -> Node:
+        version = entry.get("version") if isinstance(entry, dict) else None
+        is_number = type(version) is int and 0 <= version < 1 << 63
+        if is_number and len(entry) == 1:
+            return version
+        try:
+            return _TensorlessFlattener(self._tally).node(entry, depth)
+        except _PastLimit:
+            raise
+        except _Refusal as refusal:  # A hook can put anything here, and the weights matter more.
+            _warn(f"Only the version is kept of the _metadata of module {module!r:.200}", refusal)
+            return version if is_number else ["dict", [], []]
 
     def _nodes(self, keys: Sequence[Any], values: Sequence[Any], depth: int) -> list[Node]:
         nodes: list[Node] = []
@@ -153,33 +330,20 @@ class _KeyFlattener(Flattener):
         return super()._container(value, depth)
 
 
-def _keys(keys: Sequence[Any], depth: int) -> list[Node]:
-    if all_of_type(str, keys) and all(map(str.isascii, keys)):
-        return list(keys)
-    return _KeyFlattener()._nodes(keys, keys, depth)
+def _too_deep() -> _Refusal:
+    reason = f"it contains itself, or is nested deeper than the limit of {MAX_DEPTH}"
+    return _Refusal(ValueError, reason)
 
 
-def _versions(metadata: object, depth: int) -> list[Any] | None:
-    """The stored form of a state dict's `_metadata`, which has an entry for each module."""
-    if not isinstance(metadata, dict) or not all_of_type(str, _keys(list(metadata), depth)):
-        return None
-    return [list(metadata), [_version(*item, depth) for item in metadata.items()]]
+def _warn(outcome: str, refusal: _Refusal) -> None:
+    warnings.warn(f"{outcome}: {refusal.reason}", stacklevel=2)
 
 
-def _version(module: str, entry: object, depth: int) -> Node:
-    version = entry.get("version") if isinstance(entry, dict) else None
-    is_number = type(version) is int and 0 <= version < 1 << 63
-    if is_number and len(entry) == 1:  # type: ignore[arg-type]
-        return version
+def _are_distinct(keys: Sequence[Any]) -> bool:
     try:
-        return _TensorlessFlattener().node(entry, depth)
-    except _Refusal as refusal:  # A hook can put anything here, and the weights matter more.
-        warnings.warn(
-            f"Only the version is kept of the _metadata of the module {module!r:.200}: "
-            f"{refusal.reason}",
-            stacklevel=2,
-        )
-        return version if is_number else ["dict", [], []]
+        return len(set(keys)) == len(keys)
+    except TypeError:
+        return False
 
 
 def _call(function: Any, value: object) -> Any:
@@ -188,14 +352,6 @@ def _call(function: Any, value: object) -> Any:
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise _Refusal(kind, str(error)) from error
-
-
-def _text(text: str) -> Node:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return ["str", text.encode(errors="surrogatepass")]
-    return text
 
 
 def _integer(number: int) -> Node:

@@ -11,7 +11,7 @@ from .dtypes import RAGGED, dtype_named, is_floating, name_of_dtype
 from .names import join
 from .scope import Scope
 from .table import Landing, Spec
-from .tree import MAX_DEPTH, SKIPPED, Node, children, has_tensors, is_codec
+from .tree import MAX_DEPTH, SKIPPED, Node, children, has_tensors
 
 _SHOWN = 5
 
@@ -98,7 +98,7 @@ def _first_few(problems: list[tuple[str, str]], kind: str) -> list[str]:
 @lru_cache(maxsize=256)
 def _converts(stored: str, target: np.dtype[Any]) -> bool:
     """Floats may be rounded, as every framework does. Nothing else may lose a value."""
-    if target.kind in "OT" or stored in RAGGED:
+    if target.kind in "OT" or target.names or stored in RAGGED:
         return target == dtype_named(stored)
     if is_floating(stored) and is_floating(name_of_dtype(target)):
         return True
@@ -131,5 +131,6 @@ def describe(node: Node) -> str:
     if type(node) is int:
         return "a tensor"
     if type(node) is list:
-        return f"a value of type {node[1] if is_codec(node) else node[0]}"
+        kind = node[1].removeprefix("tensorkeep.") if node[0] == "codec" else node[0]
+        return f"a value of type {kind}"
     return f"a value of type {type(node).__name__}"

@@ -7,7 +7,16 @@ from collections.abc import Iterable
 from operator import is_
 
 from .names import Budget, Leaves, labels_of, prefix_of
-from .tree import SKIPPED, Node, has_separate_parts, in_codecs_of, items_of, without_codecs
+from .tree import (
+    SKIPPED,
+    Node,
+    has_separate_parts,
+    in_codecs_of,
+    is_packed,
+    items_of,
+    unpacked,
+    without_codecs,
+)
 
 _WILDCARD = re.compile(r"[*?\[]")
 
@@ -37,6 +46,11 @@ class Selection:
             if not slash:
                 return False
         return True
+
+    def may_match_items_of(self, prefix: str) -> bool:
+        """False if no pattern can match `prefix` followed by a position."""
+        starts = (_WILDCARD.split(p, 1)[0] for p in self.patterns if p[-1:] in "*?]0123456789")
+        return any(start.startswith(prefix) or prefix.startswith(start) for start in starts)
 
     def unmatched(self, names: Iterable[str]) -> list[str]:
         """The patterns that select none of `names`, as a mistyped one does."""
@@ -88,11 +102,16 @@ class _Pruning:
         return matches
 
     def _visit(self, node: Node, name: str, separator: str = "/") -> Node:
-        inner = without_codecs(node)
+        inner, prefix = without_codecs(node), prefix_of(name, separator)
+        if (
+            is_packed(inner)
+            and not self._matches(name)
+            and self._selection.may_match_items_of(prefix)
+        ):
+            node = in_codecs_of(node, inner := unpacked(inner))
         if not (items := items_of(inner)):
             name = next(self._tensor_names) if type(inner) is int else name
             return node if self._matches(name) == self._keeps_matches else SKIPPED
-        prefix = prefix_of(name, separator)
         self._budget.spend(prefix, len(items))
         pairs = zip(labels_of(inner), items, strict=True)
         pruned = [self._visit(item, prefix + label) for label, item in pairs]

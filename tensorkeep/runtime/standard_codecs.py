@@ -5,6 +5,7 @@ import collections
 import datetime
 import decimal
 import fractions
+import io
 import pathlib
 import types
 import uuid
@@ -69,10 +70,22 @@ def _decode_defaultdict(tree: dict[str, Any]) -> object:
     return collections.defaultdict(factory, taking(dict, dict)(tree["items"]))
 
 
+def _decode_buffer(tree: dict[str, Any]) -> io.BytesIO:
+    buffer: io.BytesIO = taking(bytes, io.BytesIO)(tree["data"])
+    buffer.seek(tree["position"])
+    return buffer
+
+
 CODECS = (
     Codec(set, "set", _in_order, taking(list, set)),
     Codec(frozenset, "frozenset", _in_order, taking(list, frozenset)),
     Codec(bytearray, "bytearray", bytes, taking(bytes, bytearray)),
+    Codec(
+        io.BytesIO,
+        "tensorkeep.BytesIO",
+        lambda buffer: {"data": buffer.getvalue(), "position": buffer.tell()},
+        _decode_buffer,
+    ),
     _by_position(complex, "complex", "real", "imag"),
     _of_integers(range, "range", "start", "stop", "step"),
     _by_position(slice, "slice", "start", "stop", "step"),

@@ -9,6 +9,7 @@ int                                  the tensor with that index
 ["dict" or "OrderedDict", keys, values]
 ["OrderedDict", keys, versions, values]
 ["codec", name, node]
+["codec", "tensorkeep.list" or "tensorkeep.tuple", bytes]     many numbers, packed; a leaf
 
 So a container's items are `node[-1]`. `versions` is the `_metadata` attribute that PyTorch puts on
 a state dict, as `[module names, entries]`. An entry is a node, or `n` for `{"version": n}`. Format
@@ -20,6 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from typing import Any, TypeAlias
 
+import msgspec
 import numpy as np
 
 from .codecs import codec_named
@@ -28,11 +30,18 @@ from .dtypes import RAGGED, dtype_named, item_size
 Node: TypeAlias = Any
 
 MAX_DEPTH = 128
+MAX_BYTES = 512 << 20
+"""Of a stored tree, with all of its plain values."""
+NUMBERS = frozenset({type(None), bool, int, float})
 LITERALS = frozenset({type(None), bool, float, str, bytes})
 SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
 SKIPPED: Node = ["skipped"]
 """Stands in for what `select=` or `exclude=` left out. It is never stored."""
+_PACKED: dict[str, Any] = {
+    "tensorkeep.list": list[int | float | bool | None],
+    "tensorkeep.tuple": tuple[int | float | bool | None, ...],
+}
 
 
 def flat_tree(names: Sequence[str]) -> Node:
@@ -43,6 +52,44 @@ def flat_tree(names: Sequence[str]) -> Node:
 def all_of_type(kind: type, nodes: Sequence[Node]) -> bool:
     """Spares a Python call for each of a hundred thousand names or tensors."""
     return set(map(type, nodes)) <= {kind}
+
+
+def packed(tag: str, numbers: Sequence[Any]) -> Node:
+    """A list or tuple of `NUMBERS` as one leaf. Raises `OverflowError` for one past 64 bits."""
+    return ["codec", f"tensorkeep.{tag}", msgspec.msgpack.encode(numbers)]
+
+
+def is_packed(node: Node) -> bool:
+    return type(node) is list and node[0] == "codec" and node[1] in _PACKED
+
+
+def unpacked(node: Node) -> Node:
+    """What a packed node stands for, with a node for each number."""
+    numbers = build(node)
+    return [type(numbers).__name__, [["int", n] if type(n) is int else n for n in numbers]]
+
+
+def stored_size(node: Node) -> int:
+    """How many bytes `node` takes at least. A shared part is measured once."""
+    known: dict[int, int] = {}
+
+    def measure(parts: list[Any]) -> int:
+        size = len(parts)
+        for part in parts:
+            kind = type(part)
+            if kind is list:
+                if (inner := known.get(id(part)) or measure(part)) > 100:
+                    known[id(part)] = inner
+                size += inner
+            elif kind is str:
+                size += len(part if part.isascii() else part.encode())
+            elif kind is bytes:
+                size += len(part)
+            elif kind is float or (kind is int and not -(1 << 31) <= part < 1 << 32):
+                size += 8
+        return size
+
+    return measure([node])
 
 
 def check(node: Node, tensor_count: int, depth: int = 0) -> None:
@@ -76,7 +123,7 @@ def check(node: Node, tensor_count: int, depth: int = 0) -> None:
                 raise ValueError("a scalar in its tree disagrees with its dtype")
             if name.startswith("U"):
                 data.decode("utf-32-le", "surrogatepass")
-        case ["codec", str(), payload]:
+        case ["codec", str(name), payload] if name not in _PACKED or type(payload) is bytes:
             check(payload, tensor_count, depth + 1)
         case _:
             raise ValueError("its tree holds a node of no known kind")
@@ -122,6 +169,8 @@ def build(node: Node, tensors: Mapping[int, Any] | Sequence[Any] = (), *, raw: b
         return mapping
     if tag in SEQUENCES:
         return SEQUENCES[tag](_build_all(node[1], tensors, raw))
+    if is_packed(node):
+        return msgspec.msgpack.decode(node[2], type=_PACKED[node[1]])
     if tag == "codec":
         payload = build(node[2], tensors, raw=raw)
         return payload if raw else _decode(node[1], payload)
@@ -188,7 +237,7 @@ def versions_of(node: Node) -> OrderedDict[str, Any] | None:
 
 
 def is_codec(node: Node) -> bool:
-    return type(node) is list and node[0] == "codec"
+    return type(node) is list and node[0] == "codec" and node[1] not in _PACKED
 
 
 def without_codecs(node: Node) -> Node:
@@ -208,6 +257,11 @@ def has_separate_parts(node: Node) -> bool:
     return node[1] in ("Namespace", "SimpleNamespace", "tensorkeep.per_rank")
 
 
+def is_partly_skipped(node: Node) -> bool:
+    items = items_of(without_codecs(node)) or ()
+    return node is SKIPPED or any(is_partly_skipped(n) for n in items if type(n) is list)
+
+
 def has_tensors(node: Node) -> bool:
     return next(tensors_in(node), None) is not None
 
@@ -222,4 +276,5 @@ def tensors_in(node: Node) -> Iterator[int]:
             yield from items
         else:
             for item in items:
-                yield from tensors_in(item)
+                if type(item) in (int, list):
+                    yield from tensors_in(item)

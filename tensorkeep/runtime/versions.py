@@ -15,17 +15,16 @@ def detach(tree: Node, metadata: Node) -> tuple[Node, Node, list[Any] | None]:
 
     def visit(node: Node, path: tuple[int, ...]) -> Node:
         if is_codec(node):
-            return [*node[:2], visit(node[2], path)]
+            inner = visit(node[2], path)
+            return node if inner is node[2] else [*node[:2], inner]
         if has_versions(node):
             found.append([path, node[2]])
             node = [*node[:2], node[-1]]
-        items = items_of(node) or ()
+        items, count = items_of(node) or (), len(found)
         if list not in map(type, items):
             return node
-        return [
-            *node[:-1],
-            [visit(n, (*path, at)) if type(n) is list else n for at, n in enumerate(items)],
-        ]
+        items = [visit(n, (*path, at)) if type(n) is list else n for at, n in enumerate(items)]
+        return node if len(found) == count else [*node[:-1], items]
 
     return visit(tree, (0,)), visit(metadata, (1,)), found or None
 

@@ -3,7 +3,6 @@ import collections
 import dataclasses
 import datetime
 import decimal
-import enum
 import fractions
 import gc
 import pathlib
@@ -172,7 +171,6 @@ def test_a_codec_of_the_users_own(uri, monkeypatch):
     [
         object(),
         len,
-        enum.IntEnum("Level", "low").low,
         np.ma.masked_array([1], [True]),
         np.array([1, None]),
         np.zeros(1, [("a", "i4")]),

@@ -98,6 +98,7 @@ REPORTS = {
         "files": {"*": int},
         "uploads": [str],
         "spared": {"*": str},
+        "failed": {"*": str},
     },
     ("ls a",): {"entries": [{"name": str, "uri": str, "type": str, "bytes": int, "modified": str}]},
     ("cp -r a c",): {"file_count": int, "bytes": int, "copies": [{"from": str, "to": str}]},

@@ -1,0 +1,77 @@
+"""Dataclasses and pydantic models, which are stored as a dict of their attributes."""
+
+import copy
+import dataclasses
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+
+def is_record_type(kind: type) -> bool:
+    return dataclasses.is_dataclass(kind) or _is_model_type(kind)
+
+
+def _is_model_type(kind: type) -> bool:
+    model = getattr(sys.modules.get("pydantic.main"), "BaseModel", None)
+    return model is not None and issubclass(kind, model) and hasattr(kind, "model_fields")
+
+
+def fields_of(kind: Any) -> list[str]:
+    """The attributes that the class declares as its data."""
+    if _is_model_type(kind):
+        return list(kind.model_fields)
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def attributes_of(record: Any) -> dict[str, Any]:
+    """The fields that are set, and then all other attributes."""
+    fields = {n: getattr(record, n) for n in fields_of(type(record)) if hasattr(record, n)}
+    if _is_model_type(type(record)):
+        return fields | (record.__pydantic_extra__ or {}) | (record.__pydantic_private__ or {})
+    state = object.__getstate__(record)  # Its `__dict__`, or that and its slots.
+    for part in state if isinstance(state, tuple) else (state,):
+        others = part if isinstance(part, dict) else {}
+        fields |= {n: v for n, v in others.items() if n not in fields and not n.startswith("__")}
+    return fields
+
+
+def takes_attribute(record: Any, name: object) -> bool:
+    """Whether a stored attribute can be set on `record`, without hiding a method, say."""
+    kind = type(record)
+    if not isinstance(name, str) or name.startswith("__"):
+        return False
+    if name in fields_of(kind):
+        return True
+    if _is_model_type(kind):
+        return name in kind.__private_attributes__ or record.__pydantic_extra__ is not None
+    inherited = getattr(kind, name, None)
+    if isinstance(inherited, types.MemberDescriptorType):  # A slot.
+        return True
+    is_code = callable(inherited) or isinstance(inherited, property)
+    return hasattr(record, "__dict__") and not is_code
+
+
+def blank(kind: Any, values: dict[str, Any]) -> Any:
+    """An instance to give `values` to. No validator runs, since they were validated once."""
+    return kind.model_construct(**values) if _is_model_type(kind) else object.__new__(kind)
+
+
+def with_attributes(original: Any, attributes: Iterable[tuple[str, Any]]) -> Any:
+    """`original` with these attributes set, or a copy if it is frozen."""
+    kind = type(original)
+    is_model = _is_model_type(kind)
+    is_frozen = kind.model_config.get("frozen") if is_model else kind.__dataclass_params__.frozen
+    record = copy.copy(original) if is_frozen else original
+    for name, value in attributes:
+        (_set_on_model if is_model else object.__setattr__)(record, name, value)
+    return record
+
+
+def _set_on_model(model: Any, name: str, value: object) -> None:
+    if name in type(model).__private_attributes__:
+        model.__pydantic_private__[name] = value
+    else:
+        is_field = name in type(model).model_fields
+        (vars(model) if is_field else model.__pydantic_extra__)[name] = value
+        model.__pydantic_fields_set__.add(name)
