@@ -1,6 +1,6 @@
 """Every target: a function of bytes that raises on a finding, and says if the input was taken."""
 
-from tests.fuzz import ours, texts, theirs
+from tests.fuzz import ours, pickles, texts, theirs
 
 TARGETS = {
     target.__name__: target
@@ -8,5 +8,6 @@ TARGETS = {
         *(ours.native, ours.codecs, ours.single_file, ours.run_index),
         *(theirs.safetensors, theirs.huggingface, theirs.bundle, theirs.bundle_entry),
         *(theirs.numpy_file, theirs.numpy_archive, texts.uri, texts.glob, texts.amounts),
+        *(pickles.torch_archive, pickles.torch_sequence),
     )
 }

@@ -5,6 +5,7 @@ import json
 import warnings
 import zipfile
 
+import cramjam
 import numpy as np
 
 from tensorkeep.checkpoint.formats import bundle_index
@@ -44,18 +45,21 @@ def safetensors(data):
         "a": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]},
         "b:0": {"dtype": "BF16", "shape": [], "data_offsets": [24, 26]},
         "c": {"dtype": "U8", "shape": [0, 2], "data_offsets": [26, 26]},
+        "d": {"dtype": "F4", "shape": [1, 4], "data_offsets": [26, 28]},
+        "e": {"dtype": "F6_E2M3", "shape": [4], "data_offsets": [28, 31]},
     }
     text = json.dumps(choices.edit(header)).encode()
     text = choices.perhaps_scramble(text.replace(b'"c"', choices.one_of(_SPELLINGS)))
-    content = choices.perhaps_scramble(len(text).to_bytes(8, "little") + text + bytes(range(26)))
+    content = choices.perhaps_scramble(len(text).to_bytes(8, "little") + text + bytes(range(31)))
     return read_every_way({"m.safetensors": content}, "m.safetensors")
 
 
 def huggingface(data):
-    choices, name = Choices(data), "model.safetensors.index.json"
-    text = json.dumps(choices.edit(json.loads(_SHARDED[name])))
+    choices, files = Choices(data), dict(_SHARDED)
+    text = json.dumps(choices.edit(json.loads(files.pop("model.safetensors.index.json"))))
     index = text.encode(choices.one_of(["utf-8", "utf-8", "utf-8-sig", "utf-16"]))
-    return read_every_way(_SHARDED | {name: choices.perhaps_scramble(index)})
+    name = f"model.safetensors.{choices.one_of(['index', 'index.fp16', 'fp16.index'])}.json"
+    return read_every_way(files | {name: choices.perhaps_scramble(index)})
 
 
 def numpy_file(data):
@@ -104,8 +108,13 @@ def bundle(data):
         b"s": entry(7, (2,), 48, 9, lengths + strings),
     }
     rows = [(0, key, _message(value)) for key, value in choices.edit(entries).items()]
+    method = choices.one_of([0, 0, 0, 1])
+
+    def alter(block):
+        return choices.perhaps_scramble(snappy(block) if method else block)
+
     files = {
-        "m.index": choices.perhaps_scramble(bundle_table(rows, choices.perhaps_scramble)),
+        "m.index": choices.perhaps_scramble(bundle_table(rows, alter, method)),
         "m.data-00000-of-00001": choices.perhaps_scramble(floats * 2 + b"\1\2" + strings),
         "checkpoint": choices.perhaps_scramble(b'model_checkpoint_path: "C:\\\\run\\\\\\155"\n'),
     }
@@ -128,20 +137,24 @@ def bundle_entry(data):
     return outcomes[0] is not None
 
 
-def bundle_table(rows, alter=bytes):
+def bundle_table(rows, alter=bytes, method=0):
     """A LevelDB table of (bytes shared with the last key, the rest of the key, value)."""
 
     def block(rows):
         pairs = (
             _varints(shared, len(key), len(value)) + key + value for shared, key, value in rows
         )
-        content = alter(b"".join(pairs) + bytes(4) + b"\1\0\0\0") + b"\0"
+        content = alter(b"".join(pairs) + bytes(4) + b"\1\0\0\0") + bytes([method])
         return content + _masked(content).to_bytes(4, "little")
 
     first = block(rows)
     index = block([(0, b"\xff", _varints(0, len(first) - 5))])
     footer = _varints(0, 0, len(first), len(index) - 5).ljust(40, b"\0")
     return first + index + footer + bytes.fromhex("57fb808b247547db")
+
+
+def snappy(block):
+    return bytes(cramjam.snappy.compress_raw(block))
 
 
 def _message(value):

@@ -18,6 +18,7 @@ from ...runtime.names import Leaves, join
 from ...runtime.table import HostTensor
 from .. import manifest
 from ..header import METADATA_KEY, can_describe
+from ..manager.guarding import spare_runs
 from ..progress import Meter
 from ..sending import begins_with
 from ..source import Contents
@@ -142,6 +143,7 @@ def _plan(named: dict[str, HostTensor]) -> list[dict[str, HostTensor]]:
 
 
 def _refuse_occupied(folder: Location) -> None:
+    spare_runs(folder)
     if find_file(folder):
         raise folder.error(errno.ENOTDIR, "This is a file, and a Hugging Face model is a folder")
     for name, _ in folder.children():

@@ -71,7 +71,12 @@ class ExtentSource(PieceSource):
 
     def check(self, tensors: Sequence[int]) -> None:
         self._prepare(tensors, ReadOptions())
-        check_expansion(self, tensors, lambda: self.stored_bytes)
+        check_expansion(self, tensors, self.inflated_bytes(tensors), lambda: self.stored_bytes)
+
+    def inflated_bytes(self, tensors: Sequence[int]) -> int:
+        """How many bytes are decompressed to read these tensors."""
+        extents = {part.extent for n in tensors for part in self.stored[n] if part.extent.deflated}
+        return sum(extent.size for extent in extents)
 
     @cached_property
     def stored_bytes(self) -> int:
@@ -96,6 +101,10 @@ class ExtentSource(PieceSource):
                 if is_needed and part.extent.shard in self.stats:  # Else it has been reported.
                     target = Target(fill, self.specs[fill.tensor], part)
                     wanted.setdefault(part.extent, []).append(target)
+        # Even for a small slice, whose caller checks nothing, all that a view spans is gathered.
+        deflated = (t for extent, targets in wanted.items() if extent.deflated for t in targets)
+        if gathering := [target.fill.tensor for target in deflated if target.stored.decode]:
+            self.check(gathering)
         if failed := self._pass(wanted, users, options):
             afresh = replace(options, caching=Caching.REFRESH, meter=None)
             for job in self._pass({job.extent: job.targets for job in failed}, users, afresh):

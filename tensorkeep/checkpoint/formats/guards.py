@@ -28,20 +28,22 @@ def check_refusals(source: Source, tensors: Sequence[int]) -> None:
 
 
 def check_expansion(
-    source: Source, tensors: Sequence[int], stored_bytes: Callable[[], int]
+    source: Source, tensors: Sequence[int], inflated: int, stored_bytes: Callable[[], int]
 ) -> None:
     """Refuse tensors that together take far more memory than the source's bytes account for.
 
     Strides of zero, views of one storage and compression each let a small file ask for any amount.
+    `inflated` is how many bytes must be decompressed to get at the tensors, however small they are.
     """
     counts = Counter(map(source.specs.__getitem__, set(tensors)))
     sizes = {spec: byte_size(spec.dtype, spec.shape) for spec in counts}
-    total = sum(sizes[spec] * count for spec, count in counts.items())
+    total = max(sum(sizes[spec] * count for spec, count in counts.items()), inflated)
     if total > _SPARE_BYTES and total > (limit := _SPARE_BYTES + _MAX_VIEWS * stored_bytes()):
         [name, *_] = source.names_of([max(tensors, key=lambda n: sizes[source.specs[n]])])
         others = f" and {counts.total() - 1:,} more" if counts.total() > 1 else ""
+        remedy = "load a part at a time with select=" if others else "store its bytes in full"
         raise ValueError(
             f"{name!r:.200}{others} in {source.location} cannot be loaded at once: the file "
             f"stretches its bytes to {total:,}, by expanding, sharing or compressing them, and "
-            f"the limit for its size is {limit:,}; load a part at a time with select="
+            f"the limit for its size is {limit:,}; {remedy}"
         )

@@ -69,10 +69,15 @@ class ShardedFolder(Source):
 
     def check(self, tensors: Sequence[int]) -> None:
         check_refusals(self, tensors)
-        check_expansion(self, tensors, lambda: sum(map(_stored_bytes, self._shards)))
         wanted: dict[Source, list[int]] = {}
         for shard, tensor in map(self._places.__getitem__, tensors):
             wanted.setdefault(shard, []).append(tensor)
+        inflated = sum(
+            shard.inflated_bytes(own)
+            for shard, own in wanted.items()
+            if isinstance(shard, ExtentSource)
+        )
+        check_expansion(self, tensors, inflated, lambda: sum(map(_stored_bytes, self._shards)))
         for shard, own in wanted.items():
             shard.check(own)
 

@@ -145,6 +145,8 @@ class _Machine:
 
 
 def _as_call(value: object) -> Call:
+    if type(value) is Global:  # dill fills a module's own dict, which we never look at.
+        return Call(value)
     if type(value) is not Call:
         raise TypeError(f"a {type(value).__name__} cannot be filled")
     return value

@@ -15,6 +15,7 @@ from ...runtime.names import Leaves
 from .. import header
 from ..commit import lost, refuse_unsafe
 from ..errors import NewerFormatError
+from ..manager.guarding import spare_runs
 from ..payloads import aligned, digests_of_all, whole_payloads
 from ..pieces import Piece, Shard, digest
 from ..progress import Meter
@@ -35,6 +36,7 @@ _MAX_HASHING_THREADS = 8
 
 
 def write(location: Location, contents: Contents, *, overwrite: bool, meter: Meter | None) -> None:
+    spare_runs(location, is_file=True)
     seen = location.find(Caching.REFRESH)
     if seen and seen.is_directory:
         raise location.error(errno.EISDIR)

@@ -4,6 +4,7 @@ Opening reads the pickle alone, so the tensors are then read in parallel and ver
 """
 
 import io
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -27,7 +28,7 @@ from .extents import Extent, Stored, dense_axes, elements
 from .guards import UNREADABLE
 from .one_file import OneFileSource
 from .opening import MalformedError, UnsupportedError, as_file
-from .torch_objects import Doubtful, TrustedObjects, Unreadable, View
+from .torch_objects import Composite, Doubtful, TrustedObjects, Unreadable, View
 from .torch_values import BYTES_PER_VALUE, Interpreter, storage_dtype
 
 # A pickle may have this many instructions and values for each byte that it takes in its file. One
@@ -126,6 +127,9 @@ class _Walk(Flattener):
             return self._number(value, id(value))
         if kind is Unreadable:
             return self._number(value, value)
+        if kind is Composite:
+            payload = {"layout": value.layout, **value.parts}
+            return ["codec", "torch.composite", self.node(payload, depth + 1)]
         if kind is Doubtful:
             return self._attempt(value.value)
         return super().node(value, depth)
@@ -142,7 +146,7 @@ class _Walk(Flattener):
         count = len(self.found)
         try:
             return self.run(value, "it")
-        except (TypeError, ValueError, RecursionError) as error:
+        except Exception as error:  # An allowed class, or its codec, may raise anything.
             while len(self.found) > count:  # Forget its tensors, which now have no name.
                 self.found.pop()
                 self._numbers.popitem()
@@ -200,10 +204,16 @@ def _layout(spec: Spec, strides: Shape) -> tuple[int, int, Shape | None]:
 
 
 def _strided(view: View, big_endian: bool, data: memoryview, verify: bool) -> Array:
-    values, shape = elements(data, view.spec.dtype, big_endian), view.spec.shape
-    if view.is_conjugate:
-        values = np.conjugate(values)
-    if view.is_negative:
-        values = np.negative(values)
-    steps = [s * values.itemsize if n > 1 else 0 for n, s in zip(shape, view.strides, strict=True)]
-    return np.ndarray(shape, values.dtype, values.view(np.uint8), 0, steps)
+    def spread(values: Array) -> Array:
+        axes = zip(shape, view.strides, strict=True)
+        steps = [stride * values.itemsize if n > 1 else 0 for n, stride in axes]
+        return np.ndarray(shape, values.dtype, values.view(np.uint8), 0, steps)
+
+    def resolve(values: Array) -> Array:
+        values = values.byteswap() if big_endian else values
+        values = np.conjugate(values) if view.is_conjugate else values
+        return np.asarray(np.negative(values) if view.is_negative else values)
+
+    # Resolving copies, so it is done to the view or to the bytes that it spans, whichever is less.
+    spanned, shape = elements(data, view.spec.dtype, False), view.spec.shape
+    return resolve(spread(spanned)) if math.prod(shape) < len(spanned) else spread(resolve(spanned))

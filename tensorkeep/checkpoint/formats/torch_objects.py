@@ -30,6 +30,13 @@ class View(Struct, frozen=True):
     is_negative: bool = False
 
 
+class Composite(Struct, eq=False):
+    """A sparse or quantized tensor, taken apart as the codec `torch.composite` stores one."""
+
+    layout: dict[str, Any]
+    parts: dict[str, Any]
+
+
 class Unreadable(Struct, eq=False):
     """A value that cannot be made. It blocks only the loads that ask for it."""
 

@@ -21,7 +21,7 @@ from .. import limits
 from .extents import Extent
 from .opening import MalformedError, UnsupportedError
 from .pickles import Call, Global, Persistent
-from .torch_objects import Doubtful, TrustedObjects, Unreadable, View
+from .torch_objects import Composite, Doubtful, TrustedObjects, Unreadable, View
 
 BYTES_PER_VALUE = 16
 """Text and bytes count as one value for each so many."""
@@ -55,6 +55,11 @@ _SIGNED = (
     *("int8", "int16", "int32", "int64"),
 )
 _QUANTIZED_DTYPES = ("qint8", "quint8", "qint32", "quint4x2", "quint2x4")
+_QUANTIZED_STORAGES = {f"torch.{k}Storage": k.lower() for k in ("QInt8", "QUInt8", "QInt32")}
+_SPARSE_PARTS = {"sparse_coo": ("indices", "values")} | {
+    f"sparse_{form}": ("compressed_indices", "plain_indices", "values")
+    for form in ("csr", "csc", "bsr", "bsc")
+}
 _PLAIN_TENSORS = (Global("torch.Tensor"), Global("torch.nn.parameter.Parameter"))
 _NUMPY_CODE = re.compile(r"[biufc]\d{1,2}|[SU][1-9]\d{0,8}", re.ASCII)
 
@@ -128,7 +133,7 @@ class Interpreter:
             made.value = self._make(record)
         except _Refusal as refusal:
             made.value = Unreadable(str(refusal))
-        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
             made.value = Unreadable(f"it is pickled in a way that is not known ({error!r:.200})")
         self._depth -= 1
         if type(made.value) not in (View, np.ndarray):  # A tensor's further names share its memory.
@@ -172,8 +177,8 @@ class Interpreter:
         return value
 
     def _integers(self, record: Any) -> Shape:
-        if type(record) is Call and record.function == Global("torch.Size"):
-            [record] = record.args
+        if type(record) is Call:
+            [record] = _as_call_of("torch.Size", record).args
         if type(record) not in (tuple, list) or len(record) > limits.MAX_DIMENSIONS:
             raise ValueError(f"a shape is a tuple of up to {limits.MAX_DIMENSIONS} integers")
         if not all(type(n) is int and n.bit_length() < 64 for n in record):
@@ -257,6 +262,40 @@ class Interpreter:
         if flags and not (flags.keys() <= {"conj", "neg"} and spec.dtype in _SIGNED):
             raise _Refusal("it is a tensor whose bytes only its device's backend can interpret")
         return View(spec, extent, first, strides, bool(flags.get("conj")), bool(flags.get("neg")))
+
+    def _sparse(self, call: Call, layout: Any, data: Any) -> Composite:
+        form = self._part(_as_call_of("torch.serialization._get_layout", layout).args[0], str)
+        form = form.removeprefix("torch.")
+        names = _SPARSE_PARTS[form]
+        parts = {name: self._part(data[at], View) for at, name in enumerate(names)}
+        shape, *flags = data[len(names) : len(names) + 2]
+        described = {"form": form, "shape": list(self._integers(shape)), "kind": "torch"}
+        if form == "sparse_coo":
+            described["coalesced"] = flags == [True]
+        return Composite(described, parts)
+
+    def _quantized(self, call: Call, storage: Any, first: Any, *layout: Any) -> Composite:
+        shape, strides, quantizer, *_ = layout
+        values = self._view(storage, None, first, shape, strides)
+        if not (dtype := _QUANTIZED_STORAGES.get(storage.id[1].name)):
+            raise _Refusal("it is a quantized tensor that packs several values into a byte")
+        scheme, scale, zero_point, *axis = quantizer[:4]
+        is_float = scheme == Global("torch.per_channel_affine_float_qparams")
+        parts = {
+            "values": values,
+            "scale": self._numbers(scale, "float32" if is_float else "float64"),
+            "zero_point": self._numbers(zero_point, "float32" if is_float else "int64"),
+        }
+        described = {"form": "quantized", "shape": list(values.spec.shape), "kind": "torch"}
+        along = self._part(axis[0], int) if axis else None
+        return Composite(described | {"dtype": dtype, "axis": along}, parts)
+
+    def _numbers(self, record: Any, dtype: str) -> View | Array:
+        """A tensor, which may have been pickled as a number or a list of them."""
+        value = self._part(record, View, list, float, int)
+        if type(value) is list and not set(map(type, value)) <= {int, float}:
+            raise TypeError("a list of numbers holds something else")
+        return value if type(value) is View else np.array(value, dtype)
 
     def _parameter(self, call: Call, data: Any, *attributes: Any) -> Any:
         return self._part(data)
@@ -356,6 +395,12 @@ class _Refusal(Exception):
     """Why the value that is being made is unreadable."""
 
 
+def _as_call_of(name: str, record: Any) -> Call:
+    if type(record) is not Call or record.function != Global(name):
+        raise TypeError(f"a call of {name} is missing")
+    return record
+
+
 def _dtype_name(record: object) -> str:
     name = record.name.removeprefix("torch.") if type(record) is Global else type(record).__name__
     if name not in TORCH_DTYPES:
@@ -397,8 +442,8 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_device_tensor_from_numpy": Interpreter._device_tensor,
     "torch._utils._rebuild_device_tensor_from_cpu_tensor": Interpreter._device_tensor,
     "torch._tensor._rebuild_from_type_v2": Interpreter._subclass,
-    "torch._utils._rebuild_sparse_tensor": _refusing("it is a sparse tensor"),
-    "torch._utils._rebuild_qtensor": _refusing("it is a quantized tensor"),
+    "torch._utils._rebuild_sparse_tensor": Interpreter._sparse,
+    "torch._utils._rebuild_qtensor": Interpreter._quantized,
     "torch._utils._rebuild_nested_tensor": _refusing("it is a nested tensor"),
     "torch._utils._rebuild_meta_tensor_no_storage": _refusing(
         "it is a tensor of the meta device, which has no values"

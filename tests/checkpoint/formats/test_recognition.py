@@ -1,11 +1,14 @@
 """Finding out what a URI holds, and saying what is wrong when it is not a checkpoint."""
 
 import io
+import lzma
 import pickle
 import subprocess
 import sys
+import tarfile
 import zipfile
 
+import ml_dtypes
 import pytest
 import safetensors.numpy
 
@@ -92,6 +95,11 @@ def test_files_of_other_kinds_are_not_called_damaged(memory_root):
     for name, data, cause in [
         ("model.pt", pickle.dumps(STATE), "a pickle"),
         ("model.bin", b"GGUF\3\0\0\0" + bytes(99), "GGUF"),
+        ("model.bin", b"lmgg" + bytes(range(200)), "none of the formats"),
+        ("model.ckpt", lzma.compress(SAFETENSORS), "xz"),
+        ("model.pth", tarfile.TarInfo("sys_info").tobuf(), "tar archive"),
+        ("two.npy", npy(STATE["w"]) * 2, "several arrays"),
+        ("e5m2.npy", npy(numbered(2, dtype=ml_dtypes.float8_e5m2)), "dtype"),
         ("model.keras", file.getvalue(), "zip archive"),
         ("config.json", b'{"n_layer": 2}', "no weight_map"),
         ("README.md", b"# A model\n", "none of the formats"),

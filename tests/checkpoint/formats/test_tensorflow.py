@@ -14,6 +14,7 @@ from tensorkeep.checkpoint.formats import bundle_index, open_source
 from tensorkeep.checkpoint.formats.crc import CRC32C
 from tensorkeep.checkpoint.tools.damage import check_files
 from tensorkeep.filesystem.location import locate
+from tests.fuzz.theirs import bundle_table, snappy
 from tests.support.formats import (
     LFS_POINTER,
     assert_reads_boxes,
@@ -198,3 +199,10 @@ def test_any_entries_load_or_raise_a_documented_error(small, small_files):
 
     assert sealed(index[:size]) == index
     assert list(outcomes(small, f"{small}.index", map(sealed, mutations(index[:size], 4000))))
+
+
+def test_an_index_compressed_with_snappy(tf, small_files, tmp_path):
+    rows = [(0, *entry) for entry in bundle_index._table(small_files["m.index"]).items()]
+    write_tree(tmp_path, small_files | {"m.index": bundle_table(rows, snappy, method=1)})
+    assert_same(read_by(tf, tmp_path / "m"), SMALL)
+    assert_same(tensorkeep.load(tmp_path / "m"), SMALL)

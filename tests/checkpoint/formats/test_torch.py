@@ -96,6 +96,8 @@ def test_dtypes_of_later_releases_and_lazy_conjugates(memory_root):
     assert_same(tensorkeep.load(memory_root), expected)
     fs.write_bytes(memory_root, saved(torch.tensor([1 + 2j]).conj()))
     assert_same(tensorkeep.load(memory_root), np.array([1 - 2j], "c8"))
+    fs.write_bytes(memory_root, saved(torch.tensor([1 + 2j, 3j]).conj().imag))
+    assert_same(tensorkeep.load(memory_root), np.array([-2, -3], "f4"))
 
 
 def test_a_file_from_a_big_endian_machine(memory_root):
@@ -334,3 +336,43 @@ def test_any_pickle_loads_or_raises_a_documented_error(memory_root):
     pickles = mutations(zipfile.ZipFile(io.BytesIO(data)).read("archive/data.pkl"), 400)
     versions = (with_pickle(data, pickled) for pickled in pickles)
     assert list(outcomes(memory_root, memory_root, versions))
+
+
+def per_channel():
+    scales, zero_points = torch.tensor([0.1, 0.5]), torch.tensor([0, 3])
+    return torch.quantize_per_channel(BASE[0, 0, :2], scales, zero_points, 0, torch.quint8)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("write", [saved, saved_the_old_way])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.eye(4).to_sparse(),
+        lambda: torch.sparse_coo_tensor([[1, 1, 0]], [1.0, 2.0, 3.0], (4,)),
+        lambda: torch.eye(4).to_sparse_csr(),
+        lambda: torch.eye(4).to_sparse_bsc((2, 2)),
+        lambda: torch.quantize_per_tensor(BASE[0, 0].T, 0.3, 2, torch.qint8),
+        per_channel,
+    ],
+)
+def test_sparse_and_quantized_tensors(memory_root, write, make):
+    fs.write_bytes(memory_root, write({"w": (tensor := make())}))
+    loaded = tensorkeep.load(memory_root, framework="torch")["w"]
+    torch.testing.assert_close(loaded, tensor, rtol=0, atol=0)
+    assert not tensor.is_sparse or loaded.is_coalesced() == tensor.is_coalesced()
+
+
+@pytest.mark.interop
+def test_a_tensor_subclass_loads_as_torch_loads_it(memory_root):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    model, target = (torch.nn.Linear(32, 8) for _ in range(2))
+    for module in (model, target):
+        quantize_(module, Int8WeightOnlyConfig())
+    fs.write_bytes(memory_root, saved(model.state_dict()))
+    weight = tensorkeep.load(memory_root, framework="torch")["weight"]
+    assert type(weight) is type(model.weight)
+    assert torch.equal(weight.dequantize(), model.weight.dequantize())
+    tensorkeep.load(memory_root, into=target)
+    assert torch.equal(target(x := torch.randn(3, 32)), model(x))
