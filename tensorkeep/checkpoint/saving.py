@@ -5,13 +5,14 @@ from typing import Any, Self
 
 from ..filesystem.location import Location, locate
 from ..filesystem.uri import URI
-from ..runtime.flatten import flatten, flatten_metadata
+from ..runtime.flatten import Flattener, flatten_metadata
 from ..runtime.ranks import current_job, holds_per_rank
+from ..runtime.registry import runtimes_in_use
 from ..runtime.selection import Selection
 from . import lane, limits
 from .formats import WRITERS, format_for, native
 from .progress import Meter, Progress, metering
-from .sharding.joining import holds_shards, join, subject_of
+from .sharding.joining import RankFlattener, join, subject_of
 from .sharding.team import ALONE, Team
 from .source import Contents
 
@@ -82,14 +83,16 @@ class Enlistment:
         self._state, self._from_rank0 = state, from_rank0
         self.is_collective = collective
         self._subject = "save"
+        self._job = job = current_job()
+        self._flattener = RankFlattener() if job and job.size > 1 else Flattener()
 
     def take_apart(
         self, location: Location, metadata: Mapping[str, Any] | None, verb: str = "save to"
     ) -> Contents:
         self._subject = subject_of(verb, location)
-        contents = contents_of(location, self._state, metadata)
+        contents = _contents_of(location, self._state, metadata, self._flattener)
         contents.from_rank0 = Selection(self._from_rank0).patterns
-        if (job := current_job()) and not self.is_collective:
+        if (job := self._job) and not self.is_collective:
             self.is_collective = any(tensor.data is None for tensor in contents.tensors)
             if job.size > 1 and not self.is_collective and holds_per_rank(contents.tree):
                 raise ValueError(
@@ -107,16 +110,22 @@ class Enlistment:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error:
-            self.is_collective = self.is_collective or holds_shards(self._state)
+            if not self.is_collective and isinstance(self._flattener, RankFlattener):
+                self.is_collective = self._flattener.holds_shards(self._state)
             self.join().disband(error)
 
 
-def contents_of(location: Location, state: Any, metadata: Mapping[str, Any] | None) -> Contents:
+def _contents_of(
+    location: Location, state: Any, metadata: Mapping[str, Any] | None, flattener: Flattener
+) -> Contents:
     """Take `state` apart, or refuse it before anything is written."""
     try:
-        tree, tensors = flatten(state)
+        tree, tensors = flattener.run(state, "the state"), flattener.tensors
         limits.check_tensor_count(len(tensors))
-        return Contents(tree, flatten_metadata(metadata), tensors)
+        contents = Contents(tree, flatten_metadata(metadata), tensors)
+        answers = (ops.wrappers_in(state) for ops in runtimes_in_use() if ops.wrappers_in)
+        contents.wrappers = next((found for found in answers if found is not None), None)
+        return contents
     except (TypeError, ValueError) as error:
         error.args = (f"Cannot save to {location}: {error}",)
         raise

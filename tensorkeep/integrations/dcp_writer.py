@@ -1,5 +1,6 @@
 """torch.distributed.checkpoint's saves, stored as ordinary checkpoints."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +19,12 @@ from ..checkpoint.manifest import Layout
 from ..checkpoint.payloads import payload
 from ..checkpoint.pieces import Piece
 from ..checkpoint.sharding.agreement import rewrite
+from ..checkpoint.sharding.replicas import Claim, are_replicas, fingerprints, not_replicas
 from ..checkpoint.writing import ShardWriter, delete_quietly
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
+from ..runtime.adapters.torch import to_host
+from ..runtime.adapters.torch_distributed import is_dtensor, submesh_of
 from ..runtime.flatten import flatten, flatten_metadata
 from ..runtime.names import distinct
 from ..runtime.table import Spec
@@ -90,23 +94,25 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
                     box = Box(tuple(item.tensor_data.chunk.offsets), box.shape)
                 places.append((key, position, spec, box))
                 sources.append(tensor)
+        claims = _claims(planner)
         names = distinct([key for key, *_ in places], reserved=[METADATA_KEY])
         payloads = [payload(n, names[n], t.spec, t.data) for n, t in enumerate(sources)]
         pieces = ShardWriter(attempt.directory, attempt.id).write(payloads)
         written = [_Written(*places[piece.tensor], piece) for piece in pieces]
         size = sum(piece.size for piece in pieces)
-        return completed([WriteResult(MetadataIndex(""), size, (trees, written))])
+        return completed([WriteResult(MetadataIndex(""), size, (trees, written, claims))])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
         attempt, self._attempt = self._attempt, None
         assert attempt
-        trees, written = zip(*(result.storage_data for [result] in results), strict=True)
+        trees, written, claims = zip(*(result.storage_data for [result] in results), strict=True)
 
         def discard() -> None:
             names = {entry.piece.shard.name for entries in written for entry in entries}
             delete_quietly(attempt.directory, sorted(names))
 
         try:
+            _require_replicas(claims)
             tree, layouts, parts = _assemble(metadata, trees, written)
             encoded = manifest.encode(attempt.id, tree, self._metadata, layouts, parts)
         except BaseException:
@@ -133,6 +139,38 @@ def _value_of(item: Any, planner: Any) -> Any:
     pickled = planner.resolve_data(item)
     pickled.seek(0)
     return torch.load(pickled, weights_only=True)
+
+
+def _claims(planner: Any) -> dict[str, Claim]:
+    """What this rank holds of the tensors that DCP may wrongly take for replicas, and drop.
+
+    Those are DTensors on a sub-mesh, and an optimizer's plain moments, which under FSDP1 or in a
+    pipeline are each rank's own. Only a planner of the default kind shows its state.
+    """
+    if not (torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1):
+        return {}
+    paths = getattr(planner, "mappings", {})
+    optimizers = {p[: p.index("param_groups")] for p in paths.values() if "param_groups" in p}
+    moments = [(*optimizer, "state") for optimizer in optimizers]
+    held: dict[str, tuple[int, Any]] = {}
+    for key, value in getattr(planner, "state_dict", {}).items():
+        if is_dtensor(value):
+            submesh = submesh_of(value)
+            if submesh is not None and value.device_mesh.get_coordinate() is not None:
+                held[key] = submesh, to_host(value)
+        elif type(value) is torch.Tensor and any(paths[key][: len(m)] == m for m in moments):
+            held[key] = torch.distributed.get_rank(), to_host(value)
+    digests = fingerprints([tensor for _, tensor in held.values()])
+    return {key: (held[key][0], digest) for key, digest in zip(held, digests, strict=True)}
+
+
+def _require_replicas(claims: Sequence[dict[str, Claim]]) -> None:
+    by_key: defaultdict[str, set[Claim]] = defaultdict(set)
+    for own in claims:
+        for key, claim in own.items():
+            by_key[key].add(claim)
+    if mixed := [key for key, held in by_key.items() if not are_replicas(held)]:
+        raise not_replicas(mixed)
 
 
 def _assemble(

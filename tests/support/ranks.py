@@ -20,6 +20,7 @@ class Spread:
     shape: tuple
     dtype: np.dtype
     blocks: list
+    submesh: int | None = None
 
     @classmethod
     def of(cls, whole, boxes):
@@ -48,7 +49,7 @@ add_runtime(
     "spread",
     RuntimeOps(
         is_tensor=lambda kind: kind is Spread,
-        to_host=lambda t: HostTensor(Spec(t.dtype.name, t.shape), None, blocks=t.blocks),
+        to_host=lambda t: HostTensor(Spec(t.dtype.name, t.shape), None, None, t.blocks, t.submesh),
         from_host=lambda array, kind, device: array,
         land_in=lambda t, stored, device: Landing(t.shape, t.dtype, t.blocks, lambda: t),
         spans_ranks=lambda value: isinstance(value, Spread),

@@ -3,20 +3,19 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from ...filesystem import run_parallel
-from ...filesystem.cores import usable_cores
+from msgspec.structs import replace
+
 from ...runtime.names import Leaves
 from ...runtime.ranks import PER_RANK
 from ...runtime.selection import Selection
 from ...runtime.tree import MAPPINGS, SEQUENCES, Node, build, tensors_in
-from ..payloads import payload
 from ..pieces import digest
 from ..source import Contents
+from .replicas import Claim, fingerprints
 
 Description: TypeAlias = dict[str, list[Any]]
 """For each name, its form in words and then its value or digest, if that has to be equal."""
 
-_MAX_THREADS = 4  # Several ranks usually share a machine.
 _DIFFERENCES_SHOWN = 10
 
 
@@ -53,6 +52,9 @@ class Parted:
                 raise ValueError(f"{name!r} is spread over the ranks, so it cannot be in a PerRank")
 
         self._selection = Selection(contents.from_rank0)
+        for index, tensor in enumerate(self.tensors):
+            if tensor.submesh not in (None, 0) and self.is_from_rank0(self.names[index]):
+                self.tensors[index] = replace(tensor, blocks=())  # Rank 0's sub-mesh writes it.
 
     def is_from_rank0(self, name: str) -> bool:
         return bool(self._selection.patterns) and self._selection.matches(name)
@@ -64,13 +66,14 @@ class Parted:
             for index, tensor in enumerate(self.tensors)
             if hashed and tensor.data is not None and not self.is_from_rank0(self.names[index])
         ]
-        digests = run_parallel(self._digest, plain, workers=min(usable_cores(), _MAX_THREADS))
+        digests = fingerprints([self.tensors[index] for index in plain])
         digest_of = dict(zip(plain, digests, strict=True))
         description: Description = {}
         leaves = Leaves(self.tree)
         for name, index in zip(leaves.names, leaves.nodes, strict=True):
             tensor, first_name = self.tensors[index], self.names[index]
             form = f"a {'sharded' if tensor.data is None else 'plain'} {tensor.spec.dtype} tensor"
+            form += "" if tensor.submesh is None else " on a sub-mesh"
             tie = "" if name == first_name else f" tied to {first_name!r}"
             description[name] = [f"{form} of shape {tensor.spec.shape}{tie}", digest_of.get(index)]
         leaves = Leaves(self.tree, tensors=False)
@@ -81,10 +84,17 @@ class Parted:
                 description.setdefault(name, []).extend([_shown(node), digest(repr(node).encode())])
         return dict(sorted(description.items()))
 
-    def _digest(self, index: int) -> bytes:
-        tensor = self.tensors[index]
-        assert tensor.data is not None
-        return digest(payload(index, self.names[index], tensor.spec, tensor.data).digests())
+    def on_submeshes(self) -> list[int]:
+        """The tensors that only some of the ranks share."""
+        return [index for index, tensor in enumerate(self.tensors) if tensor.submesh is not None]
+
+    def claims(self) -> list[Claim | None]:
+        """What this rank holds of each of those, if anything."""
+        tensors = [self.tensors[index] for index in self.on_submeshes()]
+        return [
+            (tensor.submesh or 0, fingerprint) if tensor.blocks else None
+            for tensor, fingerprint in zip(tensors, fingerprints(tensors), strict=True)
+        ]
 
 
 def disagreement(first: Description, other: Description, rank: int) -> ValueError:

@@ -19,6 +19,7 @@ from ..pieces import Piece, digest
 from ..source import Contents
 from .agreement import Parted, disagreement, rewrite
 from .plan import holding_of, plan
+from .replicas import are_replicas, not_replicas
 from .team import Team
 
 
@@ -59,7 +60,8 @@ class _RankShare(Share):
         description = team.guard(lambda: parted.describe(hashed=team.size > 1))
         own_specs = [msgspec.structs.astuple(tensor.spec) for tensor in parted.own_tensors]
         fingerprint = digest(msgspec.msgpack.encode(description))
-        report = [fingerprint, holding_of(parted.tensors), parted.own_trees, own_specs]
+        claims = team.guard(parted.claims) if parted.on_submeshes() else []
+        report = [fingerprint, holding_of(parted.tensors), claims, parted.own_trees, own_specs]
         dissenter, orders = team.deal(report, self._divide)
         if dissenter:
 
@@ -80,10 +82,16 @@ class _RankShare(Share):
 
     def _divide(self, reports: list[Any]) -> list[Any]:
         """For each rank: the first rank that differs from the leader, or else 0 and its orders."""
-        fingerprints, holdings, own_trees, own_specs = zip(*reports, strict=True)
+        fingerprints, holdings, claims, own_trees, own_specs = zip(*reports, strict=True)
         if dissenters := [r for r, other in enumerate(fingerprints) if other != fingerprints[0]]:
             return [(dissenters[0], None)] * len(reports)
         tensors, names = self._parted.tensors, self._parted.names
+        if mixed := [
+            names[index]
+            for index, *held in zip(self._parted.on_submeshes(), *claims, strict=True)
+            if not are_replicas(set(map(tuple, filter(None, held))))
+        ]:
+            raise not_replicas(mixed)
         pinned = {
             index
             for index, tensor in enumerate(tensors)

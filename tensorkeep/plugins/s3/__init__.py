@@ -8,7 +8,7 @@ from tensorkeep import filesystem as fs
 def table() -> fs.FilesystemOps:
     """The plugin's entry point. A function, so that it can say when boto3 is missing."""
     if find_spec("boto3") is None:
-        raise fs.PluginError("s3:// needs boto3. Install it with: pip install 'tensorkeep[s3]'")
+        raise fs.PluginError("s3:// needs boto3. Install it with: pip install boto3")
     from . import objects, transfers
     from .client import Client
     from .reader import Reader

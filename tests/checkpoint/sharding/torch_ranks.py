@@ -9,12 +9,13 @@ import torch
 from torch import distributed, nn
 from torch.distributed import checkpoint as dcp
 from torch.distributed import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorkeep
+from tensorkeep import filesystem as fs
 from tensorkeep.integrations import StorageReader, StorageWriter
 from tensorkeep.testing import Faults
 
@@ -121,6 +122,95 @@ def fsdp_with_tensor_parallel(uri):
         tensorkeep.load(uri, into=model)
         torch.testing.assert_close(locals_, expected, rtol=0, atol=0)
         distributed.barrier()
+
+
+def trained(model):
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(3, 6)).square().sum().backward()
+    optimizer.step()
+    return optimizer
+
+
+def assert_every_save_refuses(uri, state, cause, *, dcp_cause=None):
+    for save in (
+        lambda: tensorkeep.save(uri, state),
+        lambda: tensorkeep.save_async(uri, state).result(),
+        lambda: tensorkeep.CheckpointManager(uri).save(1, state),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            save()
+    if dcp_cause:
+        for save in (dcp.save, lambda *args, **options: dcp.async_save(*args, **options).result()):
+            with pytest.raises(dcp.CheckpointException, match=dcp_cause):
+                save(dict(state), storage_writer=StorageWriter(uri))
+    distributed.barrier()
+    assert not [name for _, _, names in fs.walk(uri) for name in names]
+
+
+def save_sub_meshes(root):
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+    stage = grid["outer"].get_local_rank()
+    model = fully_shard(network(8), mesh=grid["inner"])
+    tensorkeep.save(f"{root}/replicas", model)
+    dcp.save({"model": model}, storage_writer=StorageWriter(f"{root}/dcp"))
+    expected = network(8).state_dict()
+    torch.testing.assert_close(tensorkeep.load(f"{root}/replicas"), expected, rtol=0, atol=0)
+    torch.testing.assert_close(tensorkeep.load(f"{root}/dcp")["model"], expected, rtol=0, atol=0)
+
+    with torch.no_grad():
+        model[2].weight.add_(stage)
+    cause = "different tensors under one name.*2.weight"
+    assert_every_save_refuses(f"{root}/stages", {"model": model}, cause, dcp_cause=cause)
+    dcp.save({f"stage{stage}": model}, storage_writer=StorageWriter(f"{root}/apart"))
+    apart = tensorkeep.load(f"{root}/apart")
+    assert torch.equal(apart["stage1"]["2.weight"], apart["stage0"]["2.weight"] + 1)
+
+    class Interleaved(Shard):
+        pass
+
+    odd = DTensor.from_local(torch.ones(2), grid["inner"], [Interleaved(0)])
+    assert_every_save_refuses(f"{root}/odd", {"w": odd}, "unknown placement Interleaved")
+    with pytest.raises(ValueError, match="unknown placement Interleaved"):
+        tensorkeep.load(f"{root}/replicas", into={"2.bias": odd}, strict=False)
+
+
+def save_fsdp1(root):
+    def wrapped(**options):
+        return FullyShardedDataParallel(network(8), device_id=torch.device("cpu"), **options)
+
+    rank, cause = distributed.get_rank(), "FullyShardedDataParallel"
+    for views in (False, True):
+        model = wrapped(use_orig_params=views)
+        optimizer = trained(model)
+        for state in (
+            {"model": model, "optimizer": optimizer},
+            {"optimizer": optimizer},
+            {"optimizer": optimizer.state_dict()},
+        ):
+            assert_every_save_refuses(f"{root}/refused", state, cause, dcp_cause="exp_avg")
+        if rank == 0:  # It waits for nobody.
+            with pytest.raises(ValueError, match=cause):
+                tensorkeep.save(f"{root}/refused", [optimizer])
+
+        gathered = FullyShardedDataParallel.optim_state_dict(model, optimizer)
+        tensorkeep.save(f"{root}/gathered", [model, gathered], collective=True)
+        tensorkeep.save(f"{root}/own", [tensorkeep.PerRank(optimizer)], collective=True)
+        fresh = torch.optim.AdamW(wrapped(use_orig_params=views).parameters())
+        tensorkeep.load(f"{root}/own", into=[tensorkeep.PerRank(fresh)])
+        torch.testing.assert_close(fresh.state_dict()["state"], optimizer.state_dict()["state"])
+
+        whole = wrapped(use_orig_params=views, sharding_strategy=ShardingStrategy.NO_SHARD)
+        tensorkeep.save(f"{root}/whole{rank}", trained(whole))
+
+    model = wrapped()
+    assert_every_save_refuses(f"{root}/refused", dict(model.named_parameters()), "flat parameter")
+    # The model's `state_dict` gathers, so a rank that fails must not call it a second time.
+    if rank == 1:
+        with pytest.raises(TypeError, match="cannot be stored"):
+            tensorkeep.save(f"{root}/lone{rank}", [model, print])
+    else:
+        tensorkeep.save(f"{root}/lone{rank}", [model])
+    distributed.barrier()
 
 
 def die_while_saving(root, victim):
