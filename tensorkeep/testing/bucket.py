@@ -28,3 +28,8 @@ class TestBucket(PluginSuite):
     def layer(self, root: str) -> Callable[[FilesystemOps], FilesystemOps]:
         """A real service throttles, and drops connections."""
         return partial(retrying, policy=locate(root).store.retry)
+
+    @pytest.fixture
+    def second_host(self, root: str) -> str:
+        """To a service, another process is another host."""
+        return root

@@ -81,7 +81,7 @@ class Faults:
 
     def layer(self, ops: FilesystemOps) -> FilesystemOps:
         """`ops` under these rules."""
-        return intercept(ops, lambda slot, op: partial(self._call, slot, op))
+        return intercept(ops, lambda slot, op: partial(self._call, ops, slot, op))
 
     def mount(self, uri: URI, **options: Any) -> str:
         """Another URI for the same place, reached through this layer. `options` configure it."""
@@ -163,7 +163,9 @@ class Faults:
                 elif len(calls) < nth:
                     return
 
-    def _call(self, slot: str, op: Op, handle: Any, *args: Any, **options: Any) -> Any:
+    def _call(
+        self, ops: FilesystemOps, slot: str, op: Op, handle: Any, *args: Any, **options: Any
+    ) -> Any:
         if slot in STORE_SLOTS:
             path, crashed = _path_of(args[0]), self._crashed
         else:
@@ -182,7 +184,13 @@ class Faults:
         except OSError:  # There is no reply to lose, but a process can die after any call.
             _act([r for r in rules if r.after and r.action == self.crash], call, crashed)
             raise
-        _act([rule for rule in rules if rule.after], call, crashed)
+        try:
+            _act([rule for rule in rules if rule.after], call, crashed)
+        except BaseException:
+            # The caller never gets this file, so nobody else could close it.
+            if slot == "new_random_access_file" and (close := ops.random_access_file.close):
+                close(call.result)
+            raise
         return _OpenFile(call.result, path, crashed) if slot in _OPENERS else call.result
 
     def _admit(self, call: Call, crashed: threading.Event) -> list[_Rule]:

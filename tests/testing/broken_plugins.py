@@ -1,46 +1,68 @@
 """A sound plugin, and variants that each make one mistake that real plugins have made."""
 
 import contextlib
+import errno
 import fnmatch
 import threading
 import time
 import uuid
+from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from tensorkeep import filesystem as fs
 
-CAUGHT_BY = {}
+CAUGHT_BY = []
 
 
-def caught_by(test):
+def caught_by(*tests):
     def record(store):
-        CAUGHT_BY[store] = test
+        CAUGHT_BY.extend((store, test) for test in tests)
         return store
 
     return record
 
 
+@dataclass
+class Server:
+    """What the stores of several hosts have in common."""
+
+    files: dict
+    lock: object
+    denied: set = field(default_factory=set)
+
+
 class Sound:
     """Its open files are plain dicts, so that a subclass can change any one op."""
 
-    def __init__(self):
-        self.files = {}
-        self.lock = threading.RLock()
+    def __init__(self, server=None):
+        self.server = server or Server({}, threading.RLock())
+        self.files, self.lock = self.server.files, self.server.lock
+
+    def authorize(self, path):
+        if any(path.startswith(prefix) for prefix in self.server.denied):
+            raise PermissionError(path)
 
     def stat(self, path):
+        self.authorize(path)
         if not (entry := self.files.get(path)):
             raise FileNotFoundError(path)
         return entry[1]
 
     def list(self, prefix, *, recursive):
+        self.authorize(prefix)
         return [(p, stat) for p, (_, stat) in self.files.copy().items() if self.matches(p, prefix)]
 
     def matches(self, path, prefix):
         return path.startswith(prefix)
 
     def delete(self, path):
+        self.authorize(path)
         if not self.files.pop(path, None):
             raise FileNotFoundError(path)
+
+    def delete_dir(self, path):
+        with contextlib.suppress(FileNotFoundError):
+            self.delete(f"{path}/")
 
     def copy(self, source, target, *, overwrite):
         self.stat(source)
@@ -52,6 +74,7 @@ class Sound:
         return {"store": self, "path": path, "version": version}
 
     def content(self, file):
+        self.authorize(file["path"])
         data, stat = self.files.get(file["path"], (None, None))
         if file["version"] not in (None, stat and stat.version):
             raise fs.FileChangedError(file["path"])
@@ -65,6 +88,7 @@ class Sound:
         return len(part)
 
     def create(self, path, **conditions):
+        self.authorize(path)
         return {"store": self, "path": path, "parts": [], **conditions}
 
     def append(self, file, data):
@@ -92,17 +116,18 @@ class Sound:
         file["parts"].clear()
 
 
-def table_of(store):
+def table_of(store, server=None):
     return fs.FilesystemOps(
         abi_version=1,
         api_version=1,
         capabilities=fs.Capabilities(
             atomic_commit=True, conditional_commit=True, versioned_reads=True, request_size=100_000
         ),
-        init=store,
+        init=lambda: store(server),
         stat=store.stat,
         list=store.list,
         delete=store.delete,
+        delete_dir=store.delete_dir,
         copy=store.copy,
         new_random_access_file=store.open,
         new_writable_file=store.create,
@@ -301,3 +326,86 @@ class TruncatesOnOpening(Sound):
         with self.lock, contextlib.suppress(KeyError):
             self.files[path] = b"", self.files[path][1]
         return super().create(path, **conditions)
+
+
+@caught_by("test_removing_a_directory_that_is_not_empty_deletes_nothing")
+class RemovesDirectoriesWhole(Sound):
+    def delete_dir(self, path):
+        for found, _ in self.list(f"{path}/", recursive=True):
+            self.delete(found)
+
+
+@caught_by("test_one_creator_wins_across_hosts", "test_one_replacer_wins_across_hosts")
+class LocksOnlyItsOwnHost(Sound):
+    def __init__(self, server):
+        super().__init__(server)
+        self.lock = threading.RLock()
+
+    def check(self, file):
+        super().check(file)
+        time.sleep(0.02)
+
+
+class RemembersFiles(Sound):
+    """Knows of its own commits, and asks the server about a file only once."""
+
+    def __init__(self, server):
+        super().__init__(server)
+        self.known = {}
+
+    def remembered(self, path):
+        return self.known.setdefault(path, self.files.get(path, (None, None))[1])
+
+    def publish(self, path, data):
+        super().publish(path, data)
+        self.known.pop(path, None)
+
+
+@caught_by("test_each_change_shows_elsewhere_at_once", "test_a_run_is_continued_elsewhere")
+class CachesStats(RemembersFiles):
+    def stat(self, path):
+        if stat := self.remembered(path):
+            return stat
+        raise FileNotFoundError(path)
+
+
+@caught_by("test_conditions_see_commits_from_elsewhere")
+class DecidesConditionsFromItsCache(CachesStats):
+    def check(self, file):
+        stat = self.remembered(file["path"])
+        if file["if_absent"] and stat:
+            raise FileExistsError(file["path"])
+        if file["if_version"] not in (None, stat and stat.version):
+            raise fs.FileChangedError(file["path"])
+
+
+@caught_by("test_a_pinned_reader_never_sees_a_successor_from_elsewhere")
+class ReportsAStaleHandle(Sound):
+    def content(self, file):
+        try:
+            return super().content(file)
+        except fs.FileChangedError:
+            raise OSError(errno.ESTALE, "Stale file handle") from None
+
+
+@caught_by(
+    "test_a_denied_op_says_so_and_changes_nothing",
+    "test_a_denied_run_is_never_taken_for_an_empty_one",
+)
+class TakesADenialForAbsence(Sound):
+    def stat(self, path):
+        try:
+            return super().stat(path)
+        except PermissionError:
+            raise FileNotFoundError(path) from None
+
+    def list(self, prefix, *, recursive):
+        with contextlib.suppress(PermissionError):
+            return super().list(prefix, recursive=recursive)
+        return []
+
+
+@caught_by("test_a_listing_never_leaves_out_what_is_denied")
+class ListsAroundDenials(Sound):
+    def matches(self, path, prefix):
+        return super().matches(path, prefix) and not path.startswith(tuple(self.server.denied))

@@ -1,5 +1,6 @@
 """Every built-in plugin against the suite, bare and under each layer."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import pytest
 
 import tensorkeep
+from benchmarks.meddler import meddling, refuse
 from benchmarks.minio import boto_client, new_bucket
 from tensorkeep.filesystem.counters import counters_for
 from tensorkeep.filesystem.defaults import with_defaults
@@ -15,6 +17,8 @@ from tensorkeep.filesystem.layers.caching import Caching, cached
 from tensorkeep.filesystem.layers.metering import metered
 from tensorkeep.filesystem.layers.retrying import retrying
 from tensorkeep.testing import Faults, PluginSuite
+from tests.support.mounts import denied
+from tests.support.routes import other_route
 from tests.support.s3 import MOTO_PAGE_SIZE
 
 LAYERS = {
@@ -39,25 +43,99 @@ class Builtin(PluginSuite):
     def layer(self, request):
         return LAYERS[request.param]
 
+    @pytest.fixture
+    def second_route(self, root):
+        return other_route(root)
+
+
+class Shared(Builtin):
+    """A store that other processes reach under the same URI."""
+
+    @pytest.fixture
+    def second_host(self, root):
+        return root
+
+
+class OnDisk(Shared):
+    @pytest.fixture
+    def deny(self):
+        return lambda uri: denied(uri.removeprefix("local://"))
+
 
 class TestMemory(Builtin):
     backend = "memory"
 
 
-class TestLocal(Builtin):
+class TestLocal(OnDisk):
     backend = "local"
 
 
-class TestFsspec(Builtin):
+class TestLocalOnAShare(OnDisk):
+    @pytest.fixture
+    def layer(self):
+        return LAYERS["bare"]
+
+    @pytest.fixture
+    def root(self, share):
+        return str(share.first / "root")
+
+    @pytest.fixture
+    def second_host(self, share):
+        return str(share.second / "root")
+
+    @pytest.fixture
+    def second_route(self, second_host):
+        return f"local://{second_host}"
+
+
+class TestFsspec(OnDisk):
     backend = "fsspec"
 
+    @pytest.fixture
+    def second_route(self, root):
+        return root.removeprefix("local://")
 
-class TestS3(Builtin):
-    backend = "s3"
+
+class TestS3(Shared):
+    @pytest.fixture
+    def root(self, request, s3_root):
+        if "deny" in request.fixturenames:
+            endpoint = request.getfixturevalue("proxy").endpoint
+            tensorkeep.configure(s3_root, endpoint=endpoint)
+        return s3_root
+
+    @pytest.fixture
+    def proxy(self, moto_endpoint):
+        with meddling(moto_endpoint) as proxy:
+            yield proxy
+
+    @pytest.fixture
+    def deny(self, proxy):
+        @contextlib.contextmanager
+        def deny(uri):
+            proxy.on("*", "", refuse(403, "AccessDenied"))
+            try:
+                yield
+            finally:
+                proxy.reset()
+
+        return deny
 
 
-class TestGCS(Builtin):
+class TestGCS(Shared):
     backend = "gcs"
+
+    @pytest.fixture
+    def deny(self, gcs_server):
+        @contextlib.contextmanager
+        def deny(uri):
+            gcs_server.inject("error", status=403, times=None)
+            try:
+                yield
+            finally:
+                gcs_server.reset()
+
+        return deny
 
     @pytest.fixture(autouse=True)
     def short_pages(self, monkeypatch):

@@ -7,14 +7,19 @@ import pytest
 from ...filesystem import FilesystemOps
 
 # Before the modules load, so that a failed assertion shows its values.
-_CONTRACTS = ("checkpoints", "commits", "listing", "optional", "reading", "writing")
+_CONTRACTS = (
+    *("checkpoints", "commits", "denials", "listing"),
+    *("optional", "reading", "sharing", "writing"),
+)
 pytest.register_assert_rewrite(*(f"{__name__}.{module}" for module in _CONTRACTS))
 
 from .checkpoints import CheckpointContract  # noqa: E402
 from .commits import CommitContract  # noqa: E402
+from .denials import DenialContract, Deny  # noqa: E402
 from .listing import ListingContract  # noqa: E402
 from .optional import OptionalOpsContract  # noqa: E402
 from .reading import ReadingContract  # noqa: E402
+from .sharing import SharingContract  # noqa: E402
 from .subject import Subject  # noqa: E402
 from .writing import WritingContract  # noqa: E402
 
@@ -26,6 +31,8 @@ class PluginSuite(
     ListingContract,
     OptionalOpsContract,
     CheckpointContract,
+    SharingContract,
+    DenialContract,
 ):
     """Inherit from this, and supply a fixture named `root`: a URI below which tests may write.
 
@@ -35,7 +42,8 @@ class PluginSuite(
                 return "acme://bucket/tests"
 
     Each test works in a new directory below `root`, and removes it. A capability or an optional op
-    that the plugin declares is tested, and one that it lacks is reported as a skip.
+    that the plugin declares is tested, and one that it lacks is reported as a skip. So are the
+    tests that need `second_host`, `second_route` or `deny`, until you supply those fixtures.
     """
 
     page_size = 1000
@@ -45,6 +53,28 @@ class PluginSuite(
     def layer(self) -> Callable[[FilesystemOps], FilesystemOps]:
         """What wraps the plugin's table. By default nothing does, so no retry can hide a fault."""
         return lambda ops: ops
+
+    @pytest.fixture
+    def second_host(self) -> str:
+        """The URI at which another host finds `root`: a second mount, or for a service `root`.
+
+        Rivals use the two URIs from forked processes.
+        """
+        pytest.skip("Supply a second_host fixture to test several hosts on one store")
+
+    @pytest.fixture
+    def second_route(self) -> str:
+        """A URI that reaches the files of `root` through another plugin, or another protocol."""
+        pytest.skip("Supply a second_route fixture to test another way to the same files")
+
+    @pytest.fixture
+    def deny(self) -> Deny:
+        """Within `with deny(uri):`, the store refuses all access below that directory."""
+        pytest.skip("Supply a deny fixture to test denied permissions")
+
+    @pytest.fixture(name="elsewhere", params=["second_host", "second_route"])
+    def _elsewhere(self, request: pytest.FixtureRequest, subject: Subject) -> Subject:
+        return subject.through(request.getfixturevalue(request.param))
 
     @pytest.fixture(name="subject")
     def _subject(

@@ -1,5 +1,7 @@
 """Names, listings and directories."""
 
+import contextlib
+
 import pytest
 
 from .subject import Subject
@@ -84,6 +86,15 @@ class ListingContract:
         assert subject.children("empty/") == set()
         subject.call("delete_dir", "empty")
         assert subject.children() == {"file"}
+
+    def test_removing_a_directory_that_is_not_empty_deletes_nothing(self, subject: Subject) -> None:
+        """The core tidies up by removing directories that may still hold other people's files."""
+        names = ["deep/down/file", "flat/file", "hidden/.file"]
+        subject.put_each(names)
+        for directory in ("deep", "flat", "hidden"):
+            with contextlib.suppress(OSError):
+                subject.call("delete_dir", directory)
+        assert subject.files() == names
 
     def test_real_directories_exist_by_themselves(self, subject: Subject) -> None:
         subject.needs("real_directories")

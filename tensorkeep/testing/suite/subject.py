@@ -14,6 +14,7 @@ import pytest
 from ...filesystem import FilesystemOps, Stat, Version, rmtree
 from ...filesystem.defaults import abort_quietly, with_defaults
 from ...filesystem.location import locate
+from ..faults import Faults, serve
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -23,14 +24,38 @@ class Subject:
     """One new directory in the plugin's store. Names are relative to it."""
 
     def __init__(
-        self, root: str, layer: Callable[[FilesystemOps], FilesystemOps], page_size: int
+        self,
+        root: str,
+        layer: Callable[[FilesystemOps], FilesystemOps],
+        page_size: int,
+        name: str | None = None,
     ) -> None:
-        self.location = locate(root) / f"suite-{uuid.uuid4().hex[:12]}"
+        self.location = locate(root) / (name or f"suite-{uuid.uuid4().hex[:12]}")
         self.page_size = page_size
         self.capabilities = self.location.capabilities
-        self.store = self.location.store.handle
         self.table = layer(self.location.store.plugin)
         self.ops: Any = with_defaults(self.table)
+        self._layer = layer
+        self._opened: list[Any] = []
+
+    @property
+    def store(self) -> Any:
+        """Looked up each time, so that a forked child gets its own."""
+        return self.location.store.handle
+
+    def through(self, root: str) -> "Subject":
+        """The same directory, reached through another URI for the same root."""
+        return Subject(root, self._layer, self.page_size, self.location.name)
+
+    def uri(self, name: str) -> str:
+        """A URI for the core to use, which reaches `name` through the layer."""
+        return f"{serve(self.table, self.location)}/{name}"
+
+    def uri_under(self, faults: Faults) -> str:
+        """A URI for this directory, on which calls obey `faults`."""
+        ledger = Faults()
+        ledger.after(lambda call: self._opened.append(call.result), slot="new_writable_file")
+        return serve(faults.layer(ledger.layer(self.table)), self.location)
 
     def needs(self, *features: str) -> None:
         """Skip unless the plugin itself declares these capabilities and fills these slots."""
@@ -150,6 +175,9 @@ class Subject:
             list(pool.map(lambda name: self.put(name, name.encode()), names))
 
     def clear(self) -> None:
+        # A simulated crash leaves its files open, and NFS and FUSE keep the folder of an open file.
+        for file in self._opened:
+            abort_quietly(self.ops, file)
         for upload in list(self.location.uploads()):
             self.location.abort_upload(upload)
         with contextlib.suppress(FileNotFoundError):
