@@ -1,8 +1,9 @@
 """Save and load tensors at any URI."""
 
-import importlib
 import logging
 from typing import TYPE_CHECKING, Any
+
+from .process.imports import import_module as _import_module
 
 if TYPE_CHECKING:
     from .cache import CacheConfig
@@ -67,12 +68,10 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in _PACKAGES:
-            return importlib.import_module(f".{name}", __name__)
+            return _import_module(f".{name}", __name__)
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(
-            importlib.import_module(f".{_HOMES[name]}", __name__), name
-        )
+        value = globals()[name] = getattr(_import_module(f".{_HOMES[name]}", __name__), name)
         return value
 
     def __dir__() -> list[str]:

@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import xxhash
 
+from ..process.threads import check_interrupt, shielded
 from .folder import Folder, folder_at, is_ours, root_in
 from .rope import Rope
 from .source import POLL_SECONDS, Source, Tally, check_filled
@@ -39,7 +40,7 @@ class DiskTier:
         block_size: int,
         max_bytes: int,
         tally: Tally,
-        check_cancelled: Callable[[], object] = lambda: None,
+        check_cancelled: Callable[[], object] = check_interrupt,
     ) -> None:
         self.root, self._identity = root_in(disk_dir), identity
         self.block_size = min(block_size, _LARGEST_BLOCK, max_bytes // 4 or 1)
@@ -89,6 +90,7 @@ class DiskFile:
     def read(self, offset: int, out: memoryview) -> int:
         return self.read_many(offset, [out])
 
+    @shielded
     def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
         folder = self.tier.folder()
         if folder is None:

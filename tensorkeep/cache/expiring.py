@@ -1,11 +1,13 @@
 """A small map whose entries grow old."""
 
+import contextlib
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
+from ..process.threads import shielded
 from .source import call_after_fork
 
 _Value = TypeVar("_Value")
@@ -26,13 +28,14 @@ class ExpiringMap(Generic[_Value]):
 
     def get(self, key: str, max_age: float) -> _Value | None:
         """The value, unless it was asked for more than `max_age` seconds ago."""
-        with self._lock:
-            entry = self._entries.get(key)
-            if entry is None or self._clock() - entry[0] > max_age:
-                return None
+        entry = self._entries.get(key)
+        if entry is None or self._clock() - entry[0] > max_age:
+            return None
+        with contextlib.suppress(KeyError):  # A hit takes no lock, so it may just have gone.
             self._entries.move_to_end(key)
-            return entry[1]
+        return entry[1]
 
+    @shielded
     def refresh(self, key: str, compute: Callable[[], _Value]) -> _Value:
         """Compute with no lock held, and keep the value unless `key` was discarded meanwhile."""
         asked, ticket = self._clock(), object()
@@ -52,6 +55,7 @@ class ExpiringMap(Generic[_Value]):
             with self._lock:
                 self._computing.pop(ticket, None)
 
+    @shielded
     def discard(self, keys: Iterable[str]) -> None:
         gone = set(keys)
         with self._lock:
@@ -59,6 +63,7 @@ class ExpiringMap(Generic[_Value]):
                 self._entries.pop(key, None)
             self._computing = {t: key for t, key in self._computing.items() if key not in gone}
 
+    @shielded
     def clear(self) -> None:
         with self._lock:
             self._entries.clear()

@@ -79,10 +79,12 @@ class CachedFile:
         following = 0
         for at in range(offset - offset % step, end, step):
             flight = self._flight(at)
-            if not tier.touch(flight.key):
+            if (block := tier.peek(flight.key)) is None:
                 following = max(following, at + step)
                 following = self._start(following, min(end, at + reach), started)
-            block = tier.result(started.pop(at)) if at in started else tier.get(flight)
+                block = tier.result(started.pop(at)) if at in started else tier.get(flight)
+            elif started.pop(at, None) is None:
+                self._tally.hits += 1
             yield memoryview(block)[max(offset - at, 0) : end - at]
             if len(block) < step:
                 return
@@ -114,7 +116,7 @@ class CachedFile:
         """Begin fetching the blocks from `at` to `end`, and return how far there was room."""
         while at < end:
             flight = self._flight(at)
-            found = self._tier.start(flight)
+            found = self._tier.peek(flight.key) or self._tier.start(flight)
             if found is None:
                 break
             if found is flight:

@@ -8,6 +8,7 @@ from concurrent.futures import CancelledError
 from time import monotonic, sleep
 from typing import TypeAlias
 
+from ..process.threads import check_interrupt, shielded
 from .resident import File, Resident
 from .source import POLL_SECONDS, Tally, call_after_fork
 
@@ -37,7 +38,7 @@ class RamTier:
         concurrency: int,
         tally: Tally,
         max_age: float = 0,
-        check_cancelled: Callable[[], object] = lambda: None,
+        check_cancelled: Callable[[], object] = check_interrupt,
     ) -> None:
         self.block_size, self.max_bytes, self.concurrency = block_size, max_bytes, concurrency
         self.enabled = 0 < block_size <= max_bytes
@@ -58,15 +59,24 @@ class RamTier:
         self._joinable: dict[Key, Flight] = {}  # Those in flight that were not invalidated.
         self._pruning = False
 
+    @shielded
     def used_bytes(self) -> int:
         with self._changed:
             return self.resident.bytes + self._flying_bytes()
 
-    def touch(self, key: Key) -> bool:
-        """Whether a block is resident. If so, it will be the last to go."""
-        with self._changed:
-            return isinstance(self._find(key), bytes)
+    def peek(self, key: Key) -> bytes | None:
+        """The block if it is resident, and it will then be the last to go. This takes no lock."""
+        name, version, index = key
+        file = self.resident.files.get(name)
+        if file and file.version == version and not self._has_expired(file):
+            if block := file.blocks.get(index):
+                block.used = next(self.resident.ticks)
+                return block.data
+            if index * self.block_size >= file.at_most:
+                return b""
+        return None
 
+    @shielded
     def get(self, flight: Flight) -> bytes:
         """The block of `flight`, which is run in this thread unless it proves needless."""
         forgiven = False
@@ -83,6 +93,7 @@ class RamTier:
                 forgiven = True
         return self.result(flight)
 
+    @shielded
     def start(self, flight: Flight) -> Flight | bytes | None:
         """Run `flight` in the background and return it, or what makes it needless.
 
@@ -103,18 +114,21 @@ class RamTier:
             raise
         return flight
 
+    @shielded
     def result(self, flight: Flight) -> bytes:
         outcome = self._wait(flight)
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
 
+    @shielded
     def invalidate(self, name: Hashable) -> None:
         """Forget the blocks of `name`, and keep out those that are on their way."""
         with self._changed:
             self.resident.drop(name)
             self._joinable = {key: f for key, f in self._joinable.items() if key[0] != name}
 
+    @shielded
     def clear(self) -> None:
         with self._changed:
             self._joinable = {}
@@ -167,15 +181,8 @@ class RamTier:
     # The rest runs under the lock.
 
     def _find(self, key: Key) -> Flight | bytes | None:
-        name, version, index = key
-        file = self._unexpired(name)
-        if file and file.version == version:
-            if block := file.blocks.get(index):
-                block.used = next(self.resident.ticks)
-                return block.data
-            if index * self.block_size >= file.at_most:
-                return b""
-        return self._joinable.get(key)
+        block = self.peek(key)
+        return self._joinable.get(key) if block is None else block
 
     def _admit(self, flight: Flight) -> bool:
         """Make room for `flight`, unless other fetches have taken it all."""
@@ -210,10 +217,13 @@ class RamTier:
     def _unexpired(self, name: Hashable) -> File | None:
         """A file expires as a whole, with its first block, so that old and new never mix."""
         file = self.resident.files.get(name)
-        if file and self.max_age and monotonic() - file.born > self.max_age:
+        if file and self._has_expired(file):
             self.resident.drop(name)
             return None
         return file
+
+    def _has_expired(self, file: File) -> bool:
+        return bool(self.max_age) and monotonic() - file.born > self.max_age
 
     def _flying_bytes(self) -> int:
         return sum(self.resident.charge(flight.size) for flight in self._flying)

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
+from ..process.threads import shielded
 from .file import CachedFile
 from .ram import RamTier
 from .source import Source, Tally
@@ -49,6 +50,7 @@ class Tiers:
             below = _Missed(source, self.ram.tally)
         return CachedFile(self.ram, below, name, version, size)
 
+    @shielded
     def invalidate(self, name: Hashable) -> None:
         if self.disk:  # First, or RAM could be refilled from it.
             self.disk.invalidate(name)

@@ -1,10 +1,13 @@
-"""Saves that follow one another, on a thread of their own, and whose failures are never lost."""
+"""Saves that follow one another, and whose failures are never lost.
+
+Each save queues, waits and takes its snapshot on a thread of its own. The caller only waits for
+that thread, so a save that a signal handler makes is simply the next in the queue.
+"""
 
 import atexit
 import concurrent.futures
 import contextlib
 import contextvars
-import importlib
 import os
 import sys
 import threading
@@ -12,62 +15,143 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
+from ..filesystem import check_cancelled
 from ..filesystem.location import Location
+from ..process.threads import POLL_SECONDS, Latch, Task, is_exiting, run_shielded, shielded
 from .courtesy import in_background
 from .sharding.team import Team
 from .snapshot import SnapshotBuffer
 from .source import Contents
 
+_Queue: TypeAlias = "dict[_Save, None]"
+"""In order, the saves that are under way, and those that failed and that nobody has asked about."""
+
 _lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
-_unreported: "set[_Save]" = set()
-"""The saves that are under way, and those that failed and that nobody has asked about."""
+_unreported: _Queue = {}
+"""The background saves of all lanes, for exit to wait on."""
+_enclosing: "contextvars.ContextVar[_Queue | None]" = contextvars.ContextVar(
+    "tensorkeep_lane", default=None
+)
 
 
 class _Save(concurrent.futures.Future[None]):
-    """A future that knows whether anyone has seen how it ended."""
+    """A future that knows whether anyone has seen how it ended.
 
-    def __init__(self, what: str) -> None:
+    Asking it takes no lock, since the base class's stays taken if Ctrl-C comes at a bad moment.
+    """
+
+    def __init__(self, what: Location | str, queue: _Queue, *, is_background: bool) -> None:
         super().__init__()
-        self.what = what
-        self._process = os.getpid()
+        self.what, self.is_background = str(what), is_background
+        self.ended = Latch()
+        self.error: BaseException | None = None
+        self.is_seen = False
+        self.is_handed_over = False
+        """It has its snapshot, so a failure from now on is reported later and not by the call."""
+        self._place = None if isinstance(what, str) else (what.store.scheme, what.path.rstrip("/"))
+        self._queue, self._caller = queue, threading.get_ident()
+        # A save that is made from a callback of another cannot wait for that one to end.
+        self._is_nested = _enclosing.get() is queue
         self.set_running_or_notify_cancel()
 
-    def result(self, timeout: float | None = None) -> None:
-        self.exception(timeout)
-        super().result()
+    def follows(self, other: "_Save") -> bool:
+        """Whether this must not overtake `other`. Threads that block on one URI are rivals."""
+        if self._place is None or (self.is_background and other.is_background):
+            return True
+        return self._place == other._place and (
+            other.is_handed_over or other._caller == self._caller
+        )
 
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        if os.getpid() != self._process and not self.done():
-            raise RuntimeError(f"Only the process that began saving {self.what} can wait for it")
-        error = super().exception(timeout)
-        _unreported.discard(self)
-        return error
-
-    def run(self, work: Callable[[], object]) -> None:
+    def carry_out(self, work: Callable[[], object]) -> None:
+        """Join the queue, wait for a turn, and keep the outcome of `work`."""
+        token = _enclosing.set(self._queue)
         try:
+            self._queue[self] = None
+            queued = list(self._queue.copy())
+            for other in list(filter(self.follows, queued[: queued.index(self)])):
+                while not (self._is_nested or other.ended.wait(POLL_SECONDS)):
+                    check_cancelled()
             work()
         except BaseException as error:
-            error.add_note(f"This ended the background save of {self.what}.")
-            self.set_exception(error)
+            self.error = error
+        finally:
+            _enclosing.reset(token)
+            self.ended.set()
+            if self.is_seen or not self.error:
+                self._forget()
+
+    def announce(self) -> None:
+        """Run the callbacks, and wake `concurrent.futures.wait`."""
+        if self.error:
+            self.set_exception(self.error)
         else:
             self.set_result(None)
-            _unreported.discard(self)
+
+    def mark_seen(self) -> None:
+        self.is_seen = True
+        if self.ended.is_set:
+            self._forget()
+
+    def done(self) -> bool:
+        return self.ended.is_set
+
+    def running(self) -> bool:
+        return not self.done()
+
+    def cancel(self) -> bool:
+        return False
+
+    def cancelled(self) -> bool:
+        return False
+
+    def add_done_callback(self, fn: Callable[[concurrent.futures.Future[None]], object]) -> None:
+        shielded(super().add_done_callback)(fn)
+
+    def result(self, timeout: float | None = None) -> None:
+        if error := self.exception(timeout):
+            raise error
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not (self.ended.wait() if timeout is None else self.ended.wait(timeout)):
+            raise TimeoutError(f"The save of {self.what} is still under way")
+        self.mark_seen()
+        return self.error
+
+    def _forget(self) -> None:
+        self._queue.pop(self, None)
+        _unreported.pop(self, None)
 
 
 class Lane:
-    """One save at a time, so that they commit in order and one snapshot's memory serves all."""
+    """One save at a time, so that they commit in order and one snapshot's memory serves all.
+
+    A save goes ahead even if the one before it failed, since it may be the job's last. It raises
+    that failure once it has been stored, when the other ranks no longer wait for this one.
+    """
 
     def __init__(self) -> None:
         self._start_afresh()
         _lanes.add(self)
 
     def _start_afresh(self) -> None:
-        self._turn = threading.RLock()
-        self._buffer = SnapshotBuffer()
-        self._last: _Save | None = None
-        self._last_place: tuple[str, str] | None = None
+        self._queue: _Queue = {}
+        self._idle_buffers: list[SnapshotBuffer] = []
+
+    def run(self, what: Location | str, write: Callable[[], object], team: Team) -> None:
+        """Call `write` in its turn, and wait for it.
+
+        Args:
+            what: With a location, it follows only the saves to the same place.
+        """
+        with team:
+            save = _Save(what, self._queue, is_background=False)
+            save.mark_seen()
+            run_shielded(partial(save.carry_out, write))
+            if save.error:
+                self._raise_own(save)
+        self._raise_earlier(save)
 
     def submit(
         self,
@@ -84,61 +168,116 @@ class Lane:
             may_recur: The next save may look the same, so a rank that skipped this one could join
                 it with later state. No rank then goes back to training until all have come.
         """
-        with contextlib.ExitStack() as until_handed_over, self._turn:
-            until_handed_over.enter_context(team)
-            self.wait()
-            snapshots = [self._buffer.take(contents)]
-            if may_recur:
-                team.meet()
-            save = self._last = _Save(str(what))
-            self._last_place = _place_of(what) if isinstance(what, Location) else None
+        save = _Save(what, self._queue, is_background=True)
+        idle, originals, may_return = self._idle_buffers, [contents], Latch()
 
-            def work() -> None:
+        def work() -> None:
+            with team, _borrowed(idle) as buffer:
+                snapshot = buffer.take(originals.pop())
+                if may_recur:
+                    team.meet()
+                check_cancelled()  # If the caller has left, it may have changed the tensors.
+                _unreported[save], save.is_handed_over = None, True
+                may_return.set()
                 in_background.set(True)
-                with team:
-                    write(snapshots.pop())  # Let go of it before anyone learns that this is over.
+                try:
+                    write(snapshot)
+                except BaseException as error:
+                    error.add_note(f"This ended the background save of {save.what}.")
+                    raise
 
-            run = partial(save.run, partial(contextvars.Context().run, work))
-            thread = threading.Thread(target=run, name="tensorkeep", daemon=False)
-            _unreported.add(save)
-            until_handed_over.pop_all()
-            try:
-                if not threading.main_thread().is_alive():
-                    raise RuntimeError("The interpreter is exiting, and would not wait")
-                thread.start()
-            except RuntimeError:  # That, or there are no threads to be had.
-                run()
-                save.result()
-            return save
+        def carry_out() -> None:
+            save.carry_out(work)
+            may_return.set()
+            save.announce()
+
+        task = Task(carry_out, contextvars.Context())
+        try:
+            task.start(daemon=False)
+            may_return.wait()
+        except BaseException as interrupt:
+            save.mark_seen()
+            task.interrupt(interrupt)
+            team.disband(interrupt)
+            raise
+        # Exit would not wait any more, and a caller who gets an exception has no future to wait on.
+        if is_exiting() or not save.is_handed_over or self._failures_before(save):
+            if error := save.exception():
+                team.disband(error)
+                self._raise_own(save)
+            self._raise_earlier(save)
+        return save
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Follow the saves so far, and keep later ones waiting until the block ends."""
-        with self._turn:
-            self.wait()
-            yield
-
-    def wait(self) -> None:
-        """Wait for the last save, and raise its failure unless it was seen."""
-        if (save := self._last) and save in _unreported:
-            save.result()
+        self.wait()
+        yield
 
     def wait_for(self, location: Location) -> None:
-        """Like `wait`, if the last save is to `location`, however that was spelt."""
-        if self._last_place == _place_of(location):
-            self.wait()
+        probe = _Save(location, self._queue, is_background=False)
+        self._wait_for([s for s in self._queue.copy() if s.is_background and probe.follows(s)])
+
+    def wait(self) -> None:
+        """Wait for the background saves, and raise their failure unless it was seen."""
+        self._wait_for([save for save in self._queue.copy() if save.is_background])
 
     def release(self) -> None:
-        """Wait, and free the snapshot's memory."""
-        with self._turn:
-            try:
-                self.wait()
-            finally:
-                self._buffer.release()
+        """Wait for all saves, and free the snapshot's memory."""
+        try:
+            self._wait_for(list(self._queue.copy()))
+        finally:
+            self._idle_buffers.clear()
+
+    def _wait_for(self, saves: list[_Save]) -> None:
+        if _enclosing.get() is not self._queue:
+            for save in saves:
+                save.ended.wait()
+        if failed := [save for save in saves if _has_failed_unseen(save)]:
+            raise _reported(failed)
+
+    def _failures_before(self, save: _Save) -> list[_Save]:
+        others = (other for other in self._queue.copy() if other is not save)
+        return [other for other in others if _has_failed_unseen(other) and save.follows(other)]
+
+    def _raise_own(self, save: _Save) -> None:
+        is_failure = isinstance(save.error, Exception)  # Nobody reads the notes of an interrupt.
+        raise _reported([save, *(self._failures_before(save) if is_failure else ())])
+
+    def _raise_earlier(self, save: _Save) -> None:
+        if failed := self._failures_before(save):
+            error = _reported(failed)
+            error.add_note(f"The later save of {save.what} has been stored.")
+            raise error
 
 
-def _place_of(location: Location) -> tuple[str, str]:
-    return location.store.scheme, location.path.rstrip("/")
+def _has_failed_unseen(save: _Save) -> bool:
+    return save.is_handed_over and save.error is not None and not save.is_seen
+
+
+def _reported(failed: list[_Save]) -> BaseException:
+    """The error of the first of these saves, with a note for each of the others."""
+    error = failed[0].error
+    assert error is not None
+    for save in failed[1:]:
+        error.add_note(f"The background save of {save.what} failed too: {save.error!r}")
+    for save in failed:
+        save.mark_seen()
+        if not save.is_background:
+            save.error = None  # With its traceback it forms a cycle, which holds the tensors.
+    return error
+
+
+@contextlib.contextmanager
+def _borrowed(idle: list[SnapshotBuffer]) -> Iterator[SnapshotBuffer]:
+    """A buffer that no other save is using."""
+    try:
+        buffer = idle.pop()
+    except IndexError:
+        buffer = SnapshotBuffer()
+    try:
+        yield buffer
+    finally:
+        idle[:] = [buffer]
 
 
 PLAIN = Lane()
@@ -165,7 +304,8 @@ class _FailingAtExit:
 
 def _finish_at_exit() -> None:
     while save := next(iter(_unreported.copy()), None):  # Other threads may still begin some.
-        if (error := save.exception()) and sys.stderr:
+        was_seen = save.is_seen
+        if (error := save.exception()) and not was_seen and sys.stderr:
             print(f"tensorkeep: {save.what} was not saved:", file=sys.stderr)
             traceback.print_exception(error)
             sys.stderr = _FailingAtExit(sys.stderr)
@@ -180,6 +320,5 @@ def _disown_saves() -> None:
 os.register_at_fork(after_in_child=_disown_saves)
 # Saves must finish while the executors and clients that a plugin may use still work. Executors stop
 # in a private hook, before `atexit`'s; ours is registered later there, and so runs earlier.
-with contextlib.suppress(RuntimeError):  # First imported during exit, when saves block instead.
-    importlib.import_module("concurrent.futures.thread")
+if not is_exiting():  # Or else saves block.
     getattr(threading, "_register_atexit", atexit.register)(_finish_at_exit)

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
+from ..process.imports import import_module
+
 Progress: TypeAlias = bool | Callable[[int, int], object] | None
 """True for a bar on standard error, or a function of (bytes done, bytes in all)."""
 
@@ -42,8 +44,7 @@ def metering(progress: Progress, label: str) -> Iterator[Meter | None]:
 @contextlib.contextmanager
 def progress_bar(label: str, *, transient: bool = False) -> Iterator[Callable[[int, int], object]]:
     """A bar with speed and time left, moved by calls of (bytes done, bytes in all)."""
-    from rich import console, progress
-
+    console, progress = map(import_module, ("rich.console", "rich.progress"))  # Slow to import.
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),

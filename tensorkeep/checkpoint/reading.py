@@ -175,10 +175,8 @@ class PieceSource(Source):
 
 
 def _fetch(reader: Reader, request: Request, buffers: list[memoryview], verify: bool) -> bool:
-    if len(buffers) == 1:
-        filled = reader.read(request.offset, buffers[0])
-    else:
-        filled = reader.read_many(request.offset, buffers)
+    # Not `read`, which lets a local file grow, at the price of hashing all that it returns.
+    filled = reader.read_many(request.offset, buffers)
     return filled == request.size and not (verify and _mismatches(request.runs, buffers))
 
 

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import defaultdict
 
 from ..cache.source import Tally
 
@@ -9,27 +10,27 @@ _NAMES = ("requests", "errors", "retries", "bytes_read", "bytes_written")
 
 
 class Counters:
-    """One scheme's totals. Thread-safe."""
+    """One scheme's totals. Each thread has its own share of them, so counting takes no lock."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._lock = threading.RLock()  # A finalizer or a signal handler may count too.
-        self._totals = dict.fromkeys(_NAMES, 0)
+        self._shares: defaultdict[tuple[int, str], int] = defaultdict(int)
         self.cache = Tally()
 
     def add(self, name: str, amount: int = 1) -> None:
-        with self._lock:
-            self._totals[name] += amount
+        self._shares[threading.get_ident(), name] += amount
 
     def snapshot(self) -> dict[str, int]:
-        with self._lock:
-            return self._totals | {
-                "cache_hits": self.cache.hits + self.cache.disk_hits,
-                "cache_disk_hits": self.cache.disk_hits,
-                "cache_misses": self.cache.misses,
-            }
+        totals = dict.fromkeys(_NAMES, 0)
+        for (_, name), amount in self._shares.copy().items():
+            totals[name] += amount
+        return totals | {
+            "cache_hits": self.cache.hits + self.cache.disk_hits,
+            "cache_disk_hits": self.cache.disk_hits,
+            "cache_misses": self.cache.misses,
+        }
 
 
 _by_scheme: dict[str, Counters] = {}

@@ -1,6 +1,7 @@
 """Running calls side by side, and stopping them all when one fails or the user interrupts."""
 
 import contextvars
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -8,9 +9,10 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import Generic, TypeVar
 
+from ..process.threads import POLL_SECONDS, Latch, Task, check_interrupt, run_shielded
+
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
-_POLL_SECONDS = 0.05
 
 # The failures of each `run_parallel` or `BackgroundCall` that this call is nested in.
 _scopes: contextvars.ContextVar[tuple[list[BaseException], ...]] = contextvars.ContextVar(
@@ -21,8 +23,10 @@ _scopes: contextvars.ContextVar[tuple[list[BaseException], ...]] = contextvars.C
 def check_cancelled() -> None:
     """Raise `CancelledError` if the transfer that this call is part of has been given up.
 
-    A plugin calls it between the steps of a long op, and while it waits.
+    A plugin calls it between the steps of a long op, and while it waits. It is also where Ctrl-C
+    arrives, as `KeyboardInterrupt`.
     """
+    check_interrupt()
     if any(_scopes.get()):
         raise CancelledError
 
@@ -32,22 +36,29 @@ def sleep(seconds: float) -> None:
     end = time.monotonic() + seconds
     while (left := end - time.monotonic()) > 0:
         check_cancelled()
-        time.sleep(min(left, _POLL_SECONDS))
+        time.sleep(min(left, POLL_SECONDS))
 
 
 def run_parallel(
     function: Callable[[_Item], _Result], items: Iterable[_Item], *, workers: int
 ) -> list[_Result]:
-    """`function` of each item, in order, on up to `workers` threads, the caller's among them.
+    """`function` of each item, in order, on up to `workers` threads.
 
     The first failure cancels the rest and is raised once all have stopped, so nothing touches the
     caller's buffers afterwards. Threads last for one call: there is no pool for a fork to break.
     """
     jobs = list(items)
+    run = partial(_run_jobs, function, jobs, threads := min(workers, len(jobs)))
+    return run_shielded(run, patience=math.inf) if threads > 1 else run()
+
+
+def _run_jobs(
+    function: Callable[[_Item], _Result], jobs: list[_Item], threads: int
+) -> list[_Result]:
     results: dict[int, _Result] = {}
     failures: list[BaseException] = []
     pending = iter(range(len(jobs)))
-    running: list[threading.Event] = []
+    running: list[Latch] = []
     lock = threading.Lock()
 
     def work() -> None:
@@ -64,7 +75,7 @@ def run_parallel(
             failures.append(error)
 
     def assist() -> None:
-        done = threading.Event()
+        done = Latch()
         running.append(done)  # A thread that gets here after the wait finds no work to do.
         try:
             work()
@@ -72,15 +83,16 @@ def run_parallel(
             done.set()
 
     try:
-        for _ in range(min(workers, len(jobs)) - 1):
+        for _ in range(threads - 1):
             run = contextvars.copy_context().run
             try:
-                threading.Thread(target=run, args=(assist,), name="tensorkeep").start()
+                threading.Thread(target=run, args=(assist,), name="tensorkeep", daemon=True).start()
             except RuntimeError:  # Out of threads, or the interpreter is exiting: make do.
                 break
         contextvars.copy_context().run(work)
         for done in running:
-            done.wait()
+            while not done.wait(POLL_SECONDS):
+                check_interrupt()
     except BaseException as interrupt:
         failures.append(interrupt)
         for done in running:
@@ -99,13 +111,10 @@ class BackgroundCall(Generic[_Result]):
 
     def __init__(self, function: Callable[[], _Result]) -> None:
         self._cancelled: list[BaseException] = []
-        self._ended = threading.Event()
         self._error: BaseException | None = None
-        run, work = contextvars.Context().run, partial(self._run, function)
-        try:
-            threading.Thread(target=run, args=(work,), name="tensorkeep", daemon=True).start()
-        except RuntimeError:  # Out of threads, or the interpreter is exiting.
-            run(work)
+        task = Task(partial(self._run, function), contextvars.Context())
+        self._ended = task.ended
+        task.start()
 
     def cancel(self) -> None:
         """Ask it to stop, without waiting."""
@@ -113,11 +122,11 @@ class BackgroundCall(Generic[_Result]):
 
     def wait(self, timeout: float) -> bool:
         """Whether it has ended, or does so within `timeout` seconds."""
-        return self._ended.wait(max(timeout, 0))
+        return self._ended.wait(timeout)
 
     def result(self) -> _Result:
         """What it returns or raises. The wait ends early through `check_cancelled`."""
-        while not self.wait(_POLL_SECONDS):
+        while not self.wait(POLL_SECONDS):
             check_cancelled()
         if self._error:
             raise self._error
@@ -129,4 +138,3 @@ class BackgroundCall(Generic[_Result]):
             self._result = function()
         except BaseException as error:
             self._error = error
-        self._ended.set()

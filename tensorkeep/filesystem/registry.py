@@ -1,11 +1,10 @@
 """Which table serves which scheme."""
 
 import functools
-import os
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..process.imports import first_use, import_module
 from .errors import PluginError, redact
 from .ops import FilesystemOps
 from .uri import SCHEME
@@ -18,7 +17,6 @@ ENTRY_POINT_GROUP = "tensorkeep.plugins"
 FALLBACK = "*"
 
 _tables: dict[str, FilesystemOps] = {}
-_lock = threading.Lock()
 
 
 def register(scheme: str, ops: FilesystemOps) -> None:
@@ -33,10 +31,8 @@ def register(scheme: str, ops: FilesystemOps) -> None:
         )
     scheme = scheme.lower()
     table = validated(scheme, ops)
-    with _lock:
-        if scheme in _tables:
-            raise PluginError(f"The scheme {scheme}:// is already registered; choose another.")
-        _tables[scheme] = table
+    if scheme in _tables or _tables.setdefault(scheme, table) is not table:
+        raise PluginError(f"The scheme {scheme}:// is already registered; choose another.")
 
 
 def schemes() -> list[str]:
@@ -48,11 +44,8 @@ def table_for(scheme: str) -> FilesystemOps:
     """The validated table of `scheme`, whose plugin is loaded on first use."""
     if table := _tables.get(scheme):
         return table
-    # Imported outside the lock, since a plugin may itself call `register`.
-    found = _discover(scheme)
-    table = _tables.get(scheme) or validated(scheme, found)
-    with _lock:
-        return _tables.setdefault(scheme, table)
+    found = first_use(lambda: _discover(scheme))  # The plugin may itself call `register`.
+    return _tables.get(scheme) or _tables.setdefault(scheme, validated(scheme, found))
 
 
 def spellings_of(scheme: str) -> Sequence[str]:
@@ -70,8 +63,7 @@ def respelt(uri: str, spellings: Sequence[str]) -> str:
 @functools.cache
 def installed() -> dict[str, list["EntryPoint"]]:
     """The entry points that claim each scheme. Each names a table, or a function that makes one."""
-    from importlib.metadata import entry_points  # Slow to import.
-
+    entry_points = import_module("importlib.metadata").entry_points  # Slow to import.
     claims: dict[str, dict[str, EntryPoint]] = {}
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         claims.setdefault(entry.name.lower(), {})[entry.value] = entry
@@ -116,11 +108,3 @@ def _load(entry: "EntryPoint", scheme: str) -> Any:
 
 def _package(entry: "EntryPoint") -> str:
     return entry.dist.name if entry.dist else entry.module
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
+from ..process.imports import first_use
+from ..process.threads import shielded
 from .config import Settings, scope_for, settings_for
 from .config.options import Options
 from .cores import usable_cores
@@ -18,6 +20,7 @@ from .errors import redact
 from .layers.caching import Caching, cached
 from .layers.metering import metered
 from .layers.retrying import retrying
+from .layers.shielding import shielding
 from .ops import Capabilities, FilesystemOps
 from .registry import spellings_of, table_for
 from .retry import CountedPolicy
@@ -48,7 +51,7 @@ class Store:
         self.capabilities = _within_cores(plugin.capabilities)
         self.plugin = plugin = replace(plugin, capabilities=self.capabilities)
         """The table as the plugin wrote it, which tells its own ops from our defaults."""
-        uncached = with_defaults(retrying(metered(plugin, counters), self.retry))
+        uncached = with_defaults(shielding(retrying(metered(plugin, counters), self.retry)))
         self.tables: dict[Caching, Any] = cached(
             uncached, settings.cache, identity=self._identity(), tally=counters.cache
         )
@@ -101,7 +104,10 @@ def store_for(scheme: str, uri: str) -> Store:
     store = _current.get(settings.scope)
     if store is not None and store.settings is settings:
         return store
-    scheme = spellings_of(scheme)[0]
+    return first_use(lambda: _start_store(spellings_of(scheme)[0], settings))
+
+
+def _start_store(scheme: str, settings: Settings) -> Store:
     with _starting.setdefault(settings.scope, threading.RLock()):
         store = _current.get(settings.scope)
         if store is None or store.settings != settings:
@@ -127,7 +133,7 @@ def _within_cores(declared: Capabilities) -> Capabilities:
 
 def _clean_up(cleanup: Callable[[Any], object], handle: Any, owner: int) -> None:
     if os.getpid() == owner:
-        cleanup(handle)
+        shielded(cleanup)(handle)
 
 
 def _disown_stores() -> None:

@@ -1,11 +1,11 @@
 """Finding the runtime for a value or a name, importing no library that is not wanted."""
 
-import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from functools import cache
 
+from ..process.imports import first_use, import_module
 from .library import ArrayLibrary, runtime_for
 from .table import PLAIN_TYPES, RuntimeOps
 
@@ -68,13 +68,13 @@ def runtime_of(value: object) -> RuntimeOps | None:
 
 def _load(name: str) -> RuntimeOps:
     if name in _BUILT_IN:
-        ops: RuntimeOps = importlib.import_module(f".adapters.{name}", __package__).OPS
+        ops: RuntimeOps = import_module(f".adapters.{name}", __package__).OPS
         return ops
     if name not in _installed():
         known = ", ".join(sorted({*_BUILT_IN, *_loaded, *_installed()}))
         raise ValueError(f"There is no framework named {name!r:.60}; known: {known}")
     try:
-        return runtime_for(name, _installed()[name]())
+        return runtime_for(name, first_use(_installed()[name]))
     except Exception as error:
         raise ImportError(
             f"The {_ENTRY_POINT_GROUP} entry point {name!r} failed to load ({error!r}), so its "
@@ -84,6 +84,5 @@ def _load(name: str) -> RuntimeOps:
 
 @cache
 def _installed() -> dict[str, Callable[[], ArrayLibrary]]:
-    from importlib.metadata import entry_points
-
+    entry_points = import_module("importlib.metadata").entry_points  # Slow to import.
     return {point.name: point.load for point in entry_points(group=_ENTRY_POINT_GROUP)}

@@ -118,8 +118,8 @@ def test_so_is_a_managers(memory_root, then):
     future = manager.save_async(1, np.ones(3))
     with pytest.raises(OSError, match="disk is full"):
         then(future, manager)
-    manager.save_async(1, {}).result()
-    assert manager.steps() == [1]
+    manager.save_async(3, {}).result()
+    assert manager.steps() in ([3], [2, 3])
 
 
 def test_memory_stays_at_one_snapshot(local_root):

@@ -15,6 +15,7 @@ from ...cache.lookahead import Lookahead
 from ...cache.ram import RamTier
 from ...cache.source import Source, Tally
 from ...cache.tiers import Tiers
+from ...process.threads import shielded
 from ..ops import WRITER_SLOTS, FilesystemOps, RandomAccessFileOps, Stat, Version
 from ..parallel import check_cancelled
 from .intercept import Op, intercept
@@ -116,6 +117,7 @@ class _Layer:
                 return known
         return self.ask(store, path)
 
+    @shielded
     def ask(self, store: Any, path: str) -> Stat:
         try:
             return self._stats.refresh(path, partial(self._ops.stat, store, path))
@@ -138,6 +140,7 @@ class _Layer:
         version, size = self._pin(store, path, version)
         return self.tiers.through_disk(self._open(store, path, version), path, version, size)
 
+    @shielded
     def open_afresh(self, store: Any, path: str, *, version: Version | None) -> Any:
         self._stats.discard([path])
         self.tiers.invalidate(path)
@@ -176,6 +179,7 @@ class _Layer:
 
     # A call that fails may still have taken effect, so these two forget either way.
 
+    @shielded
     def _change(self, slot: str, op: Op, store: Any, *args: Any, **options: Any) -> Any:
         try:
             return op(store, *args, **options)
@@ -183,6 +187,7 @@ class _Layer:
             moves_trees = slot == "rename" and self._ops.capabilities.real_directories
             self._forget(_CHANGES[slot](*args), all_stats=moves_trees)
 
+    @shielded
     def _publish(self, op: Op, writing: _Writing) -> Any:
         try:
             return op(writing.file)

@@ -110,7 +110,10 @@ OPS = fs.FilesystemOps(
     ),
 )
 
-# A fork waits for any commit under way, so that the child never inherits a held lock.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()  # A thread that held it does not exist in a forked child.
+
+
+os.register_at_fork(after_in_child=_renew_lock)
