@@ -11,9 +11,10 @@ import numpy as np
 
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
-from ..runtime.dtypes import RAGGED, dtype_named
+from ..runtime.dtypes import RAGGED, Array, cast, dtype_named
 from ..runtime.matching import Finisher, Matching
 from ..runtime.misfits import Findings, Misfits
+from ..runtime.outline import Load
 from ..runtime.ranks import current_job
 from ..runtime.remedies import remedy, untried_remedy
 from ..runtime.renaming import Rename
@@ -115,8 +116,8 @@ class _LoadInto:
             matching, finish_targets = self._match(scoped.tree, self.scope)
         except (TypeError, ValueError) as error:
             raise ValueError(f"Cannot load {source.location}: {error}") from error
-        self._compare_rivals(matching)
-        found = matching.misfits.findings(matching._is_filled)
+        self._compare_values(matching)
+        found = matching.findings()
         if lines := found.lines(strict=self.strict):
             problem = f"{source.location} does not fit into=, so nothing was changed:{lines}"
             raise ValueError(_paragraphs(problem, *self._advice(found, scoped)))
@@ -128,7 +129,7 @@ class _LoadInto:
             matching.fresh.update(zip(list(matching.fresh), finish_fresh(), strict=True))
             state = finish_targets()
             # A module that has load hooks judges its names only once they have run.
-            found = matching.misfits.findings(matching._is_filled)
+            found = matching.findings()
             if lines := found.lines(strict=self.strict):
                 problem = f"{source.location} does not fit into=:{lines}"
                 raise ValueError(_paragraphs(problem, untried_remedy(found, self.scope)))
@@ -139,11 +140,23 @@ class _LoadInto:
         return state
 
     def _match(self, tree: Node, scope: Scope) -> tuple[Matching, Finisher]:
-        matching = Matching(self.source.specs, None, self.placement.device)
-        matching.misfits = Misfits(scope, strict=self.strict)
-        return matching, matching.run(tree, self.target)
+        load = Load(
+            tree=tree,
+            specs=self.source.specs,
+            into=self.target,
+            device=self.placement.device,
+            is_whole=self.strict and scope.select is None and scope.exclude is None,
+            renamed=scope.name_of,
+        )
+        matching = Matching(load, Misfits(scope, strict=self.strict))
+        return matching, matching.run()
 
-    def _compare_rivals(self, matching: Matching) -> None:
+    def _compare_values(self, matching: Matching) -> None:
+        """Settle the misfits that depend on stored values, before any target changes."""
+        for pair in matching.narrowed:
+            if not _fits(self.source, pair.tensor, pair.landing.dtype, self.options):
+                spec = self.source.specs[pair.tensor]
+                matching.misfits.add_narrowed(pair.name, spec, pair.landing)
         for first, second in matching.rivals:
             if not _are_equal(self.source, first.tensor, second.tensor, self.options):
                 problem = f"and {second.name!r} differ, but their targets are tied"
@@ -160,8 +173,8 @@ class _LoadInto:
 
     def _try(self, tree: Node, scope: Scope) -> Findings:
         matching, _ = self._match(tree, scope)
-        self._compare_rivals(matching)
-        return matching.misfits.findings(matching._is_filled)
+        self._compare_values(matching)
+        return matching.findings()
 
     def _warn_of_rest(self, matching: Matching, found: Findings, scoped: Scoped) -> None:
         """Say what `strict=False` let pass, and which exclusions were of no use."""
@@ -206,11 +219,30 @@ def _are_equal(source: Source, first: int, second: int, options: ReadOptions) ->
         return False
     if (fingerprint := source.fingerprint(first)) and fingerprint == source.fingerprint(second):
         return True
-    options, total = ReadOptions(verify=options.verify), math.prod(one.shape)
+    is_ragged = one.dtype in RAGGED
+    return all(
+        a.tolist() == b.tolist() if is_ragged else a.tobytes() == b.tobytes()
+        for a, b in _in_boxes(source, [first, second], options)
+    )
+
+
+def _fits(source: Source, tensor: int, dtype: np.dtype[Any], options: ReadOptions) -> bool:
+    """Whether `dtype` can hold every value of a stored tensor."""
+    with np.errstate(all="ignore"):
+        return all(
+            np.array_equal(cast(narrow := cast(values, dtype), values.dtype), values)
+            and np.array_equal(narrow < 0, values < 0)  # Or -1 would pass as an unsigned number.
+            for (values,) in _in_boxes(source, [tensor], options)
+        )
+
+
+def _in_boxes(source: Source, tensors: list[int], options: ReadOptions) -> Iterator[list[Array]]:
+    """The values of tensors of one dtype and shape, side by side, a few MiB at a time."""
+    spec, options = source.specs[tensors[0]], ReadOptions(verify=options.verify)
+    total = math.prod(spec.shape)
     for begin in range(0, total, _COMPARED_AT_ONCE):
-        for box in boxes_of_range(one.shape, begin, min(begin + _COMPARED_AT_ONCE, total)):
-            a, b = (np.empty(box.shape, dtype_named(one.dtype)) for _ in range(2))
-            source.read([Fill(first, a, box.start), Fill(second, b, box.start)], options)
-            if a.tolist() != b.tolist() if one.dtype in RAGGED else a.tobytes() != b.tobytes():
-                return False
-    return True
+        for box in boxes_of_range(spec.shape, begin, min(begin + _COMPARED_AT_ONCE, total)):
+            arrays = [np.empty(box.shape, dtype_named(spec.dtype)) for _ in tensors]
+            fills = zip(tensors, arrays, strict=True)
+            source.read([Fill(tensor, array, box.start) for tensor, array in fills], options)
+            yield arrays

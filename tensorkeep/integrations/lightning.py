@@ -33,7 +33,10 @@ class CheckpointIO(_Base):
     ) -> None:
         if storage_options is not None:
             raise TypeError("storage_options is not used; pass the options to tensorkeep.configure")
-        save(path, checkpoint)
+        # With OmegaConf, Lightning adds the class of the hyperparameters, or takes a name for it.
+        kinds = {key: kind.__name__ for key, kind in checkpoint.items() if isinstance(kind, type)}
+        # A file from before the switch is replaced by a file, which is one atomic step.
+        save(path, checkpoint | kinds, format="safetensors" if _is_file(path) else None)
 
     def load_checkpoint(
         self, path: URI, map_location: Any = None, weights_only: bool | None = None
@@ -41,7 +44,8 @@ class CheckpointIO(_Base):
         """Tensors go to the CPU, or to the device in `map_location`. Nothing is ever unpickled."""
         if not (map_location is None or isinstance(map_location, str | torch.device)):
             raise TypeError(f"map_location is a device here, not a {type(map_location).__name__}")
-        checkpoint: dict[str, Any] = load(path, device=map_location)
+        framework = "torch" if _is_file(path) else None  # `torch.save` files load as NumPy.
+        checkpoint: dict[str, Any] = load(path, framework=framework, device=map_location)
         return checkpoint
 
     def remove_checkpoint(self, path: URI) -> None:
@@ -61,5 +65,9 @@ class CheckpointIO(_Base):
             folder.delete_files(shards)
             if folder.capabilities.real_directories and not any(folder.children()):
                 folder.run("delete_dir")
-        elif (stat := folder.find()) and not stat.is_directory:  # From before the switch.
+        elif _is_file(path):  # From before the switch.
             folder.delete()
+
+
+def _is_file(path: URI) -> bool:
+    return (stat := locate(path).find()) is not None and not stat.is_directory

@@ -114,7 +114,7 @@ class Flattener:
             raise _too_deep()
         kind = type(value)
         if runtime := self._runtimes.get(kind):
-            return self.tensor(runtime, value)
+            return self._tensor_or_parts(runtime, value, depth)
         if kind is str:
             return self._text(value)
         if kind in LITERALS:
@@ -170,12 +170,17 @@ class Flattener:
             return self.node(value.value, depth + 1)
         if runtime := runtime_of(value):
             self._runtimes[type(value)] = runtime
-            return self.tensor(runtime, value)
+            return self._tensor_or_parts(runtime, value, depth)
         if (state := self._state_to_save(value)) is not None:
             return self.node(state, depth + 1)
         if is_stateful(value):
             return self.node(value.state_dict(), depth + 1)
         return self._container(value, depth + 1)
+
+    def _tensor_or_parts(self, runtime: RuntimeOps, value: object, depth: int) -> Node:
+        if runtime.split and (parts := _call(runtime.split, value)) is not None:
+            return self.node(parts, depth + 1)
+        return self.tensor(runtime, value)
 
     def tensor(self, runtime: RuntimeOps, value: object) -> Node:
         tensor, count = _call(runtime.to_host, value), len(self.tensors)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
 from functools import partial
 from operator import call
 from typing import Any, TypeAlias
@@ -11,12 +12,13 @@ from msgspec import Struct
 
 from .codecs import codec_of
 from .containers import entries, holds_tensors, is_stateful, unpack
-from .misfits import Misfits, describe
+from .misfits import Findings, Misfits, describe
 from .names import join
+from .outline import Load, Stored
 from .ranks import PerRank, own_node
 from .registry import runtime_of, runtimes_in_use
-from .selection import Selection
-from .table import Codec, Container, Landing, RuntimeOps, Spec, finish_all
+from .retyping import NAMESPACES, retyped
+from .table import Codec, Container, Landing, Loader, RuntimeOps, finish_all
 from .tree import (
     LITERALS,
     MAPPINGS,
@@ -26,9 +28,11 @@ from .tree import (
     children,
     has_tensors,
     is_codec,
-    items_of,
+    is_partly_skipped,
     tensors_in,
+    without_codecs,
 )
+from .updating import refill, room_for
 
 Finisher: TypeAlias = Callable[[], Any]
 """Runs once all data has been read, and returns the restored value."""
@@ -64,24 +68,26 @@ class _Rebuild(Struct):
 class Matching:
     """What to read, where it goes, and what does not fit."""
 
-    def __init__(self, specs: Sequence[Spec], selection: Selection | None, device: Any) -> None:
+    def __init__(self, load: Load, misfits: Misfits) -> None:
         self.landings: list[tuple[int, Landing]] = []
         """Each stored tensor that has a target, by index."""
         self.fresh: dict[int, Any] = {}
         """The stored tensors that have none. The caller loads them, and puts them here."""
         self.rivals: list[tuple[Pair, Pair]] = []
         """Tensors that are stored apart, but whose targets are tied. Only the first is read."""
-        self.misfits = Misfits(selection)
-        self._specs, self._device = specs, device
-        self._root: Any = None
+        self.narrowed: list[Pair] = []
+        """A model's tensors that fit only if their stored values do, as 0.0 and 1.0 fit a mask."""
+        self.misfits = misfits
+        self._load, self._specs = load, load.specs
+        self._of_models: set[int] = set()  # The ids of the tensors that a `Loader` lists.
         self._state_hooks = [ops.state_of for ops in runtimes_in_use() if ops.state_of]
         self._pairs: list[Pair] = []
         self._filled_by: dict[Hashable, Pair] = {}  # By the memory that is filled.
         self._in_place: dict[int, Pair] = {}  # By the target's id.
+        self._refilled: dict[int, object] = {}  # Likewise.
 
-    def run(self, tree: Node, target: Any) -> Finisher:
-        self._root = target
-        restore = self._match(tree, target, "", False)
+    def run(self) -> Finisher:
+        restore = self._match(self._load.tree, self._load.into, "", False)
 
         def finish() -> Any:
             # Tensors first: an optimizer looks at its parameters, wherever they are in the tree.
@@ -92,9 +98,9 @@ class Matching:
 
         return finish
 
-    def problems(self, *, strict: bool) -> str:
-        """Everything that forbids the load, a line each."""
-        return self.misfits.report(self._is_filled, strict=strict)
+    def findings(self) -> Findings:
+        """What does not fit. A `Loader` adds its own when it is finished."""
+        return self.misfits.findings(self._is_filled)
 
     def _match(self, node: Node, target: Any, name: str, owned: bool) -> Finisher:
         """`owned` marks the inside of a `state_dict`, whose owner decides what it may hold."""
@@ -106,35 +112,60 @@ class Matching:
             return lambda: target
         if type(target) is PerRank:
             return self._per_rank(node, target, name, owned)
-        if is_codec(node) and (codec := codec_of(target)) and codec.name == node[1]:
+        codec = codec_of(target) if is_codec(node) and type(target) not in NAMESPACES else None
+        if codec and codec.name == node[1]:
             return self._coded(node, codec, target, name, owned)
+        if is_codec(node) and type(target) is Container:  # An adapter makes the value itself.
+            return self._container(node[2], target, name, owned)
         if runtime_of(target):
+            if is_codec(node) and (finish := self._adapted(node, target, name)):
+                return finish
             if owned and _is_number(node) and not getattr(target, "shape", True):
                 return self._replace(node)
             problem = f"is stored as {describe(node)}, but its target is a tensor"
             return self._mismatch(name, problem)
-        if isinstance(target, _PLACEHOLDERS):
+        if isinstance(target, _PLACEHOLDERS) and not isinstance(target, Enum):
             return self._replace(node)
         if type(target) not in (list, tuple):
-            try:
-                state = self._state_of(target, node)
-            except ValueError as error:
-                return self._mismatch(name, f"does not fit its {type(target).__name__}: {error}")
-            if state:
-                return self._container(node, state, name, True)
+            if finish := self._adapted(node, target, name):
+                return finish
             if is_stateful(target):
                 return self._stateful(node, target, name)
+            try:
+                room = room_for(target, node, name, self.misfits)
+            except ValueError as error:
+                return self._mismatch(name, f"does not fit its {type(target).__name__}: {error}")
+            if room:
+                return self._container(without_codecs(node), room, name, owned)
         container, inside = unpack(target), children(node)
         if container and inside and (node[0] in MAPPINGS) == (container.keys is not None):
             if name and _is_one_value(node, target, owned):
-                return self._replace(node)
+                return self._value(node, target, name, owned)
             return self._container(node, container, name, owned)
         if holds_tensors(target):
             return self._unlike(name, node)
         if container is None and has_tensors(node) and not codec_of(target):
             kind = type(target).__qualname__
             return self._mismatch(name, f"cannot be loaded into a target of type {kind}")
-        return self._replace(node)
+        return self._value(node, target, name, owned)
+
+    def _value(self, node: Node, target: Any, name: str, owned: bool) -> Finisher:
+        """For a target without tensors, which gives its types to the stored value, and takes it."""
+        if has_tensors(node):
+            return self._refilling(target, self._replace(node), owned)
+        stored = build(node)
+        try:
+            value = retyped(stored, target)
+        except ValueError as error:
+            return self._mismatch(name, str(error))
+        return self._refilling(target, lambda: value, owned)
+
+    def _refilling(self, target: Any, finish: Finisher, owned: bool) -> Finisher:
+        # An owner sets its own state, and one empty list may be the placeholder of many values.
+        if owned or id(target) in self._refilled:
+            return finish
+        self._refilled[id(target)] = target
+        return lambda: refill(target, finish())
 
     def _replace(self, node: Node) -> Finisher:
         self.fresh.update(dict.fromkeys(tensors_in(node)))
@@ -160,6 +191,8 @@ class Matching:
     def _coded(self, node: Node, codec: Codec, target: Any, name: str, owned: bool) -> Finisher:
         if holds_tensors(target):
             payload = self._match(node[2], codec.encode(target), name, owned)
+        elif codec.update is None:
+            return self._value(node, target, name, owned)
         else:
             payload = self._replace(node[2])
 
@@ -171,13 +204,30 @@ class Matching:
             codec.update(target, tree)
             return target
 
-        return finish
+        return finish if codec.update else self._refilling(target, finish, owned)
 
-    def _state_of(self, target: Any, node: Node) -> Container | None:
-        for hook in self._state_hooks:
-            if state := hook(target, partial(self._outline, node), self._root):
-                return state
-        return None
+    def _adapted(self, node: Node, target: Any, name: str) -> Finisher | None:
+        """For a target whose adapter says where the stored state goes."""
+        stored = Stored(node, self._load)
+        try:
+            states = (hook(target, stored, self._load.into) for hook in self._state_hooks)
+            state = next(filter(None, states), None)
+        except ValueError as error:
+            return self._mismatch(name, f"does not fit its {type(target).__name__}: {error}")
+        if isinstance(state, Loader):
+            self._of_models.update(map(id, state.values))
+            finish = partial(self._finish_loader, state, name)
+            state = Container(state.keys, state.values, finish, keeps_tensors=True)
+        inner = node[2] if is_codec(node) and runtime_of(target) else node
+        return self._container(inner, state, name, True) if state else None
+
+    def _finish_loader(self, loader: Loader, name: str, keys: Any, values: Sequence[Any]) -> Any:
+        model, missing, unused = loader.load(values)
+        for key in missing:
+            self.misfits.add_missing(join(name, key), None)
+        for key in unused:
+            self.misfits.add_unused(join(name, key), None)
+        return model
 
     def _stateful(self, node: Node, target: Any, name: str) -> Finisher:
         own = target.state_dict()
@@ -191,17 +241,6 @@ class Matching:
         else:  # State that is yet to be made.
             state = self._replace(node)
         return partial(_load_state, target, state)
-
-    def _outline(self, node: Node) -> Any:
-        """What `RuntimeOps.state_of` is told of the stored state."""
-        if type(node) is int:
-            return self._specs[node]
-        if (inside := children(node)) is None:
-            return ... if node is SKIPPED else None if is_codec(node) else build(node)
-        parts = map(self._outline, inside[1])
-        if node[0] in MAPPINGS:
-            return dict(zip(inside[0], parts, strict=True))
-        return tuple(parts) if node[0] == "tuple" else list(parts)
 
     def _container(self, node: Node, target: Container, name: str, owned: bool) -> Finisher:
         stored = dict(zip(*children(node) or (), strict=True))
@@ -222,11 +261,12 @@ class Matching:
     ) -> Finisher:
         spec = self._specs[tensor]
         try:
-            landing = runtime.land_in(target, spec, self._device)
+            landing = runtime.land_in(target, spec, self._load.device)
         except (TypeError, ValueError) as error:
             return self._mismatch(name, f"cannot be loaded into its target: {error}")
-        self.misfits.compare(name, spec, landing)
         pair, is_replaced = Pair(name, tensor, target, landing), landing.identity is None
+        if not self.misfits.compare(name, spec, landing, by_value=id(target) in self._of_models):
+            self.narrowed.append(pair)
         # A target that is replaced is only a pattern, and one pattern may serve many tensors.
         memory = (id(target), tensor) if is_replaced else landing.identity
         if (first := self._filled_by.setdefault(memory, pair)) is pair:
@@ -267,7 +307,7 @@ def _is_one_value(node: Node, target: object, owned: bool) -> bool:
         is_value = (owned or node[0] not in MAPPINGS) and not has_tensors(node)
     else:
         is_value = owned or not has_tensors(node)
-    return is_value and not holds_tensors(target) and not _is_partly_selected(node)
+    return is_value and not holds_tensors(target) and not is_partly_skipped(node)
 
 
 def _is_number(node: Node) -> bool:
@@ -277,7 +317,3 @@ def _is_number(node: Node) -> bool:
 def _load_state(target: Any, state: Finisher) -> Any:
     target.load_state_dict(state())
     return target
-
-
-def _is_partly_selected(node: Node) -> bool:
-    return node is SKIPPED or any(map(_is_partly_selected, items_of(node) or ()))

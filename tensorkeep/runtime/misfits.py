@@ -17,11 +17,11 @@ _SHOWN = 5
 
 
 class Misfits:
-    def __init__(self, scope: Any, *, strict: bool = True) -> None:
+    def __init__(self, scope: Scope, *, strict: bool) -> None:
         self.strict = strict
         self.excluded: list[str] = []
         """The names of targets that are not stored, and that `exclude=` excuses."""
-        self._scope: Scope = scope
+        self._scope = scope
         self._fatal: list[tuple[str, str]] = []
         self._missing: list[tuple[str, object]] = []
         self._unused: list[str] = []
@@ -31,11 +31,18 @@ class Misfits:
         """For what `strict=False` does not allow either."""
         self._fatal.append((name, problem))
 
-    def compare(self, name: str, stored: Spec, target: Landing) -> None:
+    def compare(self, name: str, stored: Spec, target: Landing, *, by_value: bool) -> bool:
+        """Whether that settles it. If `by_value`, a narrower dtype may still hold the values."""
         if target.shape != stored.shape:
             self.add(name, f"has shape {stored.shape}, but its target has {target.shape}")
         elif not _converts(stored.dtype, target.dtype):
-            self.add(name, f"is {stored.dtype}, which its {target.dtype} target cannot hold")
+            if by_value and dtype_named(stored.dtype).kind not in "cmMOSTU":
+                return False
+            self.add_narrowed(name, stored, target)
+        return True
+
+    def add_narrowed(self, name: str, stored: Spec, target: Landing) -> None:
+        self.add(name, f"is {stored.dtype}, which its {target.dtype} target cannot hold")
 
     def add_missing(self, name: str, target: object) -> None:
         self._missing += [leaf for leaf in _leaves_of(target, name) if self.is_wanted(leaf[0])]
@@ -53,9 +60,6 @@ class Misfits:
             self.excluded.append(name)
             return False
         return self._scope.select is None or self._scope.select.matches(name)
-
-    def report(self, is_filled: Callable[[object], bool], *, strict: bool) -> str:
-        return self.findings(is_filled).lines(strict=strict)
 
     def findings(self, is_filled: Callable[[object], bool]) -> "Findings":
         """A missing name is none if its target `is_filled` under another."""

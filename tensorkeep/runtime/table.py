@@ -130,6 +130,25 @@ class Container(Struct):
     """Stored keys that the target has no use for. They are neither read nor reported."""
 
 
+class Loader(Struct):
+    """A model that loads itself, and only then knows which names did not fit.
+
+    Its tensors take any dtype whose stored values they can hold, as frameworks allow.
+    """
+
+    keys: Sequence[Any]
+    values: Sequence[Any]
+    load: Callable[[Sequence[Any]], tuple[object, Sequence[Any], Sequence[Any]]]
+    """(values) -> the model, the keys that it missed, and those that it had no use for."""
+
+
+class Coded(Struct):
+    """In an outline of stored state: the tree of a codec, if it holds tensors."""
+
+    name: str
+    payload: Any
+
+
 @dataclass(frozen=True)
 class Codec:
     """Stores the instances of exactly `cls` as the tree that `encode` returns."""
@@ -191,10 +210,10 @@ class RuntimeOps:
     state_to_save: Callable[[Any, Any], object | None] | None = None
     """(value, the whole state) -> what to store in its place, if that depends on the rest of the
     state, as an optimizer's does on its model. Else None."""
-    state_of: Callable[[Any, Callable[[], Any], Any], Container | None] | None = None
-    """(target, stored, into) -> what is filled of one object in `into`, if that depends on what
-    is stored. `stored()` is its saved state, with a `Spec` for each tensor and `...` for what is
-    not selected. It changes no value, and raises `ValueError` if the two cannot fit."""
+    state_of: Callable[[Any, Any, Any], Container | Loader | None] | None = None
+    """(target, its `Stored` state, into) -> what is filled of one object in `into`, if that
+    depends on what is stored. It changes no value, and raises `ValueError` if the two cannot fit.
+    """
     wrappers_in: Callable[[Any], Sequence[str] | None] | None = None
     """(value) -> if it is a model, the prefixes of its names that end in a wrapper's attribute."""
     spans_ranks: Callable[[Any], bool] | None = None

@@ -12,7 +12,7 @@ from tensorkeep import integrations
 pytestmark = [pytest.mark.interop, pytest.mark.filterwarnings("ignore:::lightning")]
 
 
-def fit(folder, epochs, resume=None):
+def fit(folder, epochs, resume=None, *, is_ours=True, config=None):
     import lightning
     import torch
     from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
@@ -20,7 +20,7 @@ def fit(folder, epochs, resume=None):
     class Model(lightning.LightningModule):
         def __init__(self, rate):
             super().__init__()
-            self.save_hyperparameters("rate")
+            self.save_hyperparameters(config or "rate")
             self.layer = torch.nn.Linear(4, 1)
 
         def training_step(self, batch):
@@ -37,7 +37,7 @@ def fit(folder, epochs, resume=None):
     trainer = lightning.Trainer(
         max_epochs=epochs,
         accelerator="cpu",
-        plugins=[integrations.CheckpointIO()],
+        plugins=[integrations.CheckpointIO()] if is_ours else None,
         callbacks=[ModelCheckpoint(folder, save_last=True), EarlyStopping("loss", patience=9)],
         logger=False,
         enable_progress_bar=False,
@@ -56,6 +56,34 @@ def test_a_trainer_resumes_bit_identical(tmp_path):
     assert sorted(os.listdir(tmp_path / "resumed")) == ["epoch=3-step=12.ckpt", "last.ckpt"]
     stored = tensorkeep.load(tmp_path / "resumed/last.ckpt", framework="numpy")
     assert stored["state_dict"]["layer.bias"].tolist() == straight["layer.bias"]
+
+
+def test_a_trainer_takes_over_the_files_that_lightning_wrote(tmp_path):
+    straight = fit(tmp_path / "straight", 4)
+    fit(tmp_path / "resumed", 2, is_ours=False)
+    fit(tmp_path / "resumed", 3, resume="last")
+    assert fit(tmp_path / "resumed", 4, resume="last") == straight
+    assert sorted(os.listdir(tmp_path / "resumed")) == ["epoch=3-step=12.ckpt", "last.ckpt"]
+
+
+def test_hyperparameters_from_omegaconf(tmp_path):
+    from omegaconf import OmegaConf
+
+    config = OmegaConf.create({"rate": 0.1, "sizes": [1, 2], "again": "${rate}"})
+    fit(tmp_path / "resumed", 2, config=config)
+    resumed = fit(tmp_path / "resumed", 4, resume="last", config=config)
+    assert resumed == fit(tmp_path / "straight", 4)
+    stored = tensorkeep.load(tmp_path / "resumed/last.ckpt")["hyper_parameters"]
+    assert stored == {"rate": 0.1, "sizes": [1, 2], "again": "${rate}"}
+
+
+def test_modules_versions_reach_lightning(tmp_path):
+    import torch
+
+    plugin, state = integrations.CheckpointIO(), torch.nn.BatchNorm1d(2).state_dict()
+    plugin.save_checkpoint({"state_dict": state}, tmp_path / "last.ckpt")
+    loaded = plugin.load_checkpoint(tmp_path / "last.ckpt")["state_dict"]
+    assert loaded._metadata == state._metadata
 
 
 def test_removing_spares_other_files(root):

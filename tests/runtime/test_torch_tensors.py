@@ -3,17 +3,20 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from torch.testing._internal.two_tensor import TwoTensor
+from torch.testing._internal.logging_tensor import LoggingTensor
 
 import tensorkeep
 from tensorkeep import filesystem as fs
 from tensorkeep import load
 from tensorkeep.runtime.adapters import torch_memory
+from tensorkeep.runtime.dtypes import name_of
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def bits(tensor):
+    if tensor.dtype.itemsize == 1:  # PyTorch cannot even copy its sub-byte integers.
+        tensor = tensor.view(torch.uint8)
     return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
@@ -26,7 +29,7 @@ def test_every_dtype_keeps_its_bits_in_torch_and_in_numpy(saved, name):
     targets = {key: torch.empty_like(tensor) for key, tensor in state.items()}
     load(uri, into=dict(targets))
     for key, array in load(uri, framework="numpy").items():
-        assert (array.dtype.name, array.tobytes()) == (name, bits(state[key]))
+        assert (name_of(array), array.tobytes()) == (name, bits(state[key]))
     for loaded in (load(uri), load(uri, device="cpu"), targets):
         for key, tensor in loaded.items():
             assert (tensor.dtype, tensor.shape) == (dtype, state[key].shape)
@@ -138,13 +141,9 @@ def freed():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: torch.eye(2).to_sparse(), "to_dense"),
-        (lambda: torch.eye(2).to_sparse_csr(), "to_dense"),
-        (lambda: torch.quantize_per_tensor(torch.ones(2), 0.1, 0, torch.qint8), "dequantize"),
         (lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "unbind"),
         (lambda: torch.empty(2, device="meta"), "meta device"),
-        (lambda: torch.empty(2, dtype=torch.complex32), "view"),
-        (lambda: TwoTensor(torch.ones(2), torch.ones(2)), "TwoTensor.*register_codec"),
+        (lambda: LoggingTensor(torch.ones(2)), "LoggingTensor.*register_codec"),
         (torch.nn.UninitializedParameter, "lazy"),
         (freed, "freed"),
     ],

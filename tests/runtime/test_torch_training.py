@@ -304,7 +304,13 @@ def test_hooks_that_return_copies(saved, device):
 )
 def test_loading_is_left_to_a_module_only_if_a_hook_has_a_say(saved, monkeypatch, hook):
     calls, uri = [], saved(torch.nn.Sequential(torch.nn.Linear(2, 2)))
-    monkeypatch.setattr(torch.nn.Module, "load_state_dict", lambda *_: calls.append("load"))
+    real = torch.nn.Module.load_state_dict
+
+    def counted(*arguments, **options):
+        calls.append("load")
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.Module, "load_state_dict", counted)
     model = load(uri, into=torch.nn.Sequential(torch.nn.Linear(2, 2)))
     torch.testing.assert_close(model.state_dict(), load(uri), rtol=0, atol=0)
     assert not calls
@@ -368,7 +374,8 @@ def test_fine_tuning_takes_what_fits(saved):
     original, model = nn.Sequential(nn.Linear(2, 2)), nn.Sequential(nn.Linear(2, 2), nn.PReLU())
     with pytest.raises(ValueError, match=r"'1.weight' is missing"):
         load(saved(original), into=model)
-    load(saved(original), into=model, strict=False)
+    with pytest.warns(UserWarning, match=r"'1.weight' is missing"):
+        load(saved(original), into=model, strict=False)
     assert_equal(model[0], original[0])
 
 

@@ -3,26 +3,44 @@
 from collections.abc import Callable
 from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch.torch_version import TorchVersion
 
 from ..codecs import taking
+from ..containers import is_stateful
 from ..dtypes import Array, dtype_named, name_of
-from ..table import Codec, HostTensor, Landing, RuntimeOps, Spec, shared_spec, whole
+from ..outline import Stored
+from ..table import (
+    Codec,
+    Container,
+    HostTensor,
+    Landing,
+    Loader,
+    RuntimeOps,
+    Spec,
+    shared_spec,
+    whole,
+)
+from . import torch_composite, torch_modules, torch_optimizers
 from .staging import require_own_elements
 from .torch_distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of, submesh_of
 from .torch_fsdp import hidden_shard
-from .torch_memory import DTYPES, NAMES, identity_of, memory_of, tensor_of
+from .torch_memory import (
+    DTYPES,
+    NAMES,
+    as_kind,
+    device_named,
+    identity_of,
+    kind_of,
+    memory_of,
+    tensor_of,
+)
+from .torch_meta import become, real_twin
 from .torch_names import wrappers_in
-from .torch_state import state_of
+from .torch_pairing import state_to_save
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_CPU = torch.device("cpu")
-
-# What each meta storage is becoming in a load that is under way, so that its views stay views.
-_materialised: WeakValueDictionary[tuple[Any, Any], Any] = WeakValueDictionary()
 
 
 def is_tensor(kind: type) -> bool:
@@ -47,10 +65,14 @@ def from_host(array: Array, kind: str, device: Any) -> Any:
     if array.dtype.kind == "O" or name_of(array) not in DTYPES:
         return array
     tensor = tensor_of(array)
-    return as_kind(tensor if device is None else tensor.to(_device(device)), kind)
+    return as_kind(tensor if device is None else tensor.to(device_named(device)), kind)
 
 
 def land_in(target: Any, stored: Spec, device: Any) -> Landing:
+    if torch_composite.is_composite(target):
+        dense = torch_composite.dense_twin(target, stored)
+        landing, assign = land_in(dense, stored, device), torch_composite.assign
+        return Landing(landing.shape, landing.dtype, landing.blocks, partial(assign, target, dense))
     if type(target) not in _PLAIN and is_dtensor(target):
         host = to_host(target)
         dtype = dtype_named(host.spec.dtype)
@@ -59,9 +81,9 @@ def land_in(target: Any, stored: Spec, device: Any) -> Landing:
     if not target.is_contiguous():
         require_own_elements(target.shape, target.stride())
     if target.is_meta:
-        real = _real_twin(target, _CPU if device is None else _device(device))
-        memory, become = memory_of(real), partial(_become, target, real)
-        return Landing(memory.shape, memory.dtype, whole(memory), become, identity_of(real))
+        real = real_twin(target, device)
+        memory, finish = memory_of(real), partial(become, target, real)
+        return Landing(memory.shape, memory.dtype, whole(memory), finish, identity_of(real))
     memory, identity = memory_of(target), identity_of(target)
     return Landing(memory.shape, memory.dtype, whole(memory), target, identity, _mark_changed)
 
@@ -69,7 +91,7 @@ def land_in(target: Any, stored: Spec, device: Any) -> Landing:
 def land_on(device: Any, spec: Spec) -> Callable[[], Landing] | None:
     if device is None or spec.dtype not in DTYPES:
         return None
-    place = _device(device)
+    place = device_named(device)
 
     def land() -> Landing:
         tensor = torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=place)
@@ -82,16 +104,17 @@ def land_on(device: Any, spec: Spec) -> Callable[[], Landing] | None:
     return land
 
 
-def kind_of(tensor: Any) -> str:
-    if type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter):
-        return "torch:parameter" if tensor.requires_grad else "torch:frozen_parameter"
-    return "torch:requires_grad" if tensor.requires_grad else "torch"
-
-
-def as_kind(tensor: Any, kind: str) -> Any:
-    if kind in ("torch:parameter", "torch:frozen_parameter"):
-        return torch.nn.Parameter(tensor, requires_grad=kind == "torch:parameter")
-    return tensor.requires_grad_() if kind == "torch:requires_grad" else tensor
+def state_of(target: Any, stored: Stored, into: Any) -> Container | Loader | None:
+    if type(target) is dict:
+        return torch_optimizers.fresh_state_of(target, stored)
+    if isinstance(target, torch.Tensor):
+        is_composite = torch_composite.is_stored(outline := stored())
+        return torch_composite.state_of(target, outline) if is_composite else None
+    if isinstance(target, torch.nn.Module) and is_stateful(target):
+        return torch_modules.loader_of(target, stored)
+    if isinstance(target, torch.optim.Optimizer) and is_stateful(target):
+        return torch_optimizers.state_of(target, stored)
+    return None
 
 
 def _require_dense(tensor: Any) -> None:
@@ -106,54 +129,16 @@ def _require_dense(tensor: Any) -> None:
             )
     if tensor.is_nested:
         raise TypeError("nested tensors are not supported; use the list that .unbind() gives")
-    if tensor.layout is not torch.strided:
-        raise TypeError(
-            f"the layout {tensor.layout} is not supported; use .to_dense(), or its indices and "
-            "values"
-        )
-    if tensor.is_quantized:
-        raise TypeError(
-            "quantized tensors are not supported; use .dequantize(), or .int_repr() and its scales"
-        )
+    if tensor.layout is not torch.strided or tensor.is_quantized:
+        raise TypeError("only a dense tensor can stand here; use .to_dense() or .dequantize()")
     if tensor.dtype not in NAMES:
         raise TypeError(f"{tensor.dtype} is not supported; use .view(torch.uint8)")
-
-
-def _device(device: Any) -> Any:
-    try:
-        place = torch.empty(0, device=device).device
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        reason = str(error).partition("\n")[0]
-        raise ValueError(f"PyTorch cannot use device={device!r}: {reason}") from error
-    if place.type == "meta":
-        raise ValueError("the meta device holds no values; open_checkpoint gives shapes alone")
-    return place
 
 
 def _mark_changed(targets: list[Any]) -> list[Any]:
     """Autograd must refuse a backward pass that saved the old values."""
     torch.autograd.graph.increment_version(targets)
     return targets
-
-
-def _real_twin(meta: Any, device: Any) -> Any:
-    key = (meta.untyped_storage(), device)
-    if (storage := _materialised.get(key)) is None:
-        storage = _materialised[key] = torch.UntypedStorage(key[0].nbytes(), device=device)
-    twin = torch.empty(0, dtype=meta.dtype, device=device)
-    return twin.set_(storage, meta.storage_offset(), meta.shape, meta.stride())
-
-
-def _become(meta: Any, real: Any) -> Any:
-    """The object stays, so whatever refers to it, a tied layer or an optimizer, gets the values."""
-    _materialised.pop((meta.untyped_storage(), real.device), None)
-    twin = torch.Tensor._make_subclass(type(meta), real, meta.requires_grad)
-    # `swap_tensors` refuses one that a view, a graph or a recurrent layer refers to.
-    torch._C._swap_tensor_impl(meta, twin)
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(meta, name)) is not None:
-            setattr(meta, name, hooks)  # Only this tells autograd of them.
-    return meta
 
 
 def _dtype_named(name: str) -> Any:
@@ -178,12 +163,15 @@ OPS = RuntimeOps(
     from_host=from_host,
     land_in=land_in,
     land_on=land_on,
+    split=torch_composite.split,
+    state_to_save=state_to_save,
     state_of=state_of,
     wrappers_in=wrappers_in,
     spans_ranks=is_dtensor,
     hidden_shard=hidden_shard,
     job=job,
     codecs=(
+        torch_composite.CODEC,
         Codec(torch.Size, "torch.Size", list, taking(list, torch.Size)),
         Codec(torch.dtype, "torch.dtype", lambda d: str(d).removeprefix("torch."), _dtype_named),
         Codec(TorchVersion, "torch.TorchVersion", str, taking(str, TorchVersion)),

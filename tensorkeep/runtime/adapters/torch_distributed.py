@@ -65,6 +65,29 @@ def submesh_of(tensor: Any) -> int | None:
     return int(mesh.mesh.min()) if mesh.size() < torch.distributed.get_world_size() else None
 
 
+def sharded_dimensions(tensor: Any) -> set[int]:
+    return {placement.dim for placement in tensor.placements if hasattr(placement, "dim")}
+
+
+def sharded_like(tensor: Any, local: Any, shape: Sequence[int]) -> Any:
+    """A DTensor of this `shape` around `local`, which `from_local` might copy to another device."""
+    meta = torch.empty(shape, device="meta")
+    described = tensor._spec.tensor_meta._replace(
+        shape=meta.shape, stride=meta.stride(), dtype=local.dtype
+    )
+    spec = tensor._spec.shallow_copy_with_tensor_meta(described)
+    return type(tensor)(local, spec, requires_grad=False)
+
+
+def empty_like(tensor: Any, dtype: Any) -> Any:
+    """A dense tensor with the device, the strides and the sharding of any other."""
+    local = local_of(tensor) if is_dtensor(tensor) else tensor
+    if type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided:
+        return torch.empty_like(tensor, dtype=dtype)
+    dense = torch.empty(local.shape, dtype=dtype, device=local.device)
+    return dense if local is tensor else sharded_like(tensor, dense, tensor.shape)
+
+
 def identity_of_shard(tensor: Any, local: Any) -> Hashable:
     """Equal for tied DTensors on every rank, even on one whose shard is empty."""
     view = (local.storage_offset(), local.shape, local.stride(), local.dtype)

@@ -74,6 +74,30 @@ def tensor_of(array: Array) -> Any:
     return torch.from_numpy(array)
 
 
+def kind_of(tensor: Any) -> str:
+    if type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter):
+        return "torch:parameter" if tensor.requires_grad else "torch:frozen_parameter"
+    return "torch:requires_grad" if tensor.requires_grad else "torch"
+
+
+def as_kind(tensor: Any, kind: str) -> Any:
+    if kind in ("torch:parameter", "torch:frozen_parameter"):
+        return torch.nn.Parameter(tensor, requires_grad=kind == "torch:parameter")
+    return tensor.requires_grad_() if kind == "torch:requires_grad" else tensor
+
+
+def device_named(device: Any) -> Any:
+    """The `device=` of a load, which by default is the CPU."""
+    try:
+        place = torch.empty(0, device="cpu" if device is None else device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"PyTorch cannot use device={device!r}: {reason}") from error
+    if place.type == "meta":
+        raise ValueError("the meta device holds no values; open_checkpoint gives shapes alone")
+    return place
+
+
 def _copyable(tensor: Any) -> Any:
     return tensor.view(torch.uint8) if tensor.dtype in _WITHOUT_KERNELS else tensor
 
