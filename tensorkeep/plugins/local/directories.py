@@ -13,7 +13,7 @@ from tensorkeep import filesystem as fs
 from . import lookup
 from .locking import Lock, discard_staged, holding
 from .staging import locked_stem, staged_stem
-from .system import NO_LINKS, NO_ROOM, ignoring, sync_directory
+from .system import NO_LINKS, NO_RENAME, NO_ROOM, ignoring, sync_directory
 
 _Result = TypeVar("_Result")
 _ATTEMPTS = 10
@@ -93,7 +93,7 @@ def delete(store: None, path: str) -> None:
 
 
 def rename(store: None, source: str, target: str, *, overwrite: bool) -> None:
-    status = lookup.fresh_lstat(source)  # A missing source leaves no new directories behind.
+    lookup.fresh_lstat(source)  # A missing source leaves no new directories behind.
     if overwrite and os.path.realpath(source) == os.path.realpath(target):
         raise ValueError(f"Cannot move {source} to {target}, which is the same file")
 
@@ -115,8 +115,7 @@ def rename(store: None, source: str, target: str, *, overwrite: bool) -> None:
         with_parents(target, move_under_locks)
     except OSError as error:
         # gcsfuse says EMFILE of a directory that it will not rename.
-        is_refused = error.errno == errno.EMFILE and stat.S_ISDIR(status.st_mode)
-        if error.errno in (errno.EXDEV, errno.ENOSYS) or is_refused:
+        if error.errno in (errno.EXDEV, errno.EMFILE, *NO_RENAME):
             raise io.UnsupportedOperation("The filesystem cannot move this by itself") from None
         raise
     for directory in {os.path.dirname(source), os.path.dirname(target)}:
@@ -174,6 +173,6 @@ def abort_upload(store: None, upload: fs.Upload) -> None:
     if staged_stem(name) is not None:
         discard_staged(upload.id)
     elif (stem := locked_stem(name)) is not None:
-        Lock(f"{directory}/{stem}").break_and_discard()
+        Lock(f"{directory}/{stem}").clear()
     else:
         raise ValueError(f"{upload.id!r} is not an unfinished write")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from tensorkeep import filesystem as fs
 
 from . import lookup
+from .locking import Lock
 from .staging import locked_stem, staged_stem, stem
 from .system import ignoring
 from .versions import describe
@@ -39,8 +40,20 @@ def list_uploads(store: None, prefix: str) -> Iterator[fs.Upload]:
             continue
         target = os.path.join(os.path.dirname(entry.path), name)
         if target.startswith(prefix) or target == directory + stem(start):
-            with ignoring(lookup.GONE):
-                yield fs.Upload(target, entry.path, lookup.fresh_lstat(entry.path).st_mtime_ns)
+            yield from _uploads_at(entry, target)
+
+
+def _uploads_at(entry: os.DirEntry[str], target: str) -> Iterator[fs.Upload]:
+    """A file in a lock goes by its staged name, so that aborting it never hits a later holder."""
+    places = {entry.path: entry.path}
+    if locked_stem(entry.name):
+        with contextlib.suppress(PermissionError):
+            directory = os.path.dirname(entry.path)
+            tokens = filter(staged_stem, Lock(target).tokens())
+            places = {f"{directory}/{name}": f"{entry.path}/{name}" for name in tokens} or places
+    for name, place in places.items():
+        with ignoring({*lookup.GONE, errno.ENOTDIR}):
+            yield fs.Upload(target, name, lookup.fresh_lstat(place).st_mtime_ns)
 
 
 def _hidden_stem(name: str) -> str | None:

@@ -62,6 +62,7 @@ _PATIENCE_SECONDS = 2.0
 _PATIENCE_WITH_OURSELVES_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 0.05
 _MOST_FAILURES = 50
+_UNREADABLE = "/"  # Stands for the tokens in a folder that we may not list.
 _NOT_THERE = {*lookup.GONE, errno.ENOTDIR}
 _OCCUPIED = {errno.EEXIST, errno.ENOTEMPTY, errno.EISDIR}
 _DENIED = {errno.EACCES, errno.EPERM}
@@ -133,7 +134,7 @@ class Lock:
         """Return once the lock has been seen to be free, breaking it if its holder takes long."""
         seen: list[str] = []
         since = time.monotonic()
-        while tokens := self._tokens():
+        while tokens := self._holders():
             if tokens != seen:
                 seen, since = tokens, time.monotonic()
             waited = time.monotonic() - since
@@ -163,14 +164,6 @@ class Lock:
             return False
         return True
 
-    def break_and_discard(self) -> None:
-        """Break the lock now, and delete its holder's token, so that it can never commit."""
-        tokens = self._tokens()
-        self._evict(tokens)
-        for name in tokens:
-            discard_token(f"{self._directory}/{name}")
-        self.clear()
-
     def _make_folder(self) -> None:
         for attempt in itertools.count():
             with contextlib.suppress(FileExistsError):
@@ -189,9 +182,7 @@ class Lock:
         with ignoring(_NOT_THERE):
             status = lookup.fresh_lstat(self.path)
             return (
-                stat.S_ISDIR(status.st_mode)
-                and status.st_uid == os.geteuid()
-                and not self._tokens()
+                stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not self.tokens()
             )
         return False
 
@@ -242,22 +233,25 @@ class Lock:
         with contextlib.suppress(OSError):  # An empty folder holds nobody up.
             os.rmdir(self.path)
 
-    def _tokens(self) -> list[str]:
+    def tokens(self) -> list[str]:
         """The names in the folder. A link in its place is a deleted file, and is not followed."""
-        try:
+        with ignoring(_NOT_THERE):
             if stat.S_ISDIR(lookup.fresh_lstat(self.path).st_mode):
                 return sorted(os.listdir(self.path))
-        except OSError as error:
-            if error.errno in _DENIED:  # Another user's, and not yet shared, if it is empty.
-                self.clear()
-                if lookup.exists(self.path):
-                    raise self._stuck(error.errno, "another user holds it") from None
-            elif error.errno not in _NOT_THERE:
-                raise
         return []
+
+    def _holders(self) -> list[str]:
+        """Like `tokens`, for a folder that its maker may not have opened to other users yet."""
+        try:
+            return self.tokens()
+        except PermissionError:
+            self.clear()
+            return [_UNREADABLE] if lookup.exists(self.path) else []
 
     def _evict(self, tokens: Sequence[str]) -> None:
         for name in tokens:
+            if name == _UNREADABLE:
+                raise self._stuck(errno.EACCES, "another user holds it")
             if staged_stem(name) is None:
                 raise self._stuck(errno.ENOTEMPTY, f"somebody has put {name!r} in it")
             lookup.refresh(inside := f"{self.path}/{name}")

@@ -7,10 +7,12 @@ cache inside a FUSE daemon is beyond any client's reach.
 
 import errno
 import os
+import time
 
 GONE = {errno.ENOENT, errno.ESTALE}
 """What a mount says of an open file, or a remembered name, that another host has removed."""
 
+_LONGEST_ROUND_TRIP_SECONDS = 0.001
 # On NFS, the open itself is what counts, and `O_PATH` would skip it.
 _OPEN_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 
@@ -25,6 +27,25 @@ def refresh(path: str) -> None:
         os.link("/", path)
     except OSError:
         pass
+
+
+class Refresher:
+    """`refresh` of one path, as often as costs a fifth of the time at most.
+
+    A round trip for each small read would make reading crawl. The calls that are skipped lie within
+    a few round trips of the last, which is about as long as another host takes to change a file.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._round_trip, self._due = _LONGEST_ROUND_TRIP_SECONDS, 0.0
+
+    def refresh(self) -> None:
+        if (start := time.perf_counter()) >= self._due:
+            refresh(self._path)
+            # The quickest counts, so that a thread that was kept waiting does not widen the gaps.
+            self._round_trip = min(self._round_trip, time.perf_counter() - start)
+            self._due = start + 5 * self._round_trip
 
 
 def fresh_lstat(path: str) -> os.stat_result:

@@ -44,7 +44,8 @@ class Reader:
                 raise
             lookup.fresh_stat(self._path)  # The answer may have come from the mount's cache.
             self._fd = os.open(self._path, flags)
-        lookup.refresh(self._path)  # Or a new file could pass under the old one's attributes.
+        self._refresher = lookup.Refresher(self._path)
+        self._refresher.refresh()  # Or a new file could pass under the old one's attributes.
         self.status = os.fstat(self._fd)
         if self._pinned and version_of(self.status, self._fd) != version:
             raise fs.FileChangedError(self._path)
@@ -84,6 +85,7 @@ class Reader:
             if not self._pinned:
                 return count
             self._appends.record(offset, buffers[0][:count] if may_grow else None)
+            self._refresher.refresh()
             then, now = self.status, os.fstat(self._fd)
             if (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns):
                 return count

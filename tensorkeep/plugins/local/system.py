@@ -13,6 +13,7 @@ from itertools import accumulate
 UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL}
 """The ways in which a filesystem says that it lacks a call."""
 NO_LINKS = {*UNSUPPORTED, errno.EPERM, errno.EMLINK, errno.EXDEV}  # AFS links within a folder only.
+NO_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 NO_ROOM = {errno.ENOSPC, errno.EDQUOT}
 
 _IOV_MAX = max(os.sysconf("SC_IOV_MAX"), 16)

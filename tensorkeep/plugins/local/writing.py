@@ -18,7 +18,6 @@ _WRITE_BACK_BYTES = 4 << 20
 _DEFAULT_MODE = 0o666
 # These may look like regular files, but stand for open descriptors and kernel settings.
 _NOT_REPLACEABLE = ("/dev/fd/", "/dev/stdout", "/dev/stderr", "/proc/", "/sys/")
-_NO_RENAME = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 _devices_that_rename: set[int] = set()
 
 
@@ -84,7 +83,7 @@ class StagedWriter(DirectWriter):
                 Lock(self._target).hold(self._path, self._publish)
             system.sync_directory(os.path.dirname(self._target))
         except OSError as error:
-            if error.errno in _NO_RENAME:
+            if error.errno in system.NO_RENAME:
                 raise system.cannot_commit("cannot rename") from None
             if error.errno not in lookup.GONE:
                 raise
@@ -223,7 +222,7 @@ def _check_can_rename(target: str) -> None:
         os.rename(*names)
         _devices_that_rename.add(device)
     except OSError as error:  # The write itself will meet any other trouble, and report it.
-        if error.errno in _NO_RENAME:
+        if error.errno in system.NO_RENAME:
             raise system.cannot_commit("cannot rename") from None
     finally:
         for name in names:

@@ -190,6 +190,15 @@ def test_what_a_killed_holder_leaves(file, at, then):
     assert os.listdir(file.parent) == ["file"]
 
 
+def test_aborting_a_dead_holder_spares_a_later_one_and_leaves_nothing(file):
+    holder(file, signal.SIGKILL).join()
+    (dead,) = locate(file.parent).uploads()
+    successor = holder(file, signal.SIGSTOP)
+    locate(file.parent).abort_upload(dead)
+    assert resume(successor) == 0
+    assert os.listdir(file.parent) == ["file"]
+
+
 def test_an_upload_that_is_aborted_inside_the_lock_is_never_committed(file, monkeypatch):
     folder = locate(file.parent)
     with pytest.raises(OSError) as caught, fs.open(file, "wb"):

@@ -80,6 +80,17 @@ def test_cached_attributes_are_not_believed(cached_share):
     assert not fs.exists(here)
 
 
+def test_a_rewrite_in_place_by_another_host_is_noticed(cached_share):
+    fs.write_bytes(cached_share.first / "file", b"a" * (1 << 20))
+    with fs.open(cached_share.first / "file", "rb") as file:
+        assert file.read(1) == b"a"
+        for _ in range(20):
+            (cached_share.second / "file").write_bytes(b"b" * (1 << 20))
+        file.seek(-1, os.SEEK_END)
+        with pytest.raises(fs.FileChangedError):
+            file.read(1)
+
+
 def test_a_folder_that_another_host_removed_is_made_again(cached_share):
     fs.write_bytes(cached_share.first / "a/b/file", b"old")
     fs.rmtree(cached_share.second / "a")
