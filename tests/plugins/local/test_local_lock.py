@@ -56,7 +56,7 @@ def holder(path, stop, *, at="replace", prepare=lambda: None):
 
     def commit():
         prepare()
-        before_first(pytest.MonkeyPatch(), at, lambda: os.kill(os.getpid(), stop))
+        before_first(pytest.MonkeyPatch(), at, lambda: signal.raise_signal(stop))
         try:
             replace(path, b"holder")
         except fs.FileChangedError:
@@ -337,13 +337,15 @@ def test_a_signal_at_any_instant_leaves_the_next_commit_working(file, monkeypatc
     for nth in itertools.count():
         pauses, version = itertools.count(), fs.stat(file).version
         with contextlib.suppress(KeyboardInterrupt, fs.FileChangedError):
+            # The plugin's own writer, which commits on this thread.
+            writer = writing.new_writer(None, str(file), if_absent=False, if_version=version)
             with at_instant(nth, handle) as was_reached:
-                replace(file, b"main", version)
+                writer.commit()
             if not was_reached():
                 break
         replace(file, b"next")
         assert file.read_bytes() == b"next"
-    assert nth > 30
+    assert nth > 20
 
 
 def test_a_child_that_is_forked_under_the_lock_can_commit(file, monkeypatch):
