@@ -89,7 +89,7 @@ def _show(garbage: Garbage, uploads: list[str], is_deleted: bool) -> None:
     for name, reason in garbage.spared.items():
         rows.append([Cell("kept", Style.NOTICE), f"{name}: {reason}"])
     for name, reason in garbage.failed.items():
-        rows.append([Cell("failed", Style.NOTICE), f"{name} {reason}"])
+        rows.append([Cell("failed", Style.NOTICE), f"{name}: {reason}"])
     show_table(rows, right={0})
     size = wording.size(sum(garbage.files.values()))
     found = [f"{wording.counted(len(garbage.files), 'file')} ({size})"] if garbage.files else []

@@ -18,6 +18,7 @@ from .. import manifest
 from ..commit import refuse_unsafe
 from ..errors import CorruptCheckpointError
 from ..formats.native import Destination
+from ..formats.opening import find_file
 from ..manifest_file import ManifestFile
 from ..payloads import Payload
 from ..pieces import Piece, Shard, digest
@@ -63,12 +64,8 @@ class StepDestination(Destination):
         index, self._claim = self._with_room(None, self._take_claim)
         try:
             self.directory = self._run.root / self._claim.folder
-            for entry in index.damaged:
-                set_aside(self._run.root, entry)
-            if moved := index.damaged:
+            if moved := list(filter(self._set_aside, index.damaged)):
                 index, _ = self._run.file.update(lambda now: list(map(now.keep_as_evidence, moved)))
-            for entry in moved:
-                self._run.damaged.pop(entry.attempt, None)
             self._seen = self._inspect_folder(index)
         except BaseException:
             self.abandon()
@@ -88,9 +85,14 @@ class StepDestination(Destination):
             unchanged = {piece.tensor for piece in kept}
             payloads = [payload for payload in payloads if payload.tensor not in unchanged]
         # A second try takes new names, since a delete of the first one's shards may arrive late.
-        writers = (ShardWriter(directory, s, pooled=is_pooled) for s in (stem, f"{stem}-0"))
+        stems, meters = iter((stem, f"{stem}-0")), _meters_for_tries(meter)
+
+        def write() -> list[Piece]:
+            writer = ShardWriter(directory, next(stems), pooled=is_pooled)
+            return writer.write(payloads, next(meters))
+
         with self._abortable():
-            return kept + self._with_room(attempt, lambda: next(writers).write(payloads, meter))
+            return kept + self._with_room(attempt, write)
 
     def commit(self, encoded: Sequence[memoryview]) -> None:
         order = self._order
@@ -120,10 +122,24 @@ class StepDestination(Destination):
     def _spare_checkpoint(self) -> None:
         """A run must not begin inside a checkpoint, which `load` would go on taking it for."""
         root = self._run.root
-        if self._run.sound or not (root / manifest.NAME).find(Caching.REFRESH):
+        if self._run.sound or (root / names.INDEX).find(Caching.REFRESH):
             return
-        if not (root / names.INDEX).find(Caching.REFRESH):
-            raise root.error(errno.EEXIST, "This is a checkpoint; give the run a root of its own")
+        with contextlib.suppress(PermissionError):  # Access may begin only below a run.
+            if (root / manifest.NAME).find(Caching.REFRESH) or find_file(root):
+                reason = "This is a checkpoint or a file; give the run a root of its own"
+                raise root.error(errno.EEXIST, reason)
+
+    def _set_aside(self, entry: Entry) -> bool:
+        """A damaged step that cannot be moved stops only a save that needs its folder."""
+        try:
+            set_aside(self._run.root, entry)
+        except OSError as error:
+            if entry.folder == self._claim.folder:
+                raise
+            _warn(f"Step {entry.step} is damaged, and cannot be set aside yet: {error}")
+            return False
+        self._run.damaged.pop(entry.attempt, None)
+        return True
 
     def _with_room(self, own: str | None, work: Callable[[], _Result]) -> _Result:
         """If the disk is full, free what killed saves have left, and do `work` once more."""
@@ -260,15 +276,14 @@ class StepDestination(Destination):
     def _sweep(self, index: Callable[[], Index]) -> None:
         """Tidy up, without failing a save that has committed or hiding why another did not."""
         try:
-            failed = sweep(self._run, index(), self._id).failed
+            garbage = sweep(self._run, index(), self._id)
         except Exception as error:
             _warn(f"Unused files remain in {self._run.root}, for a later save: {error}")
             return
-        if failed:
-            first, *others = sorted(failed)
-            more = ", and so on" if others else ""
+        if left := garbage.spared | garbage.failed:
+            first, more = min(left), ", among others" if len(left) > 1 else ""
             _warn(
-                f"Unused files remain in {self._run.root}: {first} {failed[first]}{more}. "
+                f"Unused files remain in {self._run.root} ({first}: {left[first]}{more}); "
                 "`tensorkeep gc` names them all"
             )
 
@@ -278,6 +293,22 @@ class StepDestination(Destination):
             "took it for dead; stop if a newer job has this run, or else save again"
         )
         return FileChangedError(errno.ESTALE, reason, str(self._run.root))
+
+
+def _meters_for_tries(meter: Meter | None) -> Iterator[Meter | None]:
+    """A meter for each try at the same bytes, which moves `meter` only past the earlier tries."""
+    expected, furthest = None, 0
+
+    def report(done: int, total: int) -> None:
+        nonlocal expected, furthest
+        if meter and expected is None:
+            meter.expect(expected := total)
+        if meter and done > furthest:
+            advance, furthest = done - furthest, done
+            meter.advance(advance)
+
+    while True:
+        yield meter and Meter(report)
 
 
 def _warn(message: str) -> None:

@@ -36,7 +36,8 @@ class Sweep:
         run_parallel(self._search, folders, workers=self._root.capabilities.concurrency)
         unfinished = [entry for entry in index.trash if not entry.is_complete]
         if not self.garbage.spared:
-            self._search_pool(unfinished)
+            with self.garbage.noting(manifest.POOL, "told from what other steps use"):
+                self._search_pool(unfinished)
         self.garbage.uploads = self.uploads_of(unfinished)
 
     def uploads_of(self, entries: Collection[Entry]) -> list[Upload]:
@@ -70,6 +71,7 @@ class Sweep:
         """Clear the trash. An entry with a file that stayed is left for a later sweep."""
         failed = [name.partition("/") for name in self.garbage.failed]
         folders = {folder for folder, _, _ in failed}
+        is_pool_unsearched = manifest.POOL in self.garbage.failed
         pooled = {name for folder, _, name in failed if folder == manifest.POOL}
         writers = set(map(names.attempt_of, pooled))
         swept = [
@@ -77,6 +79,7 @@ class Sweep:
             for entry in self._index.trash
             if entry.folder not in folders and entry.attempt not in writers
             if pooled.isdisjoint(entry.pooled or ())
+            if not (is_pool_unsearched and (entry.pooled or not entry.is_complete))
         ]
         self._run.file.update(lambda now: now.finish_sweep(collector, swept, self._unsettled))
 
@@ -115,12 +118,14 @@ class Sweep:
 
     def _strangers(self) -> dict[str, tuple[str, ...] | None]:
         """A step that the index omits may have borrowed from one that it retires."""
-        run, trashed = self._run, {entry.folder for entry in self._index.trash}
-        # A user's own files keep retired folders in being, so each is looked into only once.
-        run.poolless &= (unlisted := unlisted_folders(run.root, self._index).keys())
-        folders = unlisted - run.poolless - self.garbage.failed.keys()
+        run = self._run
+        unlisted = unlisted_folders(run.root, self._index)
+        run.poolless &= unlisted.keys()
+        folders = unlisted.keys() - run.poolless - self.garbage.failed.keys()
         found = strangers_among(run.root, self._index, folders)
-        run.poolless |= {folder for folder in folders - trashed if found.get(folder, ()) == ()}
+        # A user's own files keep retired folders in being, so those are looked into only once.
+        retired = max((entry.step for entry in self._index.trash), default=0)
+        run.poolless |= {f for f in folders if unlisted[f] < retired and found.get(f, ()) == ()}
         return found
 
 
