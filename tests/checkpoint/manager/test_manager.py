@@ -245,3 +245,19 @@ def test_a_missing_bucket_is_called_that():
         for call in (manager.restore, manager.steps, lambda: manager.save(1, state_at(1))):
             with pytest.raises(FileNotFoundError, match="No such bucket"):
                 call()
+
+
+@pytest.mark.parametrize("metric", ["loss", "val_loss", "eval/loss", "Loss/valid", "valLoss_epoch"])
+def test_a_loss_needs_no_mode(memory_root, metric):
+    manager = CheckpointManager(memory_root, keep_best=1, best_metric=metric)
+    for step, value in enumerate([0.5, 0.1, 0.9]):
+        manager.save(step, {}, metrics={metric: value})
+    assert manager.best_step() == 1
+
+
+@pytest.mark.parametrize(
+    "metric", ["accuracy", "f1", "neg_log_loss", "-loss", "1-loss", "loss_scale", "gloss", ""]
+)
+def test_any_other_metric_needs_one(memory_root, metric):
+    with pytest.raises(ValueError, match="best_mode"):
+        CheckpointManager(memory_root, keep_best=1, best_metric=metric)
