@@ -15,6 +15,7 @@ from tensorkeep.checkpoint.garbage import collect
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, Pause, SimulatedCrash
 from tensorkeep.testing.faults import serve
+from tests.support.killing import killed_for_real
 from tests.support.mounts import denied
 from tests.support.runs import files_in, filled, state_at, through, unused_files, whole_steps
 from tests.support.stores import read_tree, write_tree
@@ -54,7 +55,7 @@ def about_to_commit(root, state, **capabilities):
 def killed(root, save, path="*.manifest", nth=1):
     """The files that `save` leaves if it dies as it commits the `nth` file that matches `path`."""
     faults, before = Faults(), files_in(root)
-    faults.before(faults.crash, slot="commit", path=path, nth=nth)
+    faults.before(faults.crash, slot=["commit", "write_file"], path=path, nth=nth)
     with pytest.raises(SimulatedCrash):
         save(through(faults, root))
     return files_in(root) - before
@@ -188,7 +189,7 @@ def test_it_needs_no_free_byte(disk_of, options):
     disk = disk_of(1 << 20)
     run, state = f"{disk}/run", {name: np.ones(10_000) for name in "abc"}
     filled(run, [1])
-    killed(run, lambda uri: tensorkeep.CheckpointManager(uri).save(2, state), "*.safetensors", 3)
+    killed_for_real(run, lambda uri: tensorkeep.CheckpointManager(uri).save(2, state), nth=3)
     with pytest.raises(OSError, match="No space"):
         Path(disk, "filler").write_bytes(bytes(2 << 20))
     assert not collect(locate(run), **options).failed

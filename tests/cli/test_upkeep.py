@@ -7,6 +7,7 @@ import tensorkeep
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem import registry
 from tensorkeep.filesystem.location import locate
+from tests.support.mounts import denied
 from tests.support.stores import read_tree
 
 
@@ -29,6 +30,17 @@ def test_gc_says_what_it_keeps_and_takes_the_user_s_word(cli, local_root):
     assert "could still commit" in cli("gc", local_root, "--delete").rows["kept"]
     assert "Deleted 1 file" in cli("gc", local_root, "--delete", "--no-writers").out
     assert read_tree(local_root) == {}
+
+
+def test_gc_looks_below_and_gives_no_false_all_clear(cli, local_root):
+    dead = f"team/a/{0:08}-{0:020}-00000.safetensors"
+    fs.write_bytes(f"{local_root}/{dead}", b"x")
+    said = cli("gc", local_root).out
+    assert dead in said and "Nothing to collect" not in said
+    with denied(f"{local_root}/team/a", 0o555):
+        outcome = cli("gc", local_root, "--delete", "--no-writers", status=2)
+    assert dead in outcome.rows["failed"] and "Deleted" not in outcome.out
+    assert "Deleted 1 file" in cli("gc", local_root, "--delete", "--no-writers").out
 
 
 def test_gc_gives_up_other_uploads_only_when_old_and_told_to(cli, local_root):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ...runtime.flatten import metadata_dict
 from . import names
 from .retention import METRICS_KEY, Retention
 
@@ -30,7 +31,7 @@ class Order:
         if (name := self.retention.best_metric) and name not in self.metrics:
             message = f"metrics has no {name!r}, so keep_best will not keep such a step"
             warnings.warn(message, stacklevel=4)
-        return {**(metadata or {}), METRICS_KEY: self.metrics}
+        return metadata_dict(metadata) | {METRICS_KEY: self.metrics}
 
 
 def checked_step(step: Any) -> int:

@@ -13,8 +13,9 @@ from tensorkeep import CheckpointManager
 from tensorkeep.checkpoint import presence
 from tensorkeep.checkpoint.garbage import collect
 from tensorkeep.filesystem.location import locate
-from tensorkeep.testing import Faults, Pause, SimulatedCrash
+from tensorkeep.testing import Faults, Pause
 from tensorkeep.testing.faults import serve
+from tests.support.killing import killed_for_real
 from tests.support.mounts import denied
 from tests.support.runs import damage, filled, state_at, through, unused_files, whole_steps
 from tests.support.stores import read_tree
@@ -175,13 +176,11 @@ def big(step):
 @pytest.mark.parametrize("next_step", [25, 30, 31])
 @pytest.mark.parametrize("incremental", [False, True])
 def test_room_for_one_more_step_is_enough_after_a_killed_save(disk_of, incremental, next_step):
-    root, faults = f"{disk_of(3500 << 10)}/run", Faults()
+    root = f"{disk_of(3500 << 10)}/run"
     options = {"keep_last": 2, "incremental": incremental}
     for step in (10, 20):
         CheckpointManager(root, **options).save(step, big(step))
-    faults.before(faults.crash, slot="commit", path="*.safetensors", nth=4)
-    with pytest.raises(SimulatedCrash):
-        CheckpointManager(through(faults, root), **options).save(30, big(30))
+    killed_for_real(root, lambda uri: CheckpointManager(uri, **options).save(30, big(30)), nth=4)
     manager, reports = CheckpointManager(root, **options), []
     manager.save(next_step, big(next_step), progress=lambda *report: reports.append(report))
     assert manager.steps() == [20, next_step] and not unused_files(root)

@@ -14,7 +14,7 @@ from tests.support.runs import filled
 ENTRY = b'{"step":1,"folder":"step_1","attempt":"run-00000000000000000000"},'
 
 
-def repeating(start, unit, mebibytes=250):
+def repeating(start, unit, mebibytes=100):
     middle = gzip.compress(unit * ((1 << 20) // len(unit)))
     return gzip.compress(b'{"version":1,' + start) + middle * mebibytes
 
@@ -39,7 +39,7 @@ def test_a_bomb_is_damage_before_it_takes_memory(memory_root, start, unit):
     try:
         with pytest.warns(UserWarning, match="limit"):
             assert CheckpointManager(memory_root).steps() == [1]
-        assert tracemalloc.get_traced_memory()[1] < 200 << 20
+        assert tracemalloc.get_traced_memory()[1] < 100 << 20
     finally:
         tracemalloc.stop()
 
