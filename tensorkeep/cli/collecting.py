@@ -10,7 +10,7 @@ from ..filesystem.location import Location, locate
 from ..filesystem.uri import as_prefix
 from . import wording
 from .options import Json
-from .problems import Status
+from .problems import Status, say
 from .terminal import Cell, Line, Style, show, show_json, show_table
 
 
@@ -76,7 +76,11 @@ def gc(
     else:
         _show(garbage, uploads, delete)
     # Many roles may not list uploads, and have still collected all that is theirs to collect.
-    return Status.FAILED if garbage.failed.keys() - {UPLOADS} else Status.OK
+    if failed := garbage.failed.keys() - {UPLOADS}:
+        first = min(failed)
+        say("error", f"Not all of {location} was collected: {first} {garbage.failed[first]}")
+        return Status.FAILED
+    return Status.OK
 
 
 def _name(location: Location, upload: Upload) -> str:

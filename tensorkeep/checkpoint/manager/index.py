@@ -6,12 +6,12 @@ Each change may be applied again to an index that already has it, as follows a l
 import math
 from bisect import bisect_left
 from collections.abc import Collection, Iterable
-from functools import cached_property
 from operator import attrgetter
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from ...process.properties import cached_property
 from . import names
 
 NOBODY = ""

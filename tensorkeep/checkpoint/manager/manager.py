@@ -98,11 +98,14 @@ class CheckpointManager:
                 that were at or after it are deleted.
         """
         order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
-        destination = StepDestination(self._run, order, team)
-        with team, self._lane.turn(), metering(progress, "Saving") as meter:
+
+        def store() -> None:
             if rewind:
                 team.meet()  # As `save_async` does, which another rank may have called.
-            write_to(destination, contents, meter=meter, team=team)
+            with metering(progress, "Saving") as meter:
+                write_to(StepDestination(self._run, order, team), contents, meter=meter, team=team)
+
+        self._lane.run(f"step {order.step} of {self._run.root}", store, team)
 
     def save_async(
         self,
@@ -116,7 +119,7 @@ class CheckpointManager:
         """Like `save`, but returns as soon as it has a snapshot, and `state` may change again.
 
         It first waits for the previous save. A failure that is not read from the future is raised
-        by `wait`, `close` or the next save.
+        by `wait`, by `close`, or by the next save once that has been stored.
         """
         order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
         write = partial(write_to, StepDestination(self._run, order, team), team=team)
