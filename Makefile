@@ -18,9 +18,9 @@ lint: .venv/.test
 test-interop: .venv/.interop minio
 	$(BIN)/pytest -q -n 2 -m interop
 
-# A campaign of faults from several processes, on local disk, a fake GCS and MinIO.
+# A campaign of faults from several processes, on local disk, two FUSE mounts, a fake GCS and MinIO.
 SEED ?= 0
-FAULTS ?= 10000
+FAULTS ?= 20000
 soak: .venv/.test minio
 	$(BIN)/python -m tests.soak --seed $(SEED) --faults $(FAULTS)
 

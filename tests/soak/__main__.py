@@ -11,7 +11,7 @@ import sys
 from tests.support.isolation import GUARD_LOG
 
 from . import campaign, sabotage
-from .episode import show_stacks_on_demand
+from .processes import show_stacks_on_demand
 
 
 def main():
@@ -33,7 +33,7 @@ def main():
     print(tally)
     if GUARD_LOG.exists():
         sys.exit(f"The campaign tried to leave loopback:\n{GUARD_LOG.read_text()}")
-    sys.exit(bool(tally.violations))
+    sys.exit(bool(tally.violations) or not tally.episodes)
 
 
 if __name__ == "__main__":

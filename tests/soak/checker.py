@@ -5,6 +5,7 @@ import re
 from functools import partial
 from typing import NamedTuple
 
+from . import denials
 from .journal import KILLED, OK
 from .model import DAMAGED, MISSING
 from .worker import WRITES
@@ -32,7 +33,7 @@ def violations(history, model, contents):
         if call.outcome in _UNSETTLED and call.start < history.calm:
             call.end = history.calm  # Its requests may land at any time until then.
     wrong = [call for call in history.calls if not _has_cause(call, history)]
-    found = [f"Nothing explains: {call}" for call in wrong]
+    found = [f"Nothing explains: {call}\n      {call.origin}" for call in wrong]
     if not found and (call := _first_misfit(_events(history, model, contents), model.initial)):
         found.append(f"No order of the calls allows: {call}")
     return found
@@ -40,7 +41,15 @@ def violations(history, model, contents):
 
 def _has_cause(call, history):
     faults = {kind for line, kind in history.faults if line < call.end}
-    warnings = [text for text in call.warnings if not _is_of_a_late_step(text, call, history)]
+    excuses = [text for text in call.warnings if text.startswith("Unused files remain")]
+    excuses += call.value if call.name == "collect" and call.outcome == OK else []
+    if not all(_names_a_fault(excuse, call, history, faults) for excuse in excuses):
+        return False
+    warnings = [
+        text
+        for text in call.warnings
+        if text not in excuses and not _is_of_a_late_step(text, call, history)
+    ]
     if warnings and not _damage_before(call, history):
         return False
     if call.outcome == "ValueError":
@@ -49,19 +58,42 @@ def _has_cause(call, history):
         return call.name == "save" and not call.arguments["overwrite"]
     if call.outcome == OK or call.outcome in _ANSWERS.get(call.name, ()):
         return True
+    if call.outcome == "PermissionError" and _needed_what_was_denied(call, history):
+        return True
     if call.start > history.calm:
         return False
     others = [other for other in history.calls if other is not call and other.name in WRITES]
     has_rival = any(other.start < call.end and call.start < other.end for other in others)
     is_cancelled = call.name == "save" and f"[Errno {errno.ECANCELED}]" in str(call.value)
     causes = {
-        KILLED: "kill" in faults,
+        KILLED: not call.faults.isdisjoint({"kill", "kill in a commit"}),
         "FileChangedError": has_rival,
         "DeadlineExceededError": "://" in str(call.value),
-        "PermissionError": "denial" in faults,
+        "PermissionError": "denial" in faults
+        or (denials.READ_ONLY in faults and call.name in WRITES),
         "OSError": "Injected" in str(call.value) or (is_cancelled and has_rival),
     }
     return causes.get(call.outcome, False)
+
+
+def _names_a_fault(excuse, call, history, faults):
+    """Whether the reason for which dead files were left in place is one that we gave."""
+    if "Injected" in excuse:
+        return True
+    symptoms = {
+        denials.READ_ONLY: "Permission denied",
+        "denial": "403|denied",
+        "error reply": "kept failing",
+    }
+    seen = [symptom for kind, symptom in symptoms.items() if kind in faults]
+    return call.start < history.calm and any(re.search(symptom, excuse) for symptom in seen)
+
+
+def _needed_what_was_denied(call, history):
+    """Reading needs no right to write, and saving none to delete or to list uploads."""
+    if call.name == "collect":
+        return not call.faults.isdisjoint(denials.KINDS)
+    return call.name in WRITES and denials.SAVE in call.faults
 
 
 def _is_of_a_late_step(warning, call, history):

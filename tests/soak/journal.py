@@ -20,11 +20,16 @@ class Call:
     outcome: str = KILLED
     """Or `OK`, or the name of the error."""
     value: object = None
+    origin: str | None = None
+    """Where its error was raised."""
     warnings: list = field(default_factory=list)
+    faults: set = field(default_factory=set)
+    """The kinds that fired in its own process while it ran."""
 
     def __str__(self):
         arguments = ", ".join(f"{name}={value}" for name, value in self.arguments.items())
         said = "".join(f"\n      warned: {text}" for text in self.warnings)
+        said += f"\n      suffered: {', '.join(sorted(self.faults))}" if self.faults else ""
         when = f"{self.start:4}-{self.end:<4}"
         return f"{when} {self.name}({arguments}) -> {self.outcome} {self.value}{said}"
 
@@ -62,7 +67,12 @@ class Journal:
             elif event == "end":
                 vars(current.pop(process)).update(details, end=line)
             elif event == "fault":
-                history.faults.append((line, details["kind"]))
+                kind, call = details["kind"], current.get(process)
+                # A role refuses op after op, which counts as one fault for each call.
+                if call is None or kind not in call.faults:
+                    history.faults.append((line, kind))
+                if call:
+                    call.faults.add(kind)
             elif event == "late":
                 history.late_shards[details["shard"]] = line
             else:

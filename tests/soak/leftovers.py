@@ -18,7 +18,7 @@ def dead_data(episode, history):
     elif episode.subject == "folder":
         live = {NAME, *(shard.name for shard in ManifestFile.find(folder).shards())}
     else:
-        live = {locate(episode.uri).name}
+        live = {locate(episode.uri_in(episode.folder)).name}
     return sorted(files - live) + [f"an upload of {upload.path}" for upload in root.uploads()]
 
 

@@ -1,14 +1,23 @@
 """Mistakes that the product could have made, each of which the campaign must notice."""
 
+import contextlib
+import fcntl
+import os
 import threading
+import zlib
+from pathlib import Path
 
-from tensorkeep.checkpoint import commit, reading
+from tensorkeep.checkpoint import attempts, commit, garbage, reading
+from tensorkeep.checkpoint.manager import destination
+from tensorkeep.checkpoint.manager.deleting import Garbage
 from tensorkeep.checkpoint.manager.index import Holdings
-from tensorkeep.checkpoint.manager.sweeping import Garbage
+from tensorkeep.checkpoint.manifest import NAME
 from tensorkeep.filesystem.location import Location
 from tensorkeep.plugins.gcs import client, errors
+from tensorkeep.plugins.local import locking, staging
+from tensorkeep.plugins.local.system import opened
 
-from . import episode
+from . import processes
 
 
 def skips_checksums():
@@ -22,13 +31,13 @@ def takes_errors_for_absence():
 
 
 def deletes_before_committing():
-    replaced_shards = commit.Attempt._replaced_shards
+    publish = commit.Attempt.commit
 
-    def delete_now(attempt):
-        attempt.directory.delete_files(replaced_shards(attempt))
-        return []
+    def delete_first(attempt, *arguments, **options):
+        attempt.directory.delete_files(attempt._superseded)
+        publish(attempt, *arguments, **options)
 
-    commit.Attempt._replaced_shards = delete_now
+    commit.Attempt.commit = delete_first
 
 
 def ignores_conditions():
@@ -45,8 +54,93 @@ def collects_nothing():
 
 
 def hangs():
-    episode.WATCHDOG_SECONDS = 0.5
+    processes.WATCHDOG_SECONDS = 0.5
     Garbage.delete = lambda garbage, root: threading.Event().wait()
+
+
+def locks_each_host_apart():
+    """With `flock` on the folder, which NFS, Lustre and FUSE grant to every host."""
+
+    def hold(lock, staged, action):
+        with opened(os.path.dirname(staged), os.O_RDONLY) as folder:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            action(staged)
+
+    processes.LONG_FREEZES = 0  # Or it would be caught for hanging, which is another flaw.
+    _commit_files_with(hold)
+
+
+def lets_a_broken_holder_commit():
+    real = locking.Lock.hold
+
+    def hold(lock, staged, action):
+        def act_outside(inside):
+            action(staged)
+            Path(inside).unlink(missing_ok=True)
+
+        token = Path(staging.staging_path(f"{os.path.dirname(staged)}/{NAME}"))
+        token.touch()
+        try:
+            real(lock, str(token), act_outside)
+        finally:
+            token.unlink(missing_ok=True)
+
+    _commit_files_with(hold)
+
+
+def _commit_files_with(hold):
+    """A move has a folder in place of a staged file, and keeps the real lock."""
+    real = locking.Lock.hold
+    locking.Lock.hold = lambda lock, staged, action: (real if os.path.isdir(staged) else hold)(
+        lock, staged, action
+    )
+
+
+def never_breaks_a_lock():
+    processes.WATCHDOG_SECONDS = 2
+    locking.Lock._evict = lambda lock, tokens: None
+
+
+def proves_death_by_version():
+    """A save's id holds the version that it replaces, and gc compares that with the one it sees."""
+    begin, find, standing = commit.Attempt.__init__, garbage.find_surely, [None]
+
+    def tag(stat):
+        return f"-{zlib.crc32(repr(stat and stat.version).encode()):08x}"
+
+    def begin_with_tag(attempt, *arguments, **options):
+        begin(attempt, *arguments, **options)
+        generation, rest = attempt.id.split("-", 1)
+        attempt.id = generation + tag(attempt.seen) + rest[8:]
+
+    def find_and_remember(location):
+        standing[0] = find(location)
+        return standing[0]
+
+    commit.Attempt.__init__, garbage.find_surely = begin_with_tag, find_and_remember
+    attempts.has_lost_to = lambda attempt, winner: tag(standing[0]) not in attempt
+
+
+def takes_a_denied_write_for_done():
+    write = Location.write
+
+    def write_quietly(location, buffers, **conditions):
+        with contextlib.suppress(PermissionError):
+            write(location, buffers, **conditions)
+
+    Location.write = write_quietly
+
+
+def stops_at_an_undeletable_step():
+    Garbage._delete_each = lambda garbage, root, names: root.delete_files(sorted(names))
+
+
+def needs_to_list_uploads():
+    Garbage.uploads_in = lambda garbage, folder: list(folder.uploads())
+
+
+def keeps_quiet_about_denials():
+    destination._warn = lambda message: None
 
 
 FLAWS = {
@@ -54,5 +148,8 @@ FLAWS = {
     for flaw in (
         *(skips_checksums, takes_errors_for_absence, deletes_before_committing),
         *(ignores_conditions, frees_shared_shards, collects_nothing, hangs),
+        *(locks_each_host_apart, lets_a_broken_holder_commit, never_breaks_a_lock),
+        *(proves_death_by_version, takes_a_denied_write_for_done, stops_at_an_undeletable_step),
+        *(needs_to_list_uploads, keeps_quiet_about_denials),
     )
 }

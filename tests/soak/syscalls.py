@@ -7,7 +7,7 @@ from unittest import mock
 
 FILE_CALLS = (
     *("open", "stat", "lstat", "fstat", "scandir", "pread", "preadv", "writev", "pwritev"),
-    *("fsync", "mkdir", "rmdir", "link", "rename", "replace", "unlink", "utime"),
+    *("fsync", "mkdir", "rmdir", "link", "rename", "replace", "unlink", "utime", "listdir"),
 )
 SOCKET_CALLS = ("send", "sendall", "sendmsg", "recv_into")
 

@@ -15,11 +15,20 @@ def soak(options):
     return subprocess.run(command, capture_output=True, text=True)
 
 
+def skip_without(request, backend):
+    if backend == "share":
+        request.getfixturevalue("share")
+
+
 @pytest.mark.parametrize(
     ("backend", "faults"),
-    [("local", 60), ("gcs", 250), pytest.param("minio", 450, marks=pytest.mark.interop)],
+    [
+        *(("local", 60), ("share", 40), ("gcs", 250)),
+        pytest.param("minio", 450, marks=pytest.mark.interop),
+    ],
 )
-def test_faults_lose_nothing(backend, faults):
+def test_faults_lose_nothing(request, backend, faults):
+    skip_without(request, backend)
     result = soak(f"--backends {backend} --faults {faults}")
     assert result.returncode == 0, result.stdout + result.stderr
     assert int(re.search(r"(\d+) faults, 0 violations", result.stdout)[1]) >= faults
@@ -36,11 +45,24 @@ FLAWS = {
     "collects_nothing": ("local", "run", "Dead data remains"),
     "hangs": ("local", "folder", "A worker hangs"),
 }
+SLOWER_FLAWS = {
+    "locks_each_host_apart": ("share", "run", WRONG_ANSWER),
+    "lets_a_broken_holder_commit": ("local", "run", WRONG_ANSWER),
+    "never_breaks_a_lock": ("local", "folder", "A worker hangs"),
+    "proves_death_by_version": ("local", "folder", WRONG_ANSWER),
+    "takes_a_denied_write_for_done": ("local", "folder", WRONG_ANSWER),
+    "stops_at_an_undeletable_step": ("local", "run", "Retired steps remain"),
+    "needs_to_list_uploads": ("local", "run", "Retired steps remain"),
+    "keeps_quiet_about_denials": ("local", "run", "nobody was told"),
+}
 
 
-@pytest.mark.parametrize("flaw", FLAWS)
-def test_a_broken_product_is_caught(flaw):
-    backend, subject, verdict = FLAWS[flaw]
+@pytest.mark.parametrize(
+    "flaw", [*FLAWS, *(pytest.param(flaw, marks=pytest.mark.interop) for flaw in SLOWER_FLAWS)]
+)
+def test_a_broken_product_is_caught(request, flaw):
+    backend, subject, verdict = (FLAWS | SLOWER_FLAWS)[flaw]
+    skip_without(request, backend)
     result = soak(f"--backends {backend} --subjects {subject} --sabotage {flaw}")
     assert result.returncode == 1
     assert re.search(verdict, result.stdout), result.stdout + result.stderr

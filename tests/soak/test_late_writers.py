@@ -58,7 +58,7 @@ class Holding(Network):
 @pytest.fixture
 def after_a_late_save(gcs_server, gcs_root, tmp_path):
     """Step 1 is saved. Step 2 fails and is swept, and only then do its requests arrive."""
-    episode = Episode("", "run", gcs_root, gcs_server.url, None, Contents(), {}, rot=0)
+    episode = Episode("", "run", gcs_root, (), gcs_server.url, None, Contents(), {}, rot=0)
 
     def play(late_shards):
         save = {"rewind": False, "background": False}

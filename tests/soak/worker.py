@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import io
+import json
 import os
+import time
 import traceback
 import warnings
 from dataclasses import replace
@@ -12,12 +14,16 @@ from pathlib import Path
 import numpy as np
 
 import tensorkeep
+from tensorkeep.checkpoint.manifest import NAME
 from tensorkeep.cli.collecting import gc
 from tensorkeep.filesystem.location import locate
 from tensorkeep.filesystem.store import Caching
+from tensorkeep.testing.faults import serve
+from tests.support.mounts import unprivileged
+from tests.support.routes import with_other_versions
 from tests.support.trees import assert_same
 
-from . import leftovers
+from . import denials, leftovers
 from .contents import loss_of, marks_in
 from .host import Host
 from .journal import OK
@@ -26,59 +32,117 @@ from .syscalls import intercepted
 
 TURNS = 6
 WRITES = {"save", "save_step", "collect", "damage"}
+_AMBUSH_SECONDS = 0.05
+_FRAMES_SHOWN = 8
 _INDEX = "tensorkeep.run"
 
 
 class Worker:
-    """What a checkpoint and a run have in common. A subclass has `write`, `read` and `survey`."""
+    """What a checkpoint and a run have in common. A subclass says how to use each."""
 
     def __init__(self, episode, journal, random):
         self.episode, self.journal, self.random = episode, journal, random
-        self.contents, self.uri = episode.contents, episode.uri
+        self.contents, self.role = episode.contents, denials.Role(journal)
         self.host = None
+        self.folder = episode.folder
+        """The episode's folder as this worker reaches it."""
+
+    @property
+    def uri(self):
+        return self.episode.uri_in(self.folder)
 
     def suffer(self, life, proxy):
         """Take turns at random, under faults."""
-        self.connect(proxy, retry=RETRY)
-        self.host = Host(self.random, self.journal, is_local=proxy is None)
-        with intercepted(self.host.handle):
+        self.arrive(life, proxy, retry=RETRY)
+        self.host = Host(self.random, self.journal, is_local=proxy is None, commits=self.commits)
+        with intercepted(self.host.handle), unprivileged():
             for number in range(life * TURNS, (life + 1) * TURNS):
-                draw = self.random.random()
-                if draw < 0.45:
-                    self.write(number)
-                elif draw < 0.55:
-                    self.call(self.collect, min_age=self.random.choice(["0s", "1h"]))
-                else:
-                    self.read()
+                with self.perhaps_denied():
+                    self.take_turn(number)
                 if self.random.random() < self.episode.rot:
                     self.call(self.damage, is_calm=True)
                 if self.episode.cache and self.random.random() < 0.3:
                     self.spoil_cache()
 
+    def take_turn(self, number):
+        draw = self.random.random()
+        if draw < 0.45:
+            self.write(number)
+        elif draw < 0.65:
+            if self.episode.server is None:
+                self.wait_for_a_new_shard()
+            self.call(self.collect, min_age=self.random.choice(["0s", "1h"]))
+        else:
+            self.read()
+
+    def wait_for_a_new_shard(self):
+        """On a disk, a save has unpublished shards too briefly for gc to meet them by chance."""
+
+        def shards():
+            listing = (names for _, _, names in os.walk(self.episode.folder))
+            return {name for names in listing for name in names if name.endswith(".safetensors")}
+
+        before, deadline = shards(), time.monotonic() + _AMBUSH_SECONDS
+        while shards() <= before and time.monotonic() < deadline:
+            time.sleep(0.001)
+
+    @contextlib.contextmanager
+    def perhaps_denied(self):
+        with contextlib.ExitStack() as stack:
+            if self.episode.has_denials and self.random.random() < 0.5:
+                kind = self.random.choice([*denials.KINDS, denials.READ_ONLY])
+                if kind != denials.READ_ONLY:
+                    # A save may get as far as its shards, or its manifest, before it is refused.
+                    self.role.deny(kind, self.random.choice(["", "", ".safetensors", NAME]))
+                    stack.callback(self.role.allow_all)
+                elif self.episode.server is None:
+                    folder = self.episode.folder
+                    stack.enter_context(denials.read_only_folder(folder, self.random, self.journal))
+            yield
+
     def settle(self, number):
         """With no faults and no rivals, everything must work, and leave nothing dead."""
-        self.connect(self.episode.server)
+        self.arrive(self.random.randrange(2), self.episode.server)
         self.survey()
         self.call(self.collect, min_age="0s", no_writers=True)
         self.survey()
+        if self.episode.has_denials:
+            self.outlast_denials(number + 1)
         self.write(number, is_last=True)
         self.call(self.collect, min_age="0s", no_writers=True)
         self.survey()
         self.call(self.audit)
 
+    def arrive(self, life, endpoint, **options):
+        """Take a place on one of the hosts, with a role, and perhaps by the second route."""
+        episode = self.episode
+        self.folder = f"{episode.hosts[life % len(episode.hosts)]}/work"
+        self.connect(endpoint, **options)
+        location = locate(self.folder)
+        plugin = table = location.store.plugin
+        if episode.has_second_route and self.random.random() < 0.5:
+            table = with_other_versions(table)
+        if episode.has_denials:
+            table = self.role.layer(table)
+        if table is not plugin:
+            self.folder = serve(table, location, **({"cache": self.cache} if endpoint else {}))
+            self.connect(endpoint, **options)
+
+    @property
+    def cache(self):
+        small_blocks = {"block_size": 4096} if self.contents.bulk <= 1 << 16 else {}
+        return {"disk_dir": self.episode.cache, **small_blocks}
+
     def connect(self, endpoint, **options):
         if endpoint:
-            cache = {"block_size": 4096, "disk_dir": self.episode.cache}
-            if self.contents.bulk > 1 << 16:
-                del cache["block_size"]
-            tensorkeep.configure(self.episode.root, endpoint=endpoint, cache=cache, **options)
+            tensorkeep.configure(self.episode.root, endpoint=endpoint, cache=self.cache, **options)
         if self.contents.bulk < 1 << 20:  # So that tiny tensors make several shards and requests.
             store = locate(self.uri).store
             store.capabilities = replace(store.capabilities, request_size=4096, concurrency=3)
         self.endpoint = endpoint
 
     def call(self, function, *, is_calm=False, **arguments):
-        name = function.__name__
+        name, origin = function.__name__, None
         self.journal.note("begin", name=name, **arguments)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -91,15 +155,17 @@ class Worker:
                     if self.host:
                         self.host.disarm()
             except Exception as error:
-                outcome, value = _kind_of(error), _describe(error)
+                outcome, value, origin = _kind_of(error), str(error), _origin(error)
         said = [str(warning.message) for warning in caught if warning.category is UserWarning]
-        self.journal.note("end", outcome=outcome, value=value, warnings=said)
+        self.journal.note("end", outcome=outcome, value=value, origin=origin, warnings=said)
         return value if outcome == OK else None
 
     def collect(self, **options):
+        """Returns why each thing that should have gone has stayed."""
         is_file = self.episode.subject == "file"  # Whose uploads could be any program's.
-        with contextlib.redirect_stdout(io.StringIO()):
-            gc(self.episode.folder, delete=True, json=True, all_uploads=is_file, **options)
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            gc(self.folder, delete=True, json=True, all_uploads=is_file, **options)
+        return list(json.loads(output.getvalue()).get("failed", {}).values())
 
     def audit(self):
         if dead := leftovers.dead_data(self.episode, self.journal.read()):
@@ -153,6 +219,8 @@ class Worker:
 class CheckpointWorker(Worker):
     """Works on one folder, or one single file."""
 
+    commits = 1
+
     def write(self, number, *, is_last=False):
         overwrite, background = is_last or self.random.random() < 0.85, self.random.random() < 0.3
         self.call(self.save, number=number, overwrite=overwrite, background=background)
@@ -162,6 +230,14 @@ class CheckpointWorker(Worker):
 
     def survey(self):
         self.call(self.load, how="whole")
+
+    def outlast_denials(self, number):
+        """An overwrite stands although what it replaced cannot be deleted."""
+        self.role.deny(denials.DELETION)
+        self.role.deny(denials.UPLOADS)
+        self.write(number, is_last=True)
+        self.survey()
+        self.role.allow_all()
 
     def save(self, **options):
         self.store(tensorkeep.save, tensorkeep.save_async, self.uri, **options)
@@ -179,6 +255,7 @@ class CheckpointWorker(Worker):
 
 
 class RunWorker(Worker):
+    commits = 4
     _manager = None
 
     @property
@@ -216,6 +293,27 @@ class RunWorker(Worker):
         self.call(self.damage, only=_INDEX)
         self.call(self.restore, step=None, how="whole")
 
+    def outlast_denials(self, number):
+        """Retention goes on past a failed save, an undeletable step and unlistable uploads."""
+        stuck, failed, *later = steps = range(901, 907)
+        self.role.deny(denials.DELETION, f"step_{stuck}/")
+        self.role.deny(denials.SAVE, f"step_{failed}/")
+        self.role.deny(denials.UPLOADS)
+        for offset, step in enumerate(steps):
+            options = {"number": number + offset, "rewind": False, "background": False}
+            self.call(self.save_step, step=step, **options)
+        self.role.allow_all()
+        self.call(self.audit_retention, stuck=stuck, later=later)
+
+    def audit_retention(self, stuck, later):
+        kept, folder = self.steps(), locate(self.episode.folder)
+        retired = [step for step in later if step not in kept]
+        if left := [name for step in retired for name, _ in folder.files(f"step_{step}/")]:
+            raise AssertionError(f"Retired steps remain: {left}")
+        warned = [text for call in self.journal.read().calls for text in call.warnings]
+        if stuck not in kept and not any(f"step_{stuck}" in text for text in warned):
+            raise AssertionError(f"Step {stuck} could not be deleted, and nobody was told")
+
     def steps(self):
         return self.manager.steps()
 
@@ -239,11 +337,15 @@ def _kind_of(error):
     return "OSError" if is_cancelled else type(error).__name__
 
 
-def _describe(error):
-    is_plain = isinstance(error, OSError | tensorkeep.CorruptCheckpointError)
-    if is_plain or "whose latest step is" in str(error):
-        return str(error)
-    return "".join(traceback.format_exception(error))
+def _origin(error):
+    """Where `error` and its causes were raised, without reading any source."""
+    places = []
+    while error:
+        frames = list(traceback.walk_tb(error.__traceback__))[-_FRAMES_SHOWN:]
+        lines = (f"{Path(frame.f_code.co_filename).name}:{line}" for frame, line in frames)
+        places.append(f"{type(error).__name__} at {' > '.join(lines)}")
+        error = error.__context__
+    return ", after ".join(places)
 
 
 def _flip_at_rest(location, random):
