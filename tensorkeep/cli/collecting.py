@@ -79,7 +79,7 @@ def gc(
     if failed := garbage.failed.keys() - {UPLOADS}:
         first = min(failed)
         say("error", f"Not all of {location} was collected: {first} {garbage.failed[first]}")
-        return Status.FAILED
+        return Status.FOUND
     return Status.OK
 
 

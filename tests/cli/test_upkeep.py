@@ -38,7 +38,7 @@ def test_gc_looks_below_and_gives_no_false_all_clear(cli, local_root):
     said = cli("gc", local_root).out
     assert dead in said and "Nothing to collect" not in said
     with denied(f"{local_root}/team/a", 0o555):
-        outcome = cli("gc", local_root, "--delete", "--no-writers", status=2)
+        outcome = cli("gc", local_root, "--delete", "--no-writers", status=1)
     assert dead in outcome.rows["failed"] and "Deleted" not in outcome.out
     assert "Deleted 1 file" in cli("gc", local_root, "--delete", "--no-writers").out
 
