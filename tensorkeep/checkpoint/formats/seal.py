@@ -83,6 +83,8 @@ def sealed_header(
         for payload, hashed in zip(payloads, digests, strict=True)
     ]
     described = [(spec.dtype, spec.shape, spec.kind) for spec in numbers]
+    # The index is in base64, which makes four bytes of three.
+    limits.check_trees(contents.tree, contents.metadata, limits.MAX_HEADER_BYTES * 3 // 4)
     root, metadata, apart = versions.detach(contents.tree, contents.metadata)
     index = _Index(root, metadata, described, entries, apart)
     ours = {

@@ -176,3 +176,9 @@ def test_a_small_view_that_spans_a_large_compressed_storage(memory_root, monkeyp
         tensorkeep.load(memory_root)
     with tensorkeep.open_checkpoint(memory_root) as file, pytest.raises(ValueError, match="limit"):
         file["ends"][0]
+
+
+def test_a_single_file_of_one_value_many_times_is_refused_before_it_is_encoded(memory_root, peak):
+    with pytest.raises(ValueError, match="limit"):
+        tensorkeep.save(f"{memory_root}/m.safetensors", ["x" * MIB] * 200)
+    assert peak() < 16 * MIB

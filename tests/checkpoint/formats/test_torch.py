@@ -244,6 +244,7 @@ def nested(depth):
     [
         (lambda: torch.nn.Linear(1, 1), "torch.nn.modules.linear.Linear"),
         (lambda: {argparse.Namespace: 1}, "argparse.Namespace"),
+        (lambda: {1, io.BytesIO}, "BytesIO"),
         (lambda: {torch.ones(1): 1}, "cannot be stored"),
         (lambda: np.array([{}], object), "objects"),
         (lambda: np.zeros(1, [("x", "f4")]), "records"),
