@@ -140,6 +140,13 @@ def test_a_state_is_a_target_too(nnx, saved):
     assert_same(arrays_in(nnx, model), arrays_in(nnx, original))
 
 
+def test_what_is_not_selected_stays(nnx, saved):
+    original, model = pair(nnx, 0, tied=False), pair(nnx, 1, tied=False)
+    expected = arrays_in(nnx, original.a, model.b)
+    load(saved(original), into=model, select="a")
+    assert_same(arrays_in(nnx, model.a, model.b), expected)
+
+
 def test_a_misfit_changes_nothing(nnx, saved):
     uri = saved(pair(nnx, 0, tied=False))
     for options, problem in [
@@ -172,6 +179,18 @@ def test_all_that_a_module_can_hold(nnx, saved, is_pytree):
     assert model.late[0] == 15
     assert model.number.get_value() == 10
     assert (model.nested["pair"][0], model.ref.get_raw_value()) == (parameter, ref)
+
+
+def test_a_module_that_refers_back_to_its_parent(nnx, saved):
+    def make(seed):
+        model = pair(nnx, seed, tied=False)
+        model.a.parent = model.itself = model
+        return model
+
+    original, model = make(0), make(1)
+    load(saved(original), into=model)
+    assert model.a.parent is model
+    assert_same(arrays_in(nnx, model), arrays_in(nnx, original))
 
 
 def test_sharded_variables_keep_their_layout(nnx, saved):

@@ -1,9 +1,11 @@
+import contextlib
 import importlib
 import json
 import os
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +17,8 @@ from tensorkeep.runtime.table import Spec, finish_all
 from tests.support.trees import assert_same
 
 pytestmark = pytest.mark.interop
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -207,19 +211,23 @@ def test_devices(tf, saved, device):
 
 @pytest.mark.parametrize("backend", ["jax", "torch"])
 def test_keras_on_another_backend_loads_the_same_checkpoint(keras, local_root, backend):
-    original = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    original = make_model(keras)
+    original.train_on_batch(np.ones((4, 2), "f"), np.ones((4, 3), "f"))
     tensorkeep.save(f"{local_root}/out", original)
     code = f"""if True:
         import sys
         sys.modules["tensorflow"] = None  # It is slow to import, and must not be needed.
         import keras, tensorkeep
-        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        from tests.runtime.test_tensorflow import make_model
+        model = make_model(keras)
         tensorkeep.load({local_root!r} + "/out", into=model)
         tensorkeep.save({local_root!r} + "/back", model)
     """
     environment = os.environ | {"KERAS_BACKEND": backend}
-    subprocess.run([sys.executable, "-c", code], env=environment, check=True)
-    assert_same(values_of(load(f"{local_root}/back").values()), values_of(original.variables))
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True, cwd=ROOT)
+    back = load(f"{local_root}/back", into=make_model(keras))
+    for ours, theirs in [(back, original), (back.optimizer, original.optimizer)]:
+        assert_same(values_of(ours.variables), values_of(theirs.variables))
 
 
 def trackables(tf, seed):
@@ -369,3 +377,15 @@ def test_trackables_inside_a_keras_layer(tf, keras, saved):
     uri = saved(original)
     assert {name.split(".")[1] for name in load(uri) if "tracked" in name} == {"module", "plain"}
     assert_same(numbers(load(uri, into=fresh)), numbers(original))
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_fresh_optimizer_is_built_under_its_strategy(tf, keras, saved, is_inside):
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+    with strategy.scope():
+        original, fresh = make_model(keras), make_model(keras)
+        original.optimizer.build(original.trainable_variables)
+    original.optimizer.variables[-1].assign(np.ones(3))
+    with strategy.scope() if is_inside else contextlib.nullcontext():
+        load(saved(original), into=fresh)
+    assert_same(values_of(fresh.optimizer.variables), values_of(original.optimizer.variables))

@@ -4,6 +4,7 @@ They are pytrees too, but rebuilding one would leave the user's own object as it
 variables. They are stored under the keys that `nnx.state` gives them.
 """
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,6 +13,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from ..codecs import codec_of
 from ..registry import runtime_of
 from ..table import Container, Spec
 from .jax_cells import Cell
@@ -25,28 +27,44 @@ _cells: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
 def unpack(value: Any) -> Container | None:
     if isinstance(value, nnx.Variable):
         return Container(["value"], [_content_of(value)], partial(_set_content, value))
-    return _container(value, _attributes(value)) if _is_node(value) else None
+    return _container(value, None, ()) if _is_node(value) else None
 
 
 def state_of(target: Any, outline: Callable[[], Any], into: Any) -> Container | None:
-    """Besides the layout of `unpack`, a node takes that of a pure dict, and that of its pytree."""
-    if isinstance(target, nnx.Variable) or not _is_node(target):
-        return None
-    stored = outline()
-    if isinstance(stored, list):
-        return _container(target, _pytree_children(target), by_position=True)
-    if not isinstance(stored, dict):
-        return None
-    attributes = _attributes(target)
-    for key, part in attributes.items():
-        if isinstance(part, nnx.Variable) and isinstance(stored.get(key), Spec):
-            attributes[key] = _content_of(part)
-    for key, part in _data_of(target).items():
-        if key not in attributes and key in stored and _fills_a_blank(stored[key]):
-            attributes[key] = part
+    return _container(target, outline(), ()) if _is_node(target) else None
+
+
+def _container(node: Any, stored: Any, above: tuple[int, ...]) -> Container:
+    """The attributes that hold state, less any that lead back to a node `above` this one.
+
+    Besides that layout, `stored` may have the one of a pure dict, or that of the node's pytree.
+    """
+    above, children = (*above, id(node)), _children(node)
+    if by_position := isinstance(stored, list):
+        stored = dict(zip(children, stored, strict=False))
+    stored = stored if isinstance(stored, dict) else {}
+    parts = {}
+    for key, child in children.items():
+        if isinstance(child, nnx.Variable) and isinstance(stored.get(key), Spec):
+            parts[key] = _content_of(child)
+        elif not by_position and not _holds_state(child, set(above)):
+            parts |= {key: child} if _fills_a_blank(stored.get(key)) else {}
+        elif _is_node(child) and not codec_of(child) and id(child) not in above:
+            parts[key] = _container(child, stored.get(key), above)
+        else:
+            parts[key] = child
+
+    def rebuild(keys: Any, values: Sequence[Any]) -> Any:
+        for (key, part), new in zip(parts.items(), values, strict=True):
+            is_in_place = isinstance(part, Container) or isinstance(children[key], nnx.Variable)
+            if not (is_in_place or _is_bookkeeping(key)):
+                vars(node)[str(key)] = new
+        return node
+
     # A pytree also lists what is empty, such as the bias of a layer that has none.
-    empty = [key for key, entry in stored.items() if not list(_leaves(entry))]
-    return _container(target, attributes, ignored=empty)
+    empty = [key for key, entry in stored.items() if all(leaf is None for leaf in _leaves(entry))]
+    keys = None if by_position else list(parts)
+    return Container(keys, list(parts.values()), rebuild, ignored=empty)
 
 
 def _is_node(value: object) -> bool:
@@ -54,39 +72,44 @@ def _is_node(value: object) -> bool:
     return isinstance(value, _NODE) and not hasattr(type(value), "save_own_variables")
 
 
-def _attributes(node: Any) -> dict[Any, Any]:
-    """The attributes that hold state. The items of an `nnx.List` have numbers for keys."""
-    if jax.tree_util.is_tree_node(type(node)):
-        return {key: part for key, part in _data_of(node).items() if jax.tree.leaves(part)}
-    found = sorted(pair for pair in vars(node).items() if not pair[0].startswith(_BOOKKEEPING))
-    return {key: part for key, part in found if jax.tree.leaves(nnx.state([part]))}
+def _is_bookkeeping(key: object) -> bool:
+    return str(key).startswith(_BOOKKEEPING)
 
 
-def _data_of(node: Any) -> dict[Any, Any]:
-    children = _pytree_children(node) if jax.tree_util.is_tree_node(type(node)) else {}
-    return {key: part for key, part in children.items() if not str(key).startswith(_BOOKKEEPING)}
-
-
-def _pytree_children(node: Any) -> dict[Any, Any]:
-    pairs, _ = jax.tree_util.tree_flatten_with_path(node, lambda part: part is not node)
+def _children(node: Any) -> dict[Any, Any]:
+    """The attributes that are not static. The items of an `nnx.List` have numbers for keys."""
+    if not jax.tree_util.is_tree_node(type(node)):
+        found = sorted(pair for pair in vars(node).items() if not _is_bookkeeping(pair[0]))
+        return {key: part for key, part in found if _holds_state(part, {id(node)}, False)}
     return {
         key.idx if isinstance(key, jax.tree_util.SequenceKey) else key.name: child
-        for (key,), child in pairs
+        for (key,), child in _one_level(node)
     }
 
 
-def _container(
-    node: Any, parts: dict[Any, Any], *, by_position: bool = False, ignored: Sequence[Any] = ()
-) -> Container:
-    def rebuild(keys: Any, values: Sequence[Any]) -> Any:
-        for (key, old), new in zip(parts.items(), values, strict=True):
-            is_in_a_variable = isinstance(vars(node)[str(key)], nnx.Variable)
-            if new is not old and not is_in_a_variable and not str(key).startswith(_BOOKKEEPING):
-                vars(node)[str(key)] = new
-        return node
+def _holds_state(value: Any, seen: set[int], is_data: bool = True) -> bool:
+    """Any leaf is state in a data attribute. Elsewhere, only variables and arrays are.
 
-    keys = None if by_position else list(parts)
-    return Container(keys, list(parts.values()), rebuild, ignored=ignored)
+    It does not ask JAX for the leaves, since a cycle there leaves the interpreter unable to go on.
+    """
+    if id(value) in seen:
+        return False
+    if isinstance(value, nnx.Variable) or runtime_of(value):
+        return True
+    if is_pytree := jax.tree_util.is_tree_node(type(value)):
+        parts = [child for _, child in _one_level(value)]
+    elif _is_node(value):
+        parts = [part for key, part in vars(value).items() if not _is_bookkeeping(key)]
+    else:
+        return is_data
+    seen.add(id(value))
+    return any(_holds_state(part, seen, is_data and is_pytree) for part in parts)
+
+
+def _one_level(tree: Any) -> list[Any]:
+    """Each child with its path. The root may be its own child, so it is told apart by its turn."""
+    turns = itertools.count()
+    return list(jax.tree_util.tree_flatten_with_path(tree, lambda _: next(turns) > 0)[0])
 
 
 def _content_of(variable: Any) -> Any:

@@ -15,7 +15,8 @@ def spans_ranks(value: Any) -> bool:
     value = value.array if isinstance(value, Cell) else value
     sharding = getattr(value, "sharding", value)
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        return bool(jax.sharding.get_mesh().is_multi_process)
+        mesh = jax.sharding.get_mesh()
+        return not mesh.empty and bool(mesh.is_multi_process)
     return isinstance(sharding, Sharding) and not sharding.is_fully_addressable
 
 

@@ -4,6 +4,7 @@ Keras stores moments by position, and so swaps them when a model makes its layer
 We also store a label for each variable: its model's name in the tree, a colon, and its path there.
 """
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -55,11 +56,16 @@ class Scope:
         is_named = 0 < len(named) == len(record.moments) and all(v.trainable for v in named)
         groups = _groups(compiled or list(self._parts.values()))
         # `fit` needs the optimizer of a compiled model to be built for all that it trains.
-        if is_named and (not compiled or _ids(named) in map(_ids, groups)):
-            if _would_fit(optimizer, named, stored) is not False:
-                optimizer.build(named)
-        elif len(fitting := [g for g in groups if _would_fit(optimizer, g, stored, True)]) == 1:
-            optimizer.build(fitting[0])
+        is_named = is_named and (not compiled or _ids(named) in map(_ids, groups))
+        # On TensorFlow, moments can only be made inside the scope of the optimizer's strategy.
+        strategy = getattr(optimizer, "_distribution_strategy", None)
+        with strategy.scope() if strategy else contextlib.nullcontext():
+            if is_named:
+                fitting = [] if _would_fit(optimizer, named, stored) is False else [named]
+            else:
+                fitting = [g for g in groups if _would_fit(optimizer, g, stored, in_order=True)]
+            if len(fitting) == 1:
+                optimizer.build(fitting[0])
 
     def in_stored_order(self, optimizer: Any, record: Record) -> list[Any]:
         """The optimizer's variables, with each moment where that of its variable is stored."""
@@ -112,7 +118,7 @@ def fit(variables: Sequence[Any], stored: Mapping[str, Any]) -> bool:
 
 
 def _would_fit(
-    optimizer: Any, variables: list[Any], stored: Mapping[str, Any], in_order: bool = False
+    optimizer: Any, variables: list[Any], stored: Mapping[str, Any], *, in_order: bool = False
 ) -> bool | None:
     """Tried on a twin, since an optimizer can be built only once. None if none can be made."""
     try:
