@@ -6,7 +6,7 @@ variables. They are stored under the keys that `nnx.state` gives them.
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ import jax
 from flax import nnx
 
 from ..codecs import codec_of
+from ..outline import Stored
 from ..registry import runtime_of
 from ..table import Container, Spec
 from .jax_cells import Cell
@@ -30,8 +31,8 @@ def unpack(value: Any) -> Container | None:
     return _container(value, None, ()) if _is_node(value) else None
 
 
-def state_of(target: Any, outline: Callable[[], Any], into: Any) -> Container | None:
-    return _container(target, outline(), ()) if _is_node(target) else None
+def state_of(target: Any, stored: Stored) -> Container | None:
+    return _container(target, stored(), ()) if _is_node(target) else None
 
 
 def _container(node: Any, stored: Any, above: tuple[int, ...]) -> Container:

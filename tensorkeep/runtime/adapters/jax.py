@@ -11,9 +11,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..dtypes import Array, dtype_named, name_of_dtype
+from ..outline import Stored
 from ..table import Container, HostTensor, Landing, RuntimeOps, Shape, Spec, finish_all, shared_spec
 from .jax_cells import Cell
-from .jax_distributed import blocks_of, job, spans_ranks
+from .jax_distributed import blocks_of, job, spans_ranks, submesh_of
 from .jax_memory import Shards, landing_on, memory_of, put
 
 _WEAK = "jax:weak"
@@ -41,7 +42,7 @@ def to_host(array: Any) -> HostTensor:
         array = jax.random.key_data(array)
     spec = shared_spec(name_of_dtype(array.dtype), array.shape, kind)
     if not array.is_fully_addressable:
-        return HostTensor(spec, None, blocks=blocks_of(array))
+        return HostTensor(spec, None, blocks=blocks_of(array), submesh=submesh_of(array))
     return HostTensor(spec, memory_of(array) if array.is_fully_replicated else Shards(array))
 
 
@@ -117,8 +118,8 @@ def unpack(value: Any) -> Container | None:
     )
 
 
-def state_of(target: Any, outline: Callable[[], Any], into: Any) -> Container | None:
-    return flax.state_of(target, outline, into) if (flax := _flax()) else None
+def state_of(target: Any, stored: Stored, *_: Any) -> Container | None:
+    return flax.state_of(target, stored) if (flax := _flax()) else None
 
 
 def _flax() -> Any:

@@ -28,6 +28,17 @@ def blocks_of(array: Any) -> list[Block]:
     return [Block(start, memory_of(shard.data)) for start, shard in shards.items()]
 
 
+def submesh_of(array: Any) -> int | None:
+    """The lowest process that has a device of the array's, or None if every process has one."""
+    return _submesh(array.sharding)
+
+
+@lru_cache(maxsize=256)
+def _submesh(sharding: Any) -> int | None:
+    processes = {device.process_index for device in sharding.device_set}
+    return min(processes) if len(processes) < jax.process_count() else None
+
+
 def job() -> Job | None:
     if not jax.distributed.is_initialized():
         return None

@@ -1,6 +1,5 @@
 """Keras variables, layers and optimizers. The values are those of whichever backend it runs on."""
 
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -8,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ..dtypes import Array
+from ..outline import Stored
 from ..registry import runtime_named
 from ..table import Container, HostTensor, Landing, RuntimeOps, Spec, finish_all
 
@@ -70,14 +70,20 @@ def state_to_save(value: Any, tree: Any) -> Container | None:
     return None
 
 
-def state_of(target: Any, outline: Callable[[], Any], into: Any) -> Container | None:
+def state_of(target: Any, stored: Stored, *_: Any) -> Container | None:
     if not (_HAS_BACKENDS and isinstance(target, keras.Layer | keras.Optimizer)):
         return None
-    if not isinstance(stored := outline(), dict):
-        return None
-    if isinstance(target, keras.Layer) and (old := keras_state.positional_state(target, stored)):
+    outline = stored()
+    return restoration(target, outline, stored.load.into) if isinstance(outline, dict) else None
+
+
+def restoration(target: Any, outline: dict[Any, Any], into: Any) -> Container | None:
+    """What is filled of any Keras object, given the outline of its stored state."""
+    if not isinstance(target, keras.Layer | keras.Optimizer):
+        return unpack(target)
+    if isinstance(target, keras.Layer) and (old := keras_state.positional_state(target, outline)):
         return old
-    return keras_state.Restoration(target, stored, into).container()
+    return keras_state.Restoration(target, outline, into).container()
 
 
 def _backend() -> RuntimeOps:

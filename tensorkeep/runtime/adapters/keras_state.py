@@ -177,14 +177,16 @@ class Restoration:
             return
         if not optimizer.built and len(stored) > len(variables):
             raise ValueError(UNBUILT)
-        self._targets |= _under(section, numbered(variables))
+        for name, variable in _under(section, numbered(variables)).items():
+            self._fill(name, variable)
         self._ignored -= _under(section, stored).keys()
 
     def _layer(self, prefix: str, layer: Any) -> None:
         own = self._by_prefix[prefix]
         unmerged, variables = _inside("unmerged.", own), own_variables(layer)
         if _has_lora(layer) and fit(variables, unmerged):
-            self._targets |= _under(f"{prefix}unmerged.", numbered(variables))
+            for name, variable in _under(f"{prefix}unmerged.", numbered(variables)).items():
+                self._fill(name, variable)
             self._ignored |= {prefix + name for name in own if name.startswith("vars.")}
         else:
             self._variables(prefix, layer)
@@ -219,7 +221,7 @@ class Restoration:
                 if key in selected and id(current) not in variables:
                     store[key] = self._stage(name, tuple(current.shape))
                 else:
-                    self._targets[name] = current
+                    self._fill(name, current)
         is_due = selected or (has_own_steps(part) and not store and self._is_all_selected())
         if is_due and has_load_step(part):
             self._steps.append(partial(run_load_step, part, store))
@@ -238,6 +240,16 @@ class Restoration:
             self._steps.append(partial(load_assets, layer, files))
         elif any(map(_is_selected, stored.values())):
             raise ValueError(f"the files under {prefix + 'assets'!r} load together or not at all")
+
+    def _fill(self, name: str, variable: Any) -> None:
+        """A counter is int64 on TensorFlow and int32 elsewhere, so it is converted by its value."""
+        spec = self._stored.get(name)
+        is_wide = isinstance(spec, Spec) and (spec.dtype, spec.shape) == ("int64", ())
+        if is_wide and (variable.dtype, tuple(variable.shape)) == ("int32", ()):
+            count = self._stage(name)
+            self._steps.append(lambda: variable.assign(np.int32(count.item())))
+        else:
+            self._targets[name] = variable
 
     def _learned(self, *names: str) -> list[Array]:
         """Arrays of whatever size is stored, or none if these names are not being loaded."""

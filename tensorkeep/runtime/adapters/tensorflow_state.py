@@ -4,6 +4,7 @@ It is one flat dict, whose names are the attributes that lead to each variable, 
 table, an iterator and the like add the tensors that they give a checkpoint, under their own names.
 """
 
+import importlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
@@ -15,7 +16,8 @@ from tensorflow.python.training.saving.saveable_object_util import trackable_has
 
 from .. import containers
 from ..dtypes import Array, dtype_named
-from ..registry import runtime_named, runtime_of
+from ..outline import Stored
+from ..registry import runtime_of
 from ..table import Container, Spec
 
 _Trackable = tf.__internal__.tracking.Trackable
@@ -41,11 +43,11 @@ def state_to_save(value: Any, tree: Any) -> Container | None:
     return Container(list(state), list(state.values()), lambda keys, values: value)
 
 
-def state_of(target: Any, outline: Callable[[], Any], into: Any) -> Container | None:
-    if not _is_ours(target) or not isinstance(stored := outline(), dict):
+def state_of(target: Any, stored: Stored, *_: Any) -> Container | None:
+    if not _is_ours(target) or not isinstance(outline := stored(), dict):
         return None
-    stored = {name: entry for name, entry in stored.items() if isinstance(name, str)}
-    return restoration(Walk(target, stored), stored, into)
+    named = {name: entry for name, entry in outline.items() if isinstance(name, str)}
+    return restoration(Walk(target, named), named, stored.load.into)
 
 
 def saved_state(walk: "Walk", tree: Any) -> dict[str, Any]:
@@ -54,7 +56,8 @@ def saved_state(walk: "Walk", tree: Any) -> dict[str, Any]:
         if runtime_of(part):
             state[name] = part
         elif _is_keras(part):
-            state |= _under(name, dict(containers.entries(_saved_by_keras(part, tree))))
+            inner = _keras().state_to_save(part, tree) or _keras().unpack(part)
+            state |= _under(name, dict(containers.entries(inner)))
         else:
             state |= _under(name, {k: _storable(t) for k, t in _own_state(name, part)[0].items()})
     return state
@@ -68,7 +71,7 @@ def restoration(walk: "Walk", stored: Mapping[str, Any], into: Any) -> Container
         if runtime_of(part):
             targets[name] = part
         elif _is_keras(part):
-            inner = _filled_by_keras(part, _inside(name, stored), into)
+            inner = _keras().restoration(part, _inside(name, stored), into)
             targets |= _under(name, dict(containers.entries(inner)))
             ignored += _under(name, dict.fromkeys(inner.ignored))
             steps.append(partial(inner.rebuild, inner.keys, inner.values))
@@ -163,14 +166,8 @@ def _is_ours(value: object) -> bool:
     return isinstance(value, tf.Module) or not hasattr(value, "load_state_dict")
 
 
-def _saved_by_keras(part: Any, tree: Any) -> Any:
-    hook = runtime_named("keras").state_to_save
-    return (hook and hook(part, tree)) or containers.unpack(part)
-
-
-def _filled_by_keras(part: Any, stored: dict[str, Any], into: Any) -> Any:
-    hook = runtime_named("keras").state_of
-    return (hook and hook(part, lambda: stored, into)) or containers.unpack(part)
+def _keras() -> Any:
+    return importlib.import_module(".keras", __package__)
 
 
 def _own_state(name: str, part: Any) -> tuple[dict[str, Any], _Restore]:
