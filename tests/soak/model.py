@@ -107,6 +107,8 @@ class RunModel(Model):
             return wanted is not None and wanted not in _sound(state, is_hurt)
 
         answers = {OK: is_found, DAMAGED: is_damaged, MISSING: is_missing}
+        # Beside a whole step that came too late for the index, a run without steps does not start.
+        answers["ValueError"] = lambda state: not state
         return [requires(answers[call.outcome])] if call.outcome in answers else []
 
     def _retained(self, steps):

@@ -60,11 +60,12 @@ def after_a_late_save(gcs_server, gcs_root, tmp_path):
     """Step 1 is saved. Step 2 fails and is swept, and only then do its requests arrive."""
     episode = Episode("", "run", gcs_root, (), gcs_server.url, None, Contents(), {}, rot=0)
 
-    def play(late_shards):
+    def play(late_shards, has_step_1=True):
         save = {"rewind": False, "background": False}
         worker = RunWorker(episode, journal, Random(0))
         worker.connect(episode.server)
-        worker.call(worker.save_step, step=1, number=1, **save)
+        if has_step_1:
+            worker.call(worker.save_step, step=1, number=1, **save)
 
         network, stopped = Holding(episode.server, journal, late_shards), threading.Event()
         serving = threading.Thread(target=network.serve_until, args=(stopped,))
@@ -73,7 +74,7 @@ def after_a_late_save(gcs_server, gcs_root, tmp_path):
             failing = RunWorker(episode, journal, Random(0))
             failing.connect(network.endpoint, retry=RETRY | {"stall_timeout": 30})
             failing.call(failing.save_step, step=2, number=2, **save)
-            assert not fs.glob(f"{episode.uri}/step_2/*")
+            assert not fs.glob(f"{episode.folder}/step_2/*")
         finally:
             stopped.set()
             serving.join()
@@ -81,8 +82,9 @@ def after_a_late_save(gcs_server, gcs_root, tmp_path):
 
         worker = RunWorker(episode, journal, Random(0))
         worker.connect(episode.server, retry=None)
-        assert fs.exists(f"{episode.uri}/step_2/tensorkeep.manifest")
-        assert worker.call(worker.restore, step=None, how="whole") == [1, 1]
+        assert fs.exists(f"{episode.folder}/step_2/tensorkeep.manifest")
+        restored = worker.call(worker.restore, step=None, how="whole")
+        assert restored == ([1, 1] if has_step_1 else None)
         worker.call(worker.collect, min_age="0s", no_writers=True)
         return episode, journal.read()
 
@@ -103,9 +105,9 @@ def test_a_late_manifest_alone_is_passed_over_and_collected(after_a_late_save):
     episode, history = after_a_late_save(late_shards=0)
     assert [call.outcome for call in history.calls] == [OK, "DeadlineExceededError", OK, OK]
     assert not (history.late_shards or warnings_in(history) or violations(episode, history))
-    assert not fs.glob(f"{episode.uri}/step_2/*")
+    assert not fs.glob(f"{episode.folder}/step_2/*")
 
-    history.calls[2].warnings = [f"The index of {episode.uri} does not list step_2; delete it"]
+    history.calls[2].warnings = [f"The index of {episode.folder} does not list step_2; delete it"]
     assert "Nothing explains" in violations(episode, history)[0]
 
 
@@ -129,4 +131,13 @@ def test_with_all_of_its_shards_it_is_pointed_out_like_a_backup(after_a_late_sav
     assert not (violations(episode, history) or leftovers.dead_data(episode, history))
 
     history.calls[2].warnings = [warning.replace("step_2", "step_1")]
+    assert "Nothing explains" in violations(episode, history)[0]
+
+
+def test_as_the_only_step_it_keeps_the_run_from_starting_over(after_a_late_save):
+    episode, history = after_a_late_save(late_shards=100, has_step_1=False)
+    assert history.calls[1].outcome == "ValueError"
+    assert not violations(episode, history)
+
+    history.late_shards.clear()
     assert "Nothing explains" in violations(episode, history)[0]
