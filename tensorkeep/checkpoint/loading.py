@@ -16,7 +16,7 @@ from ..runtime.matching import Finisher, Matching
 from ..runtime.misfits import Findings, Misfits
 from ..runtime.outline import Load
 from ..runtime.ranks import current_job
-from ..runtime.remedies import remedy, untried_remedy
+from ..runtime.remedies import brief_remedy, remedy
 from ..runtime.renaming import Rename
 from ..runtime.scope import Scope, Scoped
 from ..runtime.tree import Node, tensors_in
@@ -132,7 +132,7 @@ class _LoadInto:
             found = matching.findings()
             if lines := found.lines(strict=self.strict):
                 problem = f"{source.location} does not fit into=:{lines}"
-                raise ValueError(_paragraphs(problem, untried_remedy(found, self.scope)))
+                raise ValueError(_paragraphs(problem, remedy(source.tree, self.scope, found, None)))
         except BaseException as error:
             add_to_message(error, _PARTLY_OVERWRITTEN)
             raise
@@ -166,10 +166,8 @@ class _LoadInto:
         if scoped.unmatched_rename:
             yield f"{_no_match('rename', scoped.unmatched_rename, self.source)}."
         # A trial asks the targets for their state again, which may wait for ranks that never come.
-        if (job := current_job()) and job.size > 1:
-            yield untried_remedy(found, self.scope)
-        else:
-            yield remedy(self.source.tree, self.scope, found, self._try)
+        is_alone = not (job := current_job()) or job.size == 1
+        yield remedy(self.source.tree, self.scope, found, self._try if is_alone else None)
 
     def _try(self, tree: Node, scope: Scope) -> Findings:
         matching, _ = self._match(tree, scope)
@@ -184,7 +182,7 @@ class _LoadInto:
                 summary = f"{location} fits into= only in part:"
             else:
                 summary = f"No tensor in {location} has a name that into= has, so none is loaded:"
-            _warn(_paragraphs(summary + found.lines(), untried_remedy(found, self.scope)))
+            _warn(_paragraphs(summary + found.lines(), brief_remedy(found, self.scope)))
         if scoped.unmatched_exclude and self.scope.exclude:
             in_no_target = self.scope.exclude.unmatched(matching.misfits.excluded)
             unmatched = [p for p in scoped.unmatched_exclude if p in in_no_target]

@@ -23,6 +23,7 @@ from .tree import LITERALS, MAX_BYTES, MAX_DEPTH, NUMBERS, Node, all_of_type, pa
 
 MAX_REPEATS = 4_000_000
 """Of the containers and tensors that a tree has only because it repeats a container."""
+_REMEMBERED_FROM = 100  # Bytes. A smaller value is walked again faster than it is noted.
 _PACKED_FROM = 1 << 16  # Shorter lists stay as every reader knows them.
 
 
@@ -123,6 +124,8 @@ class Flattener:
         if kind is int:
             self._tally.add(5 + value.bit_length() // 8)
             return _integer(value)
+        if kind in PLAIN_TYPES:
+            return self._once(value, depth)
         if isinstance(value, np.generic) and not isinstance(value, Enum) and not codec_of(value):
             self._tally.add(12 + value.nbytes)
             return _call(_scalar, value)
@@ -144,8 +147,9 @@ class Flattener:
             node = self._container(value, depth + 1) if is_plain else self._object(value, depth)
         finally:
             self._ancestors.discard(identity)
-        known = _Flattened(node, tally.bytes - size, tally.places - places, value)
-        self._flattened[identity, depth] = known
+        if tally.bytes - size > _REMEMBERED_FROM:
+            known = _Flattened(node, tally.bytes - size, tally.places - places, value)
+            self._flattened[identity, depth] = known
         return node
 
     def _all_or_nothing(self, value: object, depth: int) -> Node:
@@ -217,6 +221,9 @@ class Flattener:
         return None
 
     def _container(self, value: object, depth: int) -> Node:
+        if type(value) is dict and _is_ascii(names := list(value)):  # Most are, so spare the rest.
+            self._tally.add(6 + len(names) + sum(map(len, names)))
+            return self._counted(["dict", names, self._nodes(names, list(value.values()), depth)])
         container = unpack(value)
         if container is None:
             kind = type(value)
@@ -240,6 +247,9 @@ class Flattener:
             node = [tag, self._keys(keys, depth), self._nodes(keys, values, depth)]
             if tag == "OrderedDict" and (versions := self._versions(vars(value), depth)):
                 node.insert(2, versions)
+        return self._counted(node)
+
+    def _counted(self, node: Node) -> Node:
         self._tally.places += 1 if node[0] == "codec" else 1 + countOf(map(type, node[-1]), int)
         return node
 
@@ -269,9 +279,12 @@ class Flattener:
         return _KeyFlattener(self._tally)
 
     def _keys(self, keys: Sequence[Any], depth: int) -> list[Node]:
-        if all_of_type(str, keys) and all(map(str.isascii, keys)):
+        if _is_ascii(keys):
             self._tally.add(sum(map(len, keys)))
-            nodes = list(keys)
+            nodes: list[Node] = list(keys)
+        elif all_of_type(int, keys) and max(map(abs, keys)) < 1 << 32:  # An optimizer's, say.
+            self._tally.add(5 * len(keys))
+            nodes = [["int", key] for key in keys]
         else:
             nodes = self._key_flattener._nodes(keys, keys, depth)
         if not _are_distinct(keys):
@@ -342,6 +355,10 @@ def _too_deep() -> _Refusal:
 
 def _warn(outcome: str, refusal: _Refusal) -> None:
     warnings.warn(f"{outcome}: {refusal.reason}", stacklevel=2)
+
+
+def _is_ascii(keys: Sequence[Any]) -> bool:
+    return all_of_type(str, keys) and all(map(str.isascii, keys))
 
 
 def _are_distinct(keys: Sequence[Any]) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from .containers import entries, holds_tensors, is_stateful, unpack
 from .dtypes import RAGGED, dtype_named, is_floating, name_of_dtype
-from .names import join
+from .names import Budget, join, prefix_of
 from .scope import Scope
 from .table import Landing, Spec
 from .tree import MAX_DEPTH, SKIPPED, Node, children, has_tensors
@@ -21,7 +21,7 @@ class Misfits:
         self.strict = strict
         self.excluded: list[str] = []
         """The names of targets that are not stored, and that `exclude=` excuses."""
-        self._scope = scope
+        self._scope, self._budget = scope, Budget()
         self._fatal: list[tuple[str, str]] = []
         self._missing: list[tuple[str, object]] = []
         self._unused: list[str] = []
@@ -48,7 +48,7 @@ class Misfits:
         self._missing += [leaf for leaf in _leaves_of(target, name) if self.is_wanted(leaf[0])]
 
     def add_unused(self, name: str, node: Node) -> None:
-        self._unused += _stored_names(node, name)
+        self._unused += _stored_names(node, name, self._budget)
 
     def add_unfit(self, name: str, problem: str) -> None:
         """For a target that `strict=False` leaves as it is."""
@@ -123,10 +123,11 @@ def _leaves_of(value: Any, name: str, above: tuple[int, ...] = ()) -> Iterator[t
         yield name, value
 
 
-def _stored_names(node: Node, name: str) -> Iterator[str]:
+def _stored_names(node: Node, name: str, budget: Budget) -> Iterator[str]:
     if (inside := children(node)) and has_tensors(node):
+        budget.spend(prefix_of(name), len(inside[1]))
         for key, child in zip(*inside, strict=True):
-            yield from _stored_names(child, join(name, key))
+            yield from _stored_names(child, join(name, key), budget)
     elif node is not SKIPPED:
         yield name
 

@@ -84,13 +84,15 @@ def prefix_of(name: str, separator: str = "/") -> str:
 
 def labels_of(node: Node) -> Iterable[str]:
     """What each item of a container adds to its name. Any other node has none."""
-    if (items := items_of(node)) is None or node[0] not in MAPPINGS:
-        return map(str, range(len(items or ())))
+    if type(node) is not list or node[0] not in MAPPINGS:
+        return map(str, range(len(items_of(node) or ())))
     keys: list[Any] = node[1]
     return keys if all_of_type(str, keys) else map(_label, keys)
 
 
 def _label(key: Node) -> str:
+    if type(key) is list and type(key[1]) is int:  # An optimizer has one for each parameter.
+        return str(key[1])
     try:
         return printable(build(without_codecs(key), raw=True))
     except ValueError:  # A scalar that only another processor has.
@@ -100,6 +102,8 @@ def _label(key: Node) -> str:
 def join(name: str, key: object) -> str:
     """The name of an item, given its container's."""
     label = key if type(key) is str and key.isascii() else printable(key)
+    if len(name) > _MAX_PREFIX:
+        return prefix_of(name) + label
     return f"{name}/{label}" if name else label
 
 

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import TypeAlias
 
 from .misfits import Findings
 from .names import Leaves
@@ -11,6 +13,8 @@ from .renaming import Renaming, common_length
 from .scope import Scope
 from .selection import Selection
 from .tree import SKIPPED, Node
+
+Match: TypeAlias = Callable[[Node, Scope], Findings]
 
 _MAX_PREFIXES = 3
 _MAX_PATTERNS = 8
@@ -20,13 +24,15 @@ _COMPONENT = re.compile(r"[^./]*[./]|[^./]+")
 _INDEX = re.compile(r"(?<=[./])[0-9]+(?=[./])")
 
 
-def remedy(
-    tree: Node, scope: Scope, found: Findings, match: Callable[[Node, Scope], Findings]
-) -> str:
-    """What to tell the user to pass, or "". Each option that it names has been tried.
+def remedy(tree: Node, scope: Scope, found: Findings, match: Match | None) -> str:
+    """What to tell the user to pass, or "".
 
-    `match` gives the findings for a tree in a scope, and changes no target.
+    Args:
+        match: Tries a tree in a scope on the targets, and changes none. Without it, the options
+            are tried on the names alone.
     """
+    loads = "loads" if match else "should load"
+    match = match or partial(_match_names, _names_in(scope.apply(tree).tree), found)
 
     def attempt(candidate: Scope) -> Findings | None:
         try:
@@ -37,28 +43,45 @@ def remedy(
     hint, cure, left = _prefix_hint(found), scope, found
     for _ in range(_MAX_PREFIXES):
         for candidate in _with_other_prefix(tree, cure, left):
-            if (after := attempt(candidate)) is not None and _cost(after) < _cost(left):
+            if (after := attempt(candidate)) is not None and _is_better(after, left):
                 cure, left = candidate, after
                 break
         else:
             break
     said = f"{hint} " if cure is not scope and hint else ""
     if not left.names:
-        return f"{said}It loads with {_spelled(cure, scope)}."
+        return f"{said}It {loads} with {_spelled(cure, scope)}."
     lenient = [] if left.fatal else ["strict=False"]
-    if patterns := _patterns_for(left.names, _names_in(tree, cure)):
+    if patterns := _patterns_for(left.names, _names_in(cure.apply(tree).tree)):
         before = cure.exclude.patterns if cure.exclude else []
         narrower = replace(cure, exclude=Selection(before + patterns))
         if (after := attempt(narrower)) is not None and not after.names:
             other = ", or with strict=False in place of exclude" * bool(lenient and not before)
-            return f"{said}The rest loads with {_spelled(narrower, scope)}{other}."
+            return f"{said}The rest {loads} with {_spelled(narrower, scope)}{other}."
     if lenient:
-        return f"{said}The rest loads with {_spelled(cure, scope, *lenient)}."
+        return f"{said}The rest {loads} with {_spelled(cure, scope, *lenient)}."
     return f"{said}Fewer names misfit with {_spelled(cure, scope)}." if cure is not scope else ""
 
 
-def untried_remedy(found: Findings, scope: Scope) -> str:
-    """What the names alone suggest, for when the targets cannot be matched again."""
+def _match_names(stored: list[str], found: Findings, tree: Node, scope: Scope) -> Findings:
+    """What would misfit in `tree`, given what was `found` when it had the names `stored`."""
+
+    def is_wanted(name: str) -> bool:
+        return not (scope.exclude and scope.exclude.matches(name))
+
+    targets = [*_outside(stored, found.unused), *found.missing]
+    names = _names_in(tree)
+    present = set(names)
+    return Findings(
+        fatal=[misfit for misfit in found.fatal if is_wanted(misfit[0])],
+        missing=[name for name in targets if name not in present and is_wanted(name)],
+        unused=_outside(names, targets),
+        unfit=[misfit for misfit in found.unfit if is_wanted(misfit[0])],
+    )
+
+
+def brief_remedy(found: Findings, scope: Scope) -> str:
+    """Only the likeliest change of prefix, for the warning of a load that went ahead."""
     if not (changes := _prefix_changes(found)) or scope.rename:
         return _prefix_hint(found)
     return f"{_prefix_hint(found)} Try rename={dict(changes[:1])!r}."
@@ -76,9 +99,11 @@ def _prefix_hint(found: Findings) -> str:
     return ""
 
 
-def _cost(found: Findings) -> int:
-    """Pairing two names whose tensors then misfit is no gain."""
-    return len(found.names) + len(found.fatal)
+def _is_better(after: Findings, before: Findings) -> bool:
+    """Whether more names were paired well than badly. A good pair ends two misfits."""
+    badly = len(after.fatal) - len(before.fatal)
+    well = (len(before.names) - len(after.names) - badly) / 2
+    return well > max(badly, 0)
 
 
 def _prefix_changes(found: Findings) -> list[tuple[str, str]]:
@@ -101,7 +126,13 @@ def _prefix_changes(found: Findings) -> list[tuple[str, str]]:
         for name in found.unused
         if name.startswith(old) and new + name[len(old) :] in missing
     )
-    return [change for change, _ in counts.most_common(_MAX_TRIALS)]
+    # Any two layers have a weight and a bias, so one prefix for another must explain a good part.
+    enough = max(len(found.missing), len(found.unused)) / 2
+    return [
+        (old, new)
+        for (old, new), count in counts.most_common(_MAX_TRIALS)
+        if not (old and new) or count >= enough
+    ]
 
 
 def _differing_starts(one: list[str], other: list[str]) -> tuple[str, str]:
@@ -113,7 +144,7 @@ def _with_other_prefix(tree: Node, scope: Scope, found: Findings) -> Iterator[Sc
     prefixes = scope.rename.prefixes if scope.rename else {}
     if prefixes is None or not (changes := _prefix_changes(found)):
         return
-    fitting = _fitting(_names_in(tree, scope), found.names)
+    fitting = _outside(_names_in(scope.apply(tree).tree), found.names)
     for old, new in changes:
         if old and not new and not fitting and scope == Scope(subtree=scope.subtree):
             yield Scope(subtree="/".join(filter(None, [scope.subtree, old[:-1]])))
@@ -128,21 +159,21 @@ def _with_other_prefix(tree: Node, scope: Scope, found: Findings) -> Iterator[Sc
             yield replace(scope, rename=Renaming(rule))
 
 
-def _names_in(tree: Node, scope: Scope) -> list[str]:
-    tree = scope.apply(tree).tree
+def _names_in(tree: Node) -> list[str]:
     values = Leaves(tree, tensors=False)
     pairs = zip(values.names, values.nodes, strict=True)
     return [*Leaves(tree).names, *(name for name, node in pairs if node is not SKIPPED)]
 
 
-def _fitting(names: list[str], misfits: list[str]) -> list[str]:
-    bad = Selection(misfits, is_literal=True)
-    return [name for name in names if not bad.matches(name)]
+def _outside(names: list[str], others: list[str]) -> list[str]:
+    """The names that are neither among `others` nor below one of them."""
+    inside = Selection(others, is_literal=True)
+    return [name for name in names if not inside.matches(name)]
 
 
 def _patterns_for(misfits: list[str], stored: list[str]) -> list[str]:
     """A few patterns that match all `misfits` and no other stored name, or none at all."""
-    fitting = _fitting(stored, misfits)
+    fitting = _outside(stored, misfits)
     patterns: list[str] = []
     while misfits:
         if not fitting or len(patterns) == _MAX_PATTERNS:

@@ -199,3 +199,24 @@ def test_suggestions_span_containers_and_shapes(saved, stored, target, given, op
     with pytest.raises(ValueError, match=f"loads with {re.escape(option)}[.,]"):
         load(uri, into=target, **given)
     load(uri, into=target, **given | eval(f"dict({option})"))
+
+
+def test_layers_that_merely_look_alike_are_not_paired(saved):
+    stored = weights("body.w", "cls.dense.w", "cls.dense.b", "cls.norm.w", "cls.norm.b", "cls.b")
+    with pytest.raises(ValueError, match="exclude=") as refusal:
+        load(saved(stored), into=weights("body.w", "pool.w", "pool.b"))
+    assert "rename" not in str(refusal.value)
+
+
+def test_a_model_that_judges_its_names_in_a_hook_gets_a_suggestion_too(saved):
+    torch = pytest.importorskip("torch")
+    body, head = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    model = torch.nn.ModuleDict({"body": body, "head": head})
+    model.register_load_state_dict_pre_hook(lambda *arguments: None)
+    stored = torch.nn.Linear(2, 2)
+    uri = saved(stored)
+    with pytest.raises(ValueError, match="prefix") as refusal:
+        load(uri, into=model)
+    option = re.search(r"with (rename=.*exclude=\[.*?\])", str(refusal.value))[1]
+    load(uri, into=model, **eval(f"dict({option})"))
+    assert torch.equal(body.weight, stored.weight)
