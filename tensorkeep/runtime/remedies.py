@@ -126,13 +126,14 @@ def _prefix_changes(found: Findings) -> list[tuple[str, str]]:
         for name in found.unused
         if name.startswith(old) and new + name[len(old) :] in missing
     )
-    # Any two layers have a weight and a bias, so one prefix for another must explain a good part.
-    enough = max(len(found.missing), len(found.unused)) / 2
-    return [
-        (old, new)
-        for (old, new), count in counts.most_common(_MAX_TRIALS)
-        if not (old and new) or count >= enough
-    ]
+
+    def is_plausible(old: str, new: str) -> bool:
+        """Any two layers have a weight and a bias, so a swap of prefixes must explain much."""
+        moved = sum(name.startswith(old) for name in found.unused)
+        explains_much = 2 * counts[old, new] >= len(missing) and 2 * moved >= len(found.unused)
+        return explains_much or not (old and new)
+
+    return [change for change, _ in counts.most_common(_MAX_TRIALS) if is_plausible(*change)]
 
 
 def _differing_starts(one: list[str], other: list[str]) -> tuple[str, str]:
