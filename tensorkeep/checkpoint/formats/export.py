@@ -24,7 +24,7 @@ from ..sending import begins_with
 from ..source import Contents
 from . import safetensors
 from .huggingface import INDEX_NAME, shares_of
-from .model_names import is_index
+from .model_names import is_model_index
 from .opening import find_file
 
 SHARD_BYTES = 2_000_000_000
@@ -147,7 +147,7 @@ def _refuse_occupied(folder: Location) -> None:
     if find_file(folder):
         raise folder.error(errno.ENOTDIR, "This is a file, and a Hugging Face model is a folder")
     for name, _ in folder.children():
-        if _WEIGHTS.fullmatch(name) or is_index(name):
+        if _WEIGHTS.fullmatch(name) or is_model_index(name):
             raise _occupied(folder, name)
 
 

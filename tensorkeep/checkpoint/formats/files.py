@@ -14,6 +14,9 @@ from .opening import MalformedError, UnsupportedError, insist, read_start
 _WEIGHTS_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".bin", ".ckpt")
 _OLD_TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{")
+# Other programs' files that have the names of TensorFlow's.
+_FAISS = re.compile(rb"I[0-9A-Za-z]{3}..\0\0", re.DOTALL)
+_PICKLE_OR_MSGPACK = re.compile(rb"[\x80-\x8f\xde\xdf]")
 _OTHERS = {
     b"\x80": "a pickle, and unpickling could run any code",
     b"\x89HDF": "an HDF5 file",
@@ -75,19 +78,15 @@ def _open_weights(
 
 def _open_index(location: Location, stat: Stat, start: bytes) -> Source | None:
     name = location.name
-    if name.endswith(".index"):
+    if name.endswith(".index") and not _FAISS.match(start):
         from .tensorflow import Bundle
 
         return Bundle(location, stat)
-    if name == "checkpoint" and start[:1] != b"\x80":
+    if name == "checkpoint" and not _PICKLE_OR_MSGPACK.match(start):
         from .tensorflow import open_latest
 
         return open_latest(location, stat)
-    if (
-        name.endswith(".index.json")
-        or is_index(name)
-        or (_JSON.match(start) and not names_weights(name))
-    ):
+    if is_index(name) or (_JSON.match(start) and not names_weights(name)):
         from .huggingface import ShardedFolder
 
         return ShardedFolder(location, stat, lambda *file: open_file(*file, is_shard=True))

@@ -1,6 +1,6 @@
 """Hugging Face's sharded folders: files of whole tensors, and a JSON index of which has which."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,8 +9,11 @@ import msgspec
 from ...filesystem import Stat, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
+from ...runtime import tree
 from ...runtime.dtypes import byte_size
+from ...runtime.names import Leaves
 from ...runtime.table import Spec
+from ...runtime.tree import Node
 from .. import limits
 from ..errors import CorruptCheckpointError
 from ..progress import Meter
@@ -44,19 +47,17 @@ class ShardedFolder(Source):
         files = sorted(set(homes.values()))
         shards = self._open_shards(index, files, homes, open_shard)
         self._shards = list(shards.values())
-        held = {
-            file: dict(zip(shard.leaves.names, shard.leaves.nodes, strict=True))
-            for file, shard in shards.items()
-        }
+        held = {file: _entries(shard, homes) for file, shard in shards.items()}
         if absent := [name for name, file in homes.items() if name not in held[file]]:
             problem = f"it lacks tensors that {index.name} says it has"
             raise CorruptCheckpointError(self.location / homes[absent[0]], problem, absent)
         for file in files:  # Like transformers, take what the index forgot.
             homes |= {name: file for name in held[file] if name not in homes}
-        places = [(shards[file], held[file][name]) for name, file in homes.items()]
-        numbers = {place: number for number, place in enumerate(dict.fromkeys(places))}
-        self._places = list(numbers)
-        self.tree = ["dict", list(homes), [numbers[place] for place in places]]
+        numbers: dict[tuple[Source, int], int] = {}
+        nodes = [
+            _renumbered(held[file][name], shards[file], numbers) for name, file in homes.items()
+        ]
+        self.tree, self._places = ["dict", list(homes), nodes], list(numbers)
         self.specs = [_as_numpy(shard.specs[tensor]) for shard, tensor in self._places]
         self.refusals = {
             number: shard.refusals[tensor]
@@ -141,6 +142,28 @@ class ShardedFolder(Source):
         return dict(zip(files, run_parallel(open_counted, pairs, workers=workers), strict=True))
 
 
+def _entries(shard: Source, listed: Container[str]) -> dict[str, Node]:
+    """A shard's tensors by name. What the index lists stays whole, as a quantized weight must."""
+    entries = dict(zip(shard.leaves.names, shard.leaves.nodes, strict=True))
+    for key, node in zip(*tree.children(shard.tree) or ((), ()), strict=True):
+        if type(node) is not int and key in listed:
+            for part in Leaves(["dict", [key], [node]]).names:
+                entries.pop(part, None)
+            entries[key] = node
+    return entries
+
+
+def _renumbered(node: Node, shard: Source, numbers: dict[tuple[Source, int], int]) -> Node:
+    """A node of `shard`, with the folder's `numbers` for its tensors, which it adds if new."""
+    if type(node) is int:
+        return numbers.setdefault((shard, node), len(numbers))
+    if tree.is_codec(node):
+        return [*node[:-1], _renumbered(node[-1], shard, numbers)]
+    if items := tree.items_of(node):
+        return [*node[:-1], [_renumbered(item, shard, numbers) for item in items]]
+    return node
+
+
 def _as_numpy(spec: Spec) -> Spec:
     """A folder loads as NumPy arrays even if we exported it, and know whose its tensors were."""
     return spec if spec.kind.startswith("numpy") else Spec(spec.dtype, spec.shape)
@@ -156,7 +179,7 @@ def listed_shards(location: Location) -> list[tuple[Location, list[str]]]:
     """Each shard and its tensors' names, if `location` is a sound index or the folder of one."""
     try:
         index, stat = (location, found) if (found := find_file(location)) else find_entry(location)
-        if not (index.name.endswith(".index.json") or is_index(index.name)):
+        if not is_index(index.name):
             return []
         homes = insist(index, stat, partial(_read_index, index, stat))
     except (FileNotFoundError, PermissionError, ValueError, CorruptCheckpointError):
@@ -171,7 +194,9 @@ def _read_index(location: Location, stat: Stat, caching: Caching) -> dict[str, s
     try:
         index = msgspec.json.decode(read_text(location, stat, caching), type=_Index)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise MalformedError(f"it is not a JSON index of shards ({error})") from None
+        # Only its name says that the file was meant to be one, and is not some other JSON.
+        kind = MalformedError if is_index(location.name) else UnsupportedError
+        raise kind(f"it is not a JSON index of shards ({error})") from None
     if not index.weight_map:
         raise UnsupportedError(
             "it has no weight_map, so it is no index of a model's shards; name the model's folder"

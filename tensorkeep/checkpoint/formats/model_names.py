@@ -23,6 +23,10 @@ _NO_MODEL = re.compile(
 
 
 def is_index(name: str) -> bool:
+    return name.endswith(".index.json") or is_model_index(name)
+
+
+def is_model_index(name: str) -> bool:
     return bool(_INDEX.fullmatch(name))
 
 

@@ -84,12 +84,12 @@ class NpzFile(OneFileSource, ExtentSource):
 
     def __init__(self, archive: Archive) -> None:
         super().__init__(archive.location, archive.stat)
-        members = [member for member in archive.members(with_starts=True) if _is_array(member.name)]
-        if archive.names and not members:
+        if archive.names and not any(map(_is_array, archive.names)):
             raise UnsupportedError(
                 "it is a zip archive, but neither NumPy's nor torch.save's; if it holds weights in "
                 "a format that can be read, which Keras's is not, unpack it and name those"
             )
+        members = [member for member in archive.members(with_starts=True) if _is_array(member.name)]
         self.checksummed = all(member.extent.crc is not None for member in members)
         self.tree = tree.flat_tree([member.name.removesuffix(_SUFFIX) for member in members])
         self.stored = []

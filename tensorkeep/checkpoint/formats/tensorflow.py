@@ -116,6 +116,11 @@ def open_latest(state: Location, stat: Stat) -> Bundle:
         location = state.parent / (candidate + _SUFFIX)
         if found := find_file(location):
             return Bundle(location, found)
+    if stays_inside(name) and find_file(state.parent / name):
+        raise ValueError(
+            f"{state} cannot be loaded: it names {name!r:.200}, a single file as TensorFlow 0.x "
+            "wrote; restore that with TensorFlow, and save it again"
+        )
     problem = f"it names {path!r:.200}, but {name + _SUFFIX!r:.200} is missing from its folder"
     raise CorruptCheckpointError(state, problem)
 

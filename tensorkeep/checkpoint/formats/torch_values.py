@@ -190,17 +190,15 @@ class Interpreter:
     def _mapping(self, call: Call, items: Any = (), *, kind: type) -> Any:
         given = self._part(items, tuple, list, dict, Doubtful)
         mapping = kind(given.value if type(given) is Doubtful else given)
-        for key, value in call.pairs:
-            key = self.value(key) if type(key) is str else self._key(key)
-            mapping[key] = self.value(value)
+        for number, (key, value) in enumerate(call.pairs):
+            if type(key := self.value(key)) is Unreadable:
+                mapping[f"<key {number}>"] = Unreadable(f"as for its key, {key.reason}")
+            else:
+                mapping[key.value if type(key) is Doubtful else key] = self.value(value)
         state = self.value(call.state)
         if kind is OrderedDict and type(state) is dict and "_metadata" in state:
             mapping._metadata = state["_metadata"]  # The versions of a model's modules.
         return mapping if set(map(type, mapping)) <= {str, int} else Doubtful(mapping)
-
-    def _key(self, record: Any) -> Any:
-        key = self._part(record)
-        return key.value if type(key) is Doubtful else key
 
     def _set(self, call: Call, items: Any = (), *, kind: type) -> Any:
         return kind([*self._part(items, list, tuple), *map(self.value, call.items)])

@@ -100,6 +100,9 @@ def test_files_of_other_kinds_are_not_called_damaged(memory_root):
         ("model.pth", tarfile.TarInfo("sys_info").tobuf(), "tar archive"),
         ("two.npy", npy(STATE["w"]) * 2, "several arrays"),
         ("e5m2.npy", npy(numbered(2, dtype=ml_dtypes.float8_e5m2)), "dtype"),
+        ("checkpoint", b"\x81\xa1w\x01", "none of the formats"),  # Orbax's, in MessagePack.
+        ("faiss.index", b"IxF2\x80\0\0\0" + bytes(60), "none of the formats"),
+        ("log.jsonl", b'{"step": 1}\n{"step": 2}\n', "not a JSON index"),
         ("model.keras", file.getvalue(), "zip archive"),
         ("config.json", b'{"n_layer": 2}', "no weight_map"),
         ("README.md", b"# A model\n", "none of the formats"),
@@ -107,6 +110,12 @@ def test_files_of_other_kinds_are_not_called_damaged(memory_root):
         fs.write_bytes(f"{memory_root}/{name}", data)
         with pytest.raises(ValueError, match=f"{name} cannot be loaded.*{cause}"):
             tensorkeep.load(f"{memory_root}/{name}")
+
+
+def test_a_single_file_of_early_tensorflow_is_not_called_missing(memory_root):
+    write_tree(memory_root, {"checkpoint": b'model_checkpoint_path: "m.ckpt"', "m.ckpt": b"\0\0x"})
+    with pytest.raises(ValueError, match=r"'m.ckpt'.*TensorFlow 0.x"):
+        tensorkeep.load(memory_root)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "blob"])

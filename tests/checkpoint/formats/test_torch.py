@@ -265,6 +265,13 @@ def test_an_unreadable_value_blocks_only_itself(memory_root, write, make, cause)
     assert_same(tensorkeep.load(memory_root, exclude="odd"), expected)
 
 
+def test_an_unreadable_key_blocks_only_its_entry(memory_root):
+    fs.write_bytes(memory_root, saved({io.BytesIO: 1, "step": 2}))
+    assert tensorkeep.load(memory_root, select="step") == {"step": 2}
+    with pytest.raises(ValueError, match=r"its key.*BytesIO"):
+        tensorkeep.load(memory_root)
+
+
 def test_a_pickled_module_is_refused_by_its_class(memory_root):
     fs.write_bytes(memory_root, saved(torch.nn.Linear(1, 1)))
     with pytest.raises(ValueError, match=r"Linear.*state_dict"):
@@ -324,6 +331,15 @@ def test_a_hugging_face_folder_of_bin_files(memory_root):
     write_tree(f"{memory_root}/single", {"pytorch_model.bin": saved(VIEWS)})
     assert_same(tensorkeep.load(f"{memory_root}/sharded"), {name: EXPECTED[name] for name in homes})
     assert_same(tensorkeep.load(f"{memory_root}/single"), EXPECTED)
+
+
+def test_shards_may_hold_more_than_dense_tensors(memory_root):
+    state = {"a": torch.ones(2), "sparse": torch.eye(2).to_sparse(), "_extra_state": {"n": 3}}
+    homes = {name: f"{name}.bin" for name in state}
+    files = {file: saved({name: state[name]}) for name, file in homes.items()}
+    files["pytorch_model.bin.index.json"] = json.dumps({"weight_map": homes}).encode()
+    write_tree(memory_root, files)
+    torch.testing.assert_close(tensorkeep.load(memory_root, framework="torch"), state)
 
 
 def test_no_change_to_an_archive_gives_wrong_values(memory_root):
