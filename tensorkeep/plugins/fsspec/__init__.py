@@ -5,6 +5,7 @@ import fsspec
 from tensorkeep import filesystem as fs
 
 from . import generic
+from .errors import missing_package
 
 _WEB = "fsspec.implementations.http"
 
@@ -16,7 +17,7 @@ def table(scheme: str) -> fs.FilesystemOps | None:
     try:
         implementation = fsspec.get_filesystem_class(scheme)
     except ImportError as error:
-        raise generic.missing_package(scheme, error) from error
+        raise missing_package(scheme, error) from error
     if any(base.__module__ == _WEB for base in implementation.__mro__):
         from . import web  # Imports aiohttp, which is slow.
 

@@ -5,23 +5,22 @@ fsspec promises no atomic commit, conditions or versions, so none is declared.
 
 import contextlib
 import errno
+import inspect
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
+from fsspec import AbstractFileSystem
+from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.spec import AbstractBufferedFile
+
 from tensorkeep import filesystem as fs
 
+from .errors import lacks_container, missing_package, real_cause
+
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated")
-
-
-def missing_package(scheme: str, error: ImportError) -> fs.PluginError:
-    cause = error.__cause__ if isinstance(error.__cause__, ImportError) else error
-    advice = str(error) if error.args and error.args[0] else f"Install {cause.name}"
-    return fs.PluginError(
-        f"{scheme}:// works through fsspec, which lacks a package for it ({cause}). {advice}"
-    )
 
 
 class Store:
@@ -30,11 +29,16 @@ class Store:
     def __init__(self, scheme: str, implementation: Any, options: Mapping[str, Any]) -> None:
         self._scheme, self._implementation, self._options = scheme, implementation, options
         self._idle: dict[str, list[Any]] = {}
+        self._cats_ranges = _cats_ranges(implementation)
 
     @contextlib.contextmanager
     def client(self, path: str) -> Iterator[tuple[Any, str]]:
         """A filesystem and its name for `path`. It is lent to one thread, as few allow more."""
         url = f"{self._scheme}://{path}"
+        name = self._implementation._strip_protocol(url)
+        if any(name.count(mark) < path.count(mark) for mark in "?#"):
+            # It took the rest for a query, so deleting or writing "run?1" would destroy "run".
+            raise OSError(errno.EINVAL, "This filesystem cannot hold a name with '?' or '#'")
         from_url = self._implementation._get_kwargs_from_urls(url)
         idle = self._idle.setdefault(repr(from_url), [])
         try:
@@ -43,13 +47,13 @@ class Store:
             client = self._connect({**from_url, **self._options})
         try:
             yield client, client._strip_protocol(url)
-        except FileNotFoundError as error:
-            # Some filesystems answer "not found" to whatever went wrong.
-            if isinstance(error.__cause__, ConnectionError | TimeoutError | PermissionError):
-                raise error.__cause__ from None
-            idle.append(client)
+        except Exception as error:
+            if cause := real_cause(error):
+                raise cause from None
+            if isinstance(error, FileNotFoundError):  # After others its connection may be broken.
+                idle.append(client)
             raise
-        idle.append(client)  # After any other error its connection may be broken.
+        idle.append(client)
 
     def _connect(self, options: Mapping[str, Any]) -> Any:
         try:
@@ -76,17 +80,38 @@ class Store:
                         pending.append(path + "/")
 
     def _children(self, directory: str) -> list[tuple[str, fs.Stat]]:
-        try:
-            with self.client(directory) as (client, name):
-                client.invalidate_cache()
+        with self.client(directory) as (client, name):
+            client.invalidate_cache()
+            try:
                 listing = client.ls(name, detail=True)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
+            except NotADirectoryError:
+                return []
+            except FileNotFoundError as error:
+                if real_cause(error):
+                    raise
+                # As on gs:// and s3://, so that a mistyped container is not taken for a new run.
+                if lacks_container(error) or _has_no_container(client, name):
+                    reason = "No such container, bucket or revision; create it, or check the name"
+                    raise FileNotFoundError(errno.ENOENT, reason) from None
+                return []
         return [
             (info["name"].rstrip("/").rpartition("/")[2], _describe(info))
             for info in listing
-            if info["name"].strip("/") != name.strip("/")  # A file lists itself.
+            if not _is_itself(info, name)
         ]
+
+    def read_range(self, path: str, start: int, end: int) -> bytes:
+        with self.client(path) as (client, name):
+            if self._cats_ranges:
+                return client.cat_file(name, start=start, end=end)  # type: ignore[no-any-return]
+            with client.open(name, "rb") as file:
+                if isinstance(file, AbstractBufferedFile):  # Its `read` would fetch 5 MiB more.
+                    return file._fetch_range(start, end)  # type: ignore[no-any-return]
+                file.seek(start)
+                data: bytes = file.read(end - start)
+                while len(data) < end - start and (more := file.read(end - start - len(data))):
+                    data += more
+                return data
 
     def delete(self, path: str) -> None:
         stat = self.stat(path)
@@ -103,9 +128,19 @@ class Store:
             client.mkdir(name, create_parents=False)
 
     def delete_dir(self, path: str) -> None:
-        self.stat(path)  # In an object store, it went with its last file.
+        """fsspec's `rmdir` is not `os.rmdir`: it may delete a whole tree, or a container."""
+        stat = self.stat(path)  # In an object store, it went with its last file.
+        if stat.is_symlink or not stat.is_directory:
+            raise NotADirectoryError(path)
         with self.client(path) as (client, name):
-            client.rmdir(name)
+            listing = client.ls(name, detail=True)
+            is_top = "/" not in path.strip("/") or "/" not in name.rstrip("/")
+            # pyarrow answers with the directory itself if a file vanishes while it lists, so
+            # only a listing with nothing in it proves that the directory is empty.
+            if not listing and not is_top:
+                client.rmdir(name)
+        if not all(_is_itself(info, name) for info in listing):
+            raise OSError(errno.ENOTEMPTY, "Directory not empty")
 
 
 class Reader:
@@ -115,13 +150,18 @@ class Reader:
         if stat.is_directory:
             raise IsADirectoryError(path)
         self._size = stat.size
+        self._whole: bytes | None = None
+        """The file's content, once the filesystem has given all of it in place of a range."""
 
     def read(self, offset: int, out: memoryview) -> int:
         size = min(len(out), self._size - offset)  # Filesystems disagree on ranges past the end.
         if size <= 0:
             return 0
-        with self._store.client(self._path) as (client, name):
-            data = client.cat_file(name, start=offset, end=offset + size)
+        data = self._whole or self._store.read_range(self._path, offset, offset + size)
+        if size < len(data) == self._size:
+            self._whole = data
+        if data is self._whole:
+            data = data[offset : offset + size]
         if len(data) < size:
             raise fs.FileChangedError(self._path)
         if len(data) > size:
@@ -156,6 +196,35 @@ class Writer:
     def abort(self) -> None:
         shutil.rmtree(self._directory, ignore_errors=True)
         self._spool.close()
+
+
+def _cats_ranges(implementation: Any) -> bool:
+    """Whether the filesystem has a `cat_file` of its own that can read any range.
+
+    sshfs's has no `start`, and reads the whole file. pyarrow's fails on a range that starts at 0.
+    """
+    cat = getattr(implementation, "_cat_file", implementation.cat_file)
+    if cat is AbstractFileSystem.cat_file or issubclass(implementation, ArrowFSWrapper):
+        return False
+    return "start" in inspect.signature(cat).parameters
+
+
+def _has_no_container(client: Any, name: str) -> bool:
+    """Azure's client tells only when it is asked about the container itself."""
+    container = name.partition("/")[0]
+    try:
+        if container:
+            client.info(container)
+    except FileNotFoundError as error:
+        return lacks_container(error)
+    except Exception:  # A role may be confined to a prefix, or the first name be no container.
+        return False
+    return False
+
+
+def _is_itself(info: Mapping[str, Any], name: str) -> bool:
+    """A file lists itself, and so does the marker of a directory."""
+    return bool(info["name"].strip("/") == name.strip("/"))
 
 
 def _describe(info: Mapping[str, Any]) -> fs.Stat:

@@ -1,10 +1,14 @@
+import errno
 import io
 import uuid
 import zipfile
 
 import fsspec
 import numpy as np
+import pyarrow.fs
 import pytest
+from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 import tensorkeep
@@ -78,18 +82,79 @@ def test_a_denial_disguised_as_a_missing_file_is_still_a_denial():
         fs.exists(f"{known_to_fsspec(Denying)}://file")
 
 
-def test_a_filesystem_that_ignores_ranges_gives_no_wrong_bytes():
-    class Careless(MemoryFileSystem):
-        def cat_file(self, path, start=None, end=None):
-            return super().cat_file(path)
+class Disk(LocalFileSystem):
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.rpartition("://")[2])
 
-    location = locate(f"{known_to_fsspec(Careless)}://{uuid.uuid4().hex}")
-    location.write([memoryview(b"0123456789")])
-    with (
-        location.open(None, Caching.REFRESH) as reader,
-        pytest.raises(OSError, match="ignored the range"),
-    ):
-        reader.read(5, memoryview(bytearray(2)))
+
+class Careless(Disk):
+    def cat_file(self, path, start=None, end=None):
+        return super().cat_file(path)
+
+
+class Rangeless(Disk):
+    """Like sshfs, where each call would download the whole file."""
+
+    def cat_file(self, path, **options):
+        raise AssertionError("The whole file was fetched for a range")
+
+
+class Hadoop(ArrowFSWrapper):
+    """The wrapper that serves hdfs://, over a local disk."""
+
+    def __init__(self, **options):
+        super().__init__(pyarrow.fs.LocalFileSystem(), **options)
+
+
+@pytest.fixture
+def through(tmp_path):
+    """Gives the URI of the test's folder, through a subclass of an fsspec filesystem."""
+    return lambda base: f"{known_to_fsspec(type(base.__name__, (base,), {}))}://{tmp_path}"
+
+
+@pytest.mark.parametrize("kind", [Careless, Rangeless, Hadoop])
+def test_any_range_can_be_read(through, kind):
+    root = through(kind)
+    fs.write_bytes(f"{root}/digits", b"0123456789")
+    with locate(f"{root}/digits").open(None, Caching.REFRESH) as reader:
+        for offset, expected in [(5, b"567"), (0, b"012"), (8, b"89"), (0, b"0123456789")]:
+            out = bytearray(max(len(expected), 3))
+            assert out[: reader.read(offset, memoryview(out))] == expected
+    tensorkeep.save(f"{root}/saved", {"w": np.arange(5)})
+    assert tensorkeep.load(f"{root}/saved")["w"].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_recursive_rmdir_gets_only_empty_folders(through, tmp_path):
+    root = through(Hadoop)
+    write_tree(root, {"full/below/file": b"kept"})
+    with pytest.raises(OSError) as refusal:
+        locate(f"{root}/full").run("delete_dir")
+    assert refusal.value.errno == errno.ENOTEMPTY
+    with pytest.raises(NotADirectoryError):
+        locate(f"{root}/full/below/file").run("delete_dir")
+    assert read_tree(root) == {"full/below/file": b"kept"}
+    fs.rmtree(f"{root}/full")
+    assert not list(tmp_path.iterdir())
+
+
+def test_retiring_a_step_on_hadoop_spares_the_users_files(through):
+    root = through(Hadoop)
+    manager = tensorkeep.CheckpointManager(root, keep_last=1, incremental=True)
+    manager.save(1, {"w": np.arange(5)})
+    fs.write_bytes(f"{root}/step_1/notes.txt", b"mine")
+    manager.save(2, {"w": np.arange(5)})
+    assert fs.listdir(f"{root}/step_1") == ["notes.txt"]
+    assert manager.restore().state["w"].tolist() == [0, 1, 2, 3, 4]
+
+
+def test_a_name_that_would_be_cut_short_is_refused(through, tmp_path):
+    root = through(Hadoop)
+    write_tree(root, {"run/file": b"kept"})
+    for call in (fs.rmtree, lambda uri: fs.write_bytes(f"{uri}/file", b"other")):
+        with pytest.raises(OSError, match=r"'\?'"):
+            call(f"{root}/run?old")
+    assert read_tree(root) == {"run/file": b"kept"}
 
 
 def test_a_file_of_unstated_size_does_not_read_as_empty():
