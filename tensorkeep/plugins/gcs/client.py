@@ -100,7 +100,8 @@ class Client:
                     yield reply
                     return
                 refusal = reply.read(_MAX_ERROR_BYTES)
-            if reply.status != 401 or renewed:
+            # GCS refuses an anonymous caller with either status.
+            if renewed or not (reply.status == 401 or (reply.status == 403 and not login)):
                 break
             credentials.renew(login)
         raise error_for(reply.status, refusal, anonymous=credentials.anonymous)

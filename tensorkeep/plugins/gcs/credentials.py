@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 _METHODS = ("google_default", "cache", "cloud")
-_SEARCH_SECONDS = 10.0
+_KEY_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
 
 
 class Credentials:
@@ -36,19 +36,20 @@ class Credentials:
 
     def renew(self, refused: dict[str, str]) -> None:
         """Replace the token in `refused`, unless another thread has."""
+        since = time.monotonic()
         with self._lock:
             if self._google is not None:
                 current: dict[str, str] = {}
                 self._google.apply(current)
                 if current == refused:
                     self._refresh()
-            elif self._token is None and time.monotonic() - self._searched > _SEARCH_SECONDS:
+            elif self._token is None and self._searched <= since:
                 self._google = self._find()  # The metadata service may only have been late.
                 self._searched = time.monotonic()
 
     def _find(self) -> Any:
         from gcsfs.credentials import GoogleCredentials  # Slow to import.
-        from google.auth.exceptions import GoogleAuthError
+        from google.auth.exceptions import GoogleAuthError, TransportError
         from google.oauth2.credentials import Credentials as AccessToken
 
         token = self._token
@@ -64,16 +65,22 @@ class Credentials:
                 )
             else:
                 return AccessToken(token)  # gcsfs would first send it away, to learn its expiry.
+        source = "token="
+        if token in (None, "google_default") and (named := _default_key_file()):
+            # Left to choose, gcsfs passes over a bad key, to the machine's identity or to none.
+            token, source = "google_default", named
         GoogleCredentials.load_tokens()
         try:
             # Told of a project other than the credentials' own, gcsfs would turn anonymous.
             project = self.project if token == "cache" else None
             found = GoogleCredentials(project or "", "full_control", token)
-        except (GoogleAuthError, KeyError, ValueError) as error:
+        except TransportError:
+            raise ConnectionError("The service that issues GCS tokens failed") from None
+        except (GoogleAuthError, AttributeError, KeyError, OSError, ValueError) as error:
             raise PermissionError(
                 errno.EACCES,
-                f"The GCS credentials could not be loaded ({type(error).__name__}); check token=, "
-                "or run `gcloud auth application-default login`",
+                f"The GCS credentials could not be loaded ({type(error).__name__}); check "
+                f"{source}, or run `gcloud auth application-default login`",
             ) from None
         self.project = self.project or found.project or getattr(found.credentials, "project_id", "")
         return found.credentials
@@ -96,3 +103,17 @@ class Credentials:
                 "The GCS token has expired or was refused, and cannot be renewed; log in again, "
                 "or configure another token=",
             ) from None
+
+
+def _default_key_file() -> str | None:
+    """Words for the file that holds the default credentials, if the user has set one up."""
+    from google.auth._cloud_sdk import get_application_default_credentials_path
+
+    if not (path := os.environ.get(_KEY_VARIABLE)):
+        path = get_application_default_credentials_path()
+        return repr(path) if os.path.exists(path) else None
+    if os.path.exists(path):
+        return f"{path!r}, which {_KEY_VARIABLE} names"
+    if "{" in path or len(path) > 500:  # It may be the key itself, which must not be shown.
+        raise PermissionError(errno.EACCES, f"{_KEY_VARIABLE} must be the path of a key file")
+    raise PermissionError(errno.EACCES, f"{_KEY_VARIABLE} names {path!r}, which does not exist")

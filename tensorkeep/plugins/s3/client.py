@@ -21,7 +21,7 @@ from tensorkeep import filesystem as fs
 from ..network.lanes import Lanes
 from .carrier import Carrier, Receiver, carrying
 from .checksums import checksum_of, confirm_unchanged
-from .errors import FAILURES, DamagedError, ExpiredCredentialsError, translate
+from .errors import FAILURES, DamagedError, StaleCredentialsError, translate
 from .staging import Budget
 
 MIN_PART, MAX_PART, MAX_PARTS = 5 << 20, 5 << 30, 10_000
@@ -62,6 +62,8 @@ class Client:
         _require("part_size", MIN_PART <= part_size <= MAX_PART, "from 5 MiB to 5 GiB")
         _require("max_buffered", max_buffered >= 0, "at least 0")
         _require("endpoint", not endpoint or _ENDPOINT.match(endpoint), "like http://host:port")
+        is_paired = bool(access_key_id) == bool(secret_access_key)
+        _require("access_key_id", is_paired, "given together with secret_access_key")
         self.retry = retry
         self.object_parameters = dict(object_parameters or {})
         self.connections = connections
@@ -96,6 +98,10 @@ class Client:
         self._lanes = Lanes(connections)
         self._renewing = threading.Lock()
         self._carrier = Carrier(retry.stall_timeout)
+        if not (
+            anonymous or access_key_id or (os.environ.get("AWS_ACCESS_KEY_ID") and not profile)
+        ):
+            _check_settings_files()
         self._boto = self._connect()
         self._check_object_parameters()
 
@@ -132,7 +138,7 @@ class Client:
                 if content is not None:
                     confirm_unchanged(content, parameters)
                 raise
-            except ExpiredCredentialsError:
+            except StaleCredentialsError:
                 with self._renewing:
                     if self._boto is boto:
                         self._boto = self._connect()
@@ -144,7 +150,7 @@ class Client:
             core.register_component("data_loader", _models)
             session = boto3.Session(botocore_session=core, **self._session_options)
             boto = session.client("s3", endpoint_url=self._endpoint, config=self._config)
-        except BotoCoreError as error:
+        except (BotoCoreError, FileNotFoundError) as error:
             raise translate(error, "connect") from None
         bundle = core.get_config_variable("ca_bundle")
         self._carrier.authorities = bundle or os.environ.get("REQUESTS_CA_BUNDLE")  # As boto does.
@@ -192,12 +198,22 @@ def _require(option: str, valid: object, expected: str) -> None:
         raise ValueError(f"The option {option} of s3:// must be {expected}")
 
 
+def _check_settings_files() -> None:
+    """boto passes over a file that is missing, and would go on to use the machine's own role."""
+    for variable in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"):
+        path = os.path.expanduser(os.path.expandvars(os.environ.get(variable, "")))
+        if path and (os.path.isdir(path) or not os.path.exists(path)):
+            raise PermissionError(errno.EACCES, f"{variable} names {path!r}, which is not a file")
+
+
 def _send(boto: Any, operation: str, parameters: Mapping[str, Any]) -> Any:
     try:
         return getattr(boto, operation)(**parameters)
     except FAILURES as error:
         raise translate(error, operation) from None  # Its errors may quote a credential.
     except OSError as error:
+        if isinstance(error, FileNotFoundError) and error.filename:  # A token file, say.
+            raise translate(error, operation) from None
         _clear_frames(error)
         raise
 

@@ -29,7 +29,7 @@ _CREDENTIALS_HINT = "check the AWS credentials, or set anonymous=True for a publ
 _SWITCHES_HINT = "this store may need conditional_writes=False, or checksum='md5'"
 
 
-class ExpiredCredentialsError(PermissionError):
+class StaleCredentialsError(PermissionError):
     """Worth one more try, with credentials that are looked up afresh."""
 
 
@@ -60,7 +60,10 @@ def translate(error: Exception, operation: str) -> OSError:
             status = 401
         return refusal(error.response.get("Error", {}), status)
     if isinstance(error, _NO_CREDENTIALS):
-        return PermissionError(f"{error}; {_CREDENTIALS_HINT}")
+        # A client keeps the outcome of its look-up, even if the metadata service was only late.
+        return StaleCredentialsError(f"{error}; {_CREDENTIALS_HINT}")
+    if isinstance(error, FileNotFoundError):  # Passed on, it would mean that the object is missing.
+        return PermissionError(f"The AWS settings name {error.filename!r}, which does not exist")
     if isinstance(error, boto.HTTPClientError | boto.ConnectionError):  # In fetching credentials.
         return ConnectionError(printable(str(error)))
     if isinstance(error, ResponseParserError):
@@ -79,7 +82,7 @@ def refusal(details: Mapping[str, Any], status: int) -> OSError:
     code = str(details.get("Code") or status)
     said = printable(f"S3 answered {code}: {details.get('Message') or 'no reason given'}")
     if code in _EXPIRED or status == 401:
-        return ExpiredCredentialsError(f"{said}; renew the AWS credentials")
+        return StaleCredentialsError(f"{said}; renew the AWS credentials")
     if code == "AccessDenied" or status == 403:
         return PermissionError(f"{said}; {_CREDENTIALS_HINT}")
     if code == "NoSuchUpload":

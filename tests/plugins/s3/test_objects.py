@@ -55,7 +55,7 @@ def test_a_bad_option_is_named(bucket, option):
 
 def test_without_boto3_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "boto3", None)
-    with pytest.raises(tensorkeep.PluginError, match=r"tensorkeep\[s3\]"):
+    with pytest.raises(tensorkeep.PluginError, match=r"pip install boto3"):
         s3.table()
 
 
