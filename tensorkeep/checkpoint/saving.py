@@ -49,10 +49,14 @@ def save(
         location = locate(uri)
         contents = enlistment.take_apart(location, metadata)
         format = format_for(location, format)
-    with enlistment.join() as team, metering(progress, "Saving") as meter:
-        lane.PLAIN.wait_for(location)  # Or an earlier background save could land last.
+    team = enlistment.join()
+
+    def store() -> None:
         team.meet()  # As `save_async` does, which another rank may have called.
-        write(location, format, contents, team=team, overwrite=overwrite, meter=meter)
+        with metering(progress, "Saving") as meter:
+            write(location, format, contents, team=team, overwrite=overwrite, meter=meter)
+
+    lane.PLAIN.run(location, store, team)
 
 
 def write(

@@ -23,6 +23,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from ...filesystem import check_cancelled, run_parallel
+from ...process.threads import Latch, check_interrupt, shielded
 from ...runtime.table import Job
 from .failures import Failure
 from .liveness import GONE, Liveness
@@ -52,9 +53,9 @@ class Relay(Team):
                 self._trouble = verdict
                 break
             self._relies_on_clock |= verdict.missed == subject
-        self._leaving = threading.Event()
+        self._leaving = Latch()
         self._watcher = threading.Thread(target=self._watch, name="tensorkeep-beat", daemon=True)
-        self._watcher.start()
+        shielded(self._watcher.start)()
 
     def deal(self, value: Any, judge: Callable[[list[Any]], Sequence[Any]]) -> Any:
         self._check()
@@ -76,7 +77,7 @@ class Relay(Team):
 
     def guard(self, work: Callable[[], _Result]) -> _Result:
         results: list[_Result] = []
-        done = threading.Event()
+        done = Latch()
 
         def run() -> None:
             try:
@@ -94,7 +95,7 @@ class Relay(Team):
         return results[0]
 
     def disband(self, error: BaseException | None = None) -> None:
-        if self._leaving.is_set():
+        if self._leaving.is_set:
             return
         failure = None
         if error:
@@ -217,5 +218,6 @@ def polls() -> Iterator[None]:
     start = time.monotonic()
     while True:
         yield
+        check_interrupt()  # This is where Ctrl-C reaches a save that waits for other ranks.
         pause = (time.monotonic() - start) / 20
         time.sleep(min(max(pause, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS))

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from ...process.threads import Latch, shielded
 from ...runtime.table import Job
 from .failures import Failure
 from .liveness import time_limits
@@ -29,9 +30,9 @@ class StopVote:
         self._questions = 0
         self._last_question: float | None = None
         self._error: OSError | None = None
-        self._lock, self._closing = threading.Lock(), threading.Event()
+        self._lock, self._closing = threading.Lock(), Latch()
         self._thread = threading.Thread(target=self._listen, name="tensorkeep-stop", daemon=True)
-        self._thread.start()
+        shielded(self._thread.start)()
         atexit.register(self.close)  # A thread that is inside an engine at exit aborts the process.
 
     def should_stop(self) -> bool:
@@ -80,7 +81,7 @@ class StopVote:
     def _await(self, look: Callable[[str], float | None], key: str, rank: int) -> float:
         deadline = time.monotonic() + self._patience
         for _ in polls():
-            is_over = self._closing.is_set() or self._mail.peek("over")
+            is_over = self._closing.is_set or self._mail.peek("over")
             if (value := look(key)) is not None:
                 return value
             if is_over:

@@ -1,7 +1,7 @@
 """Writing a new object: whole, or as a stream of unknown length."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 
 from tensorkeep import filesystem as fs
 
@@ -59,6 +59,7 @@ class Writer:
         self._sent = self._crc = 0  # Of what the session has stored.
         self._held = Spool()
         self._granted = 0
+        self._in_parts: bool | None = None
 
     def append(self, data: memoryview) -> None:
         self.append_many([data])
@@ -99,9 +100,12 @@ class Writer:
         if self._session:
             self._session.cancel()
 
-    @cached_property
+    @property
     def _uses_parts(self) -> bool:
-        return _in_parts(self._client, self._commit)
+        # Python 3.11's `cached_property` would hold one lock for all writers over this request.
+        if self._in_parts is None:
+            self._in_parts = _in_parts(self._client, self._commit)
+        return self._in_parts
 
     def _holds_a_part(self) -> bool:
         if self._parts:

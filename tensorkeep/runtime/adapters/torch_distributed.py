@@ -3,13 +3,13 @@
 import os
 import sys
 from collections.abc import Hashable, Iterator, Sequence
-from functools import cached_property
 from itertools import accumulate, product
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 
+from ...process.properties import cached_property
 from ..fresh_store import FreshStore
 from ..table import Block, Job, KeyValueStore
 from .torch_memory import memory_of
