@@ -1,12 +1,12 @@
 """A plugin's open files, bound to their ops."""
 
 import os
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from ..cache.file import CachedFile
+from . import discards
 from .defaults import abort_quietly
 from .errors import PluginError, name_uri
 from .ops import Version
@@ -123,6 +123,8 @@ class Writer:
         self._ops = self._store.ops.writable_file
         self._file = file
         self._owner = os.getpid()
+        self._unclosed = f"{location} was never closed, so its unpublished bytes were discarded"
+        self._notice = discards.expect(self._unclosed)
 
     def append(self, data: memoryview) -> None:
         self._call(self._ops.append, data)
@@ -139,17 +141,24 @@ class Writer:
     def commit(self) -> None:
         self._call(self._ops.commit)
         self.closed = True
+        discards.withdraw(self._notice)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child, which leaves its parent's write alone."""
+        return os.getpid() != self._owner
 
     def abort(self) -> None:
         if not self.closed:
             self.closed = True
-            if os.getpid() == self._owner:  # A forked child leaves its parent's write alone.
+            discards.withdraw(self._notice)
+            if not self.is_inherited:
                 abort_quietly(self._store.ops, self._file)
 
     def _call(self, op: Any, *args: Any) -> None:
         if self.closed:
             raise ValueError(f"The write to {self.location} has already ended")
-        if os.getpid() != self._owner:
+        if self.is_inherited:
             raise ValueError(f"{self.location} was opened for writing by another process")
         try:
             check_cancelled()
@@ -168,8 +177,6 @@ class Writer:
             self.abort()
 
     def __del__(self) -> None:
-        if not self.closed and os.getpid() == self._owner:
+        if not (self.closed or self.is_inherited):
             self.abort()
-            # Not a ResourceWarning, which Python hides by default: data was lost.
-            message = f"{self.location} was never closed, so its unpublished bytes were discarded"
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            discards.warn(self._unclosed)

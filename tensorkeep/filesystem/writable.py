@@ -4,32 +4,27 @@ The io classes close, and so would publish, after an exception and when they are
 publish only when they are closed on purpose, even from under a wrapper that is not ours.
 """
 
-import dis
+import contextlib
 import errno
-import inspect
 import io
-import os
 import sys
-import warnings
-from contextlib import AsyncExitStack, ExitStack
-from functools import lru_cache
-from types import CodeType, FrameType
+import traceback
+from types import FrameType
 from typing import Any, NamedTuple
 
+from . import discards
 from .handles import Writer
 
 _BUFFER_BYTES = 256 << 10
-_EXIT_WITH_EXCEPTION = "WITH_EXCEPT_START"
-_STACK_EXITS = (ExitStack.__exit__.__code__, AsyncExitStack.__aexit__.__code__)
 
 
 class _Failure(NamedTuple):
     """A `with` block that an exception is leaving."""
 
     error: BaseException | None
-    frame: FrameType | None
-    is_a_guess: bool
-    """Its exit swallowed the exception, or ran the user's code, which may mean to publish."""
+    frame: FrameType
+    is_certain: bool
+    """Only contextlib stands between the block and the file, so nobody meant to publish it."""
 
 
 class _Sink(io.RawIOBase):
@@ -88,13 +83,13 @@ class WritableFile(io.BufferedWriter):
             self._commit()
         else:
             self.abort()
-            if failure.is_a_guess:
-                message = (
+            needs_word = not failure.is_certain or _is_quiet(failure.error)
+            if needs_word and not self._writer.is_inherited:
+                discards.warn(
                     f"{self.name} was closed during an exception, so its unpublished bytes were "
                     "discarded. To publish them there, use `with file:` in place of close(); "
                     "to discard them quietly, use abort()."
                 )
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _was_opened_during(self, failure: _Failure) -> bool:
         """Then it is a report of that failure, say, and was not cut short by it."""
@@ -109,11 +104,16 @@ class WritableFile(io.BufferedWriter):
             finally:
                 self.abort()
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if kind is None:
             self._commit()
-        else:
+        elif not self.closed:
             self.abort()
+            if _is_quiet(error) and not self._writer.is_inherited:
+                discards.warn(
+                    f"{self.name} was left by {type(error).__name__}, so its unpublished bytes "
+                    "were discarded. To publish them, call close() first."
+                )
 
     def _dealloc_warn(self, wrapper: object) -> None:
         """A wrapper from the io module calls this when it is collected, just before `close`."""
@@ -142,11 +142,11 @@ class WritableText(io.TextIOWrapper):
     def abort(self) -> None:
         self._file.abort()
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         try:
             if kind is None and not self.closed:
                 self.flush()
-                self._file.__exit__(None)
+            self._file.__exit__(kind, error, trace)
         finally:
             self.abort()
 
@@ -155,41 +155,31 @@ class WritableText(io.TextIOWrapper):
 
 
 def _failure() -> _Failure | None:
-    """The failing `with` block whose exit makes this call, if any.
+    """The failing `with` block whose exit called the caller of this, if any.
 
-    A wrapper's `__exit__` calls plain `close`, whatever happened. `sys.exception()` alone would
-    also be true of a deliberate `close` in an `except` clause, which must publish.
+    A wrapper's `__exit__` calls plain `close`, whatever happened, and so does a deliberate `except`
+    or `finally` clause, which must publish. Their lines tell them apart: a `with` exits on its
+    first line, above the one that raised, and a clause lies below that.
     """
-    error, frame = sys.exception(), inspect.currentframe()
-    if error is not None and _EXIT_WITH_EXCEPTION not in dis.opmap:
-        return _Failure(error, None, True)  # A later Python: never risk publishing half.
-    is_a_guess = False
-    while frame:
-        # An exit stack goes on with its other calls after one raises or swallows an exception.
-        stack = frame.f_locals if frame.f_code in _STACK_EXITS else {}
-        is_exiting = error is not None and _is_calling_exit(frame.f_code, frame.f_lasti)
-        if is_exiting or stack.get("pending_raise"):
-            return _Failure(error, frame, is_a_guess)
-        is_a_guess |= bool(stack.get("suppressed_exc")) or not _is_a_librarys(frame)
-        frame = frame.f_back
+    error = sys.exception()
+    raised_at: dict[FrameType, int] = {}
+    earlier, seen = error, set()
+    while earlier is not None and id(earlier) not in seen:  # An exit may fail in its turn.
+        seen.add(id(earlier))
+        for frame, line in traceback.walk_tb(earlier.__traceback__):
+            raised_at.setdefault(frame, line or 0)
+        earlier = earlier.__context__
+    is_certain = True
+    for frame, line in traceback.walk_stack(sys._getframe(1).f_back):
+        is_contextlib = frame.f_globals is vars(contextlib)
+        # An exit stack catches what its callbacks raise, and keeps that to itself until it ends.
+        stack = frame.f_locals if is_contextlib else {}
+        if (line or 0) <= raised_at.get(frame, -1) or stack.get("pending_raise"):
+            return _Failure(error, frame, is_certain)
+        is_certain &= is_contextlib and not stack.get("suppressed_exc")
     return None
 
 
-def _is_a_librarys(frame: FrameType) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    is_installed = f"-packages{os.sep}" in frame.f_code.co_filename
-    return is_installed or package in sys.stdlib_module_names or package == "tensorkeep"
-
-
-@lru_cache(maxsize=1024)
-def _is_calling_exit(code: CodeType, offset: int) -> bool:
-    """Only the bytecode tells: the call, and any await, last until a test of the result."""
-    is_calling = False
-    for instruction in dis.get_instructions(code):
-        if instruction.offset > offset:
-            break
-        if instruction.opname == _EXIT_WITH_EXCEPTION:
-            is_calling = True
-        elif instruction.opname.startswith("POP_JUMP"):
-            is_calling = False
-    return is_calling
+def _is_quiet(error: BaseException | None) -> bool:
+    """Whether it shows no traceback, as with `sys.exit`, a closed generator or a cancelled task."""
+    return error is not None and not isinstance(error, Exception | KeyboardInterrupt)

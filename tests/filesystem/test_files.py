@@ -140,7 +140,7 @@ def test_a_cancelled_async_block_publishes_nothing(memory_root, wrapper):
         asyncio.current_task().cancel()
         await asyncio.sleep(0)
 
-    with pytest.raises(asyncio.CancelledError):
+    with pytest.warns(RuntimeWarning, match="discarded"), pytest.raises(asyncio.CancelledError):
         asyncio.run(write_in_async_block(memory_root, wrapper, cancel))
     assert not fs.exists(memory_root)
 
@@ -304,15 +304,6 @@ def test_a_dropped_wrapper_leaves_the_decision_to_the_files_owner(old):
         io.TextIOWrapper(file).write("new")
         file.write(b"er")
     assert fs.read_bytes(old) == b"newer"
-
-
-def test_a_python_with_other_opcodes_never_publishes_half(old, monkeypatch):
-    monkeypatch.setattr("tensorkeep.filesystem.writable._EXIT_WITH_EXCEPTION", "GONE")
-    discarded = pytest.warns(RuntimeWarning, match="discarded")
-    with discarded, pytest.raises(KeyError), contextlib.closing(fs.open(old, "w")) as file:
-        file.write(HALF)
-        raise KeyError
-    assert fs.read_bytes(old) == b"old"
 
 
 def test_a_deliberate_close_publishes_while_an_exception_is_handled(root):
