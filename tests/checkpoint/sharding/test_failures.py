@@ -28,7 +28,7 @@ def save(uri, whole, rank, **options):
 
 
 def shards_of(rank):
-    return f"*-{rank}-?????.safetensors" if rank else f"*-{'?' * 20}-?????.safetensors"
+    return f"*-{rank}-?????.safetensors" if rank else "*-[a-z]-?????.safetensors"
 
 
 @pytest.fixture
