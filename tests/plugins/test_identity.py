@@ -82,7 +82,7 @@ def look(scheme, **variables):
     try:
         print(fs.exists(f"{scheme}://bucket/file"))
     except OSError as error:
-        print("PermissionError" * isinstance(error, PermissionError), str(error).replace("\\n", " "))
+        print("PermissionError" if isinstance(error, PermissionError) else "OSError", error)
     os.environ.clear()
     os.environ.update(before)
 
