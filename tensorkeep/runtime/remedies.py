@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from .misfits import Findings
 from .names import Leaves
@@ -40,15 +40,14 @@ def remedy(tree: Node, scope: Scope, found: Findings, match: Match | None) -> st
         except (TypeError, ValueError):
             return None
 
-    hint, cure, left = _prefix_hint(found), scope, found
+    said, cure, left = "", scope, found
     for _ in range(_MAX_PREFIXES):
-        for candidate in _with_other_prefix(tree, cure, left):
-            if (after := attempt(candidate)) is not None and _is_better(after, left):
-                cure, left = candidate, after
+        for change, candidate in _with_other_prefix(tree, cure, left):
+            if (after := attempt(candidate)) is not None and _is_better(after, left, change):
+                said, cure, left = said or f"{change.describe()} ", candidate, after
                 break
         else:
             break
-    said = f"{hint} " if cure is not scope and hint else ""
     if not left.names:
         return f"{said}It {loads} with {_spelled(cure, scope)}."
     lenient = [] if left.fatal else ["strict=False"]
@@ -81,33 +80,45 @@ def _match_names(stored: list[str], found: Findings, tree: Node, scope: Scope) -
 
 
 def brief_remedy(found: Findings, scope: Scope) -> str:
-    """Only the likeliest change of prefix, for the warning of a load that went ahead."""
-    if not (changes := _prefix_changes(found)) or scope.rename:
-        return _prefix_hint(found)
-    return f"{_prefix_hint(found)} Try rename={dict(changes[:1])!r}."
-
-
-def _prefix_hint(found: Findings) -> str:
-    """A sentence on how the unused names differ from the missing ones, if it is by a prefix."""
-    match _prefix_changes(found):
-        case [("", new), *_]:
-            return f"The stored names lack the prefix {new!r:.200}."
-        case [(old, ""), *_]:
-            return f"The stored names have the extra prefix {old!r:.200}."
-        case [(old, new), *_]:
-            return f"The stored names have the prefix {old!r:.200} in place of {new!r:.200}."
+    """Only a change of prefix that is beyond doubt, for the warning of a load that went ahead."""
+    for change in _prefix_changes(found):
+        if not change.is_swap or 2 * change.pairs >= max(len(found.missing), len(found.unused)):
+            option = "" if scope.rename else f" Try rename={ {change.old: change.new}!r}."
+            return change.describe() + option
     return ""
 
 
-def _is_better(after: Findings, before: Findings) -> bool:
+class _Change(NamedTuple):
+    """A change of prefix, and how many unused names it turns into missing ones."""
+
+    old: str
+    new: str
+    pairs: int
+
+    @property
+    def is_swap(self) -> bool:
+        """Such a one may be chance, since any two layers have a weight and a bias."""
+        return bool(self.old and self.new)
+
+    def describe(self) -> str:
+        if self.is_swap:
+            return f"The stored names have the prefix {self.old!r:.200} for {self.new!r:.200}."
+        if self.old:
+            return f"The stored names have the extra prefix {self.old!r:.200}."
+        return f"The stored names lack the prefix {self.new!r:.200}."
+
+
+def _is_better(after: Findings, before: Findings, change: _Change) -> bool:
     """Whether more names were paired well than badly. A good pair ends two misfits."""
     badly = len(after.fatal) - len(before.fatal)
     well = (len(before.names) - len(after.names) - badly) / 2
+    if change.is_swap:
+        badly += sum(name.startswith(change.new) for name in after.missing + after.unused)
     return well > max(badly, 0)
 
 
-def _prefix_changes(found: Findings) -> list[tuple[str, str]]:
-    """The likeliest (old, new) prefixes: those that turn most unused names into missing ones."""
+def _prefix_changes(found: Findings) -> list[_Change]:
+    """The likeliest few, with the best first."""
     if not found.missing or not found.unused:
         return []
     missing = set(found.missing)
@@ -126,14 +137,13 @@ def _prefix_changes(found: Findings) -> list[tuple[str, str]]:
         for name in found.unused
         if name.startswith(old) and new + name[len(old) :] in missing
     )
-
-    def is_plausible(old: str, new: str) -> bool:
-        """Any two layers have a weight and a bias, so a swap of prefixes must explain much."""
-        moved = sum(name.startswith(old) for name in found.unused)
-        explains_much = 2 * counts[old, new] >= len(missing) and 2 * moved >= len(found.unused)
-        return explains_much or not (old and new)
-
-    return [change for change, _ in counts.most_common(_MAX_TRIALS) if is_plausible(*change)]
+    likeliest = [_Change(*pair, count) for pair, count in counts.most_common(_MAX_TRIALS)]
+    return [
+        change
+        for change in likeliest
+        if not change.is_swap
+        or 2 * sum(name.startswith(change.old) for name in found.unused) >= len(found.unused)
+    ]
 
 
 def _differing_starts(one: list[str], other: list[str]) -> tuple[str, str]:
@@ -141,14 +151,17 @@ def _differing_starts(one: list[str], other: list[str]) -> tuple[str, str]:
     return "".join(one[: len(one) - same]), "".join(other[: len(other) - same])
 
 
-def _with_other_prefix(tree: Node, scope: Scope, found: Findings) -> Iterator[Scope]:
+def _with_other_prefix(
+    tree: Node, scope: Scope, found: Findings
+) -> Iterator[tuple[_Change, Scope]]:
     prefixes = scope.rename.prefixes if scope.rename else {}
     if prefixes is None or not (changes := _prefix_changes(found)):
         return
     fitting = _outside(_names_in(scope.apply(tree).tree), found.names)
-    for old, new in changes:
+    for change in changes:
+        old, new, _ = change
         if old and not new and not fitting and scope == Scope(subtree=scope.subtree):
-            yield Scope(subtree="/".join(filter(None, [scope.subtree, old[:-1]])))
+            yield change, Scope(subtree="/".join(filter(None, [scope.subtree, old[:-1]])))
         # The longest prefix applies, so one that is renamed to itself spares the names that fit.
         spared = {
             old + "".join(_COMPONENT.findall(name[len(old) :])[:1])
@@ -157,7 +170,7 @@ def _with_other_prefix(tree: Node, scope: Scope, found: Findings) -> Iterator[Sc
         }
         if len(spared) <= _MAX_PATTERNS:
             rule = {prefix: prefix for prefix in sorted(spared)} | prefixes | {old: new}
-            yield replace(scope, rename=Renaming(rule))
+            yield change, replace(scope, rename=Renaming(rule))
 
 
 def _names_in(tree: Node) -> list[str]:
