@@ -67,7 +67,7 @@ class CheckpointManager:
             best_metric=best_metric,
             best_mode=best_mode,
         )
-        self._incremental = incremental
+        self._incremental = bool(incremental)
         self._run = Run(locate(root))
         self._lane = Lane()
         self._from_rank0 = Selection(from_rank0).patterns
