@@ -142,6 +142,16 @@ def test_an_old_manifest_out_of_a_cache_frees_nothing(memory_root):
     assert not collect(locate(memory_root), no_writers=True).files
 
 
+def test_an_old_index_on_a_buckets_mount_frees_no_live_shard(memory_root):
+    filled(memory_root, [1])
+    old = fs.read_bytes(f"{memory_root}/tensorkeep.run")
+    unclaimed = killed(memory_root, lambda uri: filled(uri, [2]))
+    fs.write_bytes(f"{memory_root}/tensorkeep.run", old)
+    mount = locate(through(Faults(), memory_root, conditional_commit=False))
+    assert collect(mount).spared.keys() == unclaimed <= files_in(memory_root)
+    assert collect(mount, min_age=0).files.keys() == unclaimed
+
+
 def test_runs_and_checkpoints_below_are_collected(root):
     filled(f"{root}/a/run", [1])
     left = {f"a/run/{n}" for n in killed(f"{root}/a/run", lambda uri: filled(uri, [2]))}

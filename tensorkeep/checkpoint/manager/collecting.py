@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ...filesystem import FileChangedError, Upload, run_parallel
+from ...filesystem import FileChangedError, Stat, Upload, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.uri import as_prefix
 from .. import manifest
@@ -51,7 +51,8 @@ def _collect(
     """Add to `total` what is deleted. Unless it `may_write`, it needs no room on the disk."""
     root, collector = run.root, names.new_attempt()
     # Listed before the index is read, so that it has the claim of every live file among these.
-    files = _files_of(root, total)
+    stats = _files_of(root, total)
+    files = {name: stat.size for name, stat in stats.items()}
     uploads = total.uploads_in(root)
     index = run.file.read()
     run.file.refuse_newer(index)
@@ -75,7 +76,14 @@ def _collect(
             decide(index)
     sweep = Sweep(run, index, index.sweepable(collector) if may_decide else set())
     garbage = sweep.garbage
-    garbage.files.update(_strays(root, index, files, garbage.spared, no_writers, total.failed))
+    # A store that decides nothing, such as a bucket's mount, may also show us an old index, which
+    # lacks a live save's claim. There a shard that the index does not mention must be old to go.
+    is_current = no_writers or root.capabilities.conditional_commit
+    for name in _strays(root, index, files, garbage.spared, no_writers, total.failed):
+        if is_current or (stats[name].mtime_ns or stale_before_ns) < stale_before_ns:
+            garbage.files[name] = files[name]
+        elif name not in garbage.files:
+            garbage.spared[name] = "its save may be newer than the index that this store shows"
     garbage.files = {name: files.get(name, size) for name, size in garbage.files.items()}
     # Aborting a stale writer's uploads makes the room that revoking its claim takes.
     live = [claim for claim in index.claims if may_write or claim.time_ns >= stale_before_ns]
@@ -96,26 +104,26 @@ def _collect(
         sweep.finish(collector)
 
 
-def _files_of(root: Location, garbage: Garbage) -> dict[str, int]:
+def _files_of(root: Location, garbage: Garbage) -> dict[str, Stat]:
     """The files in the run's own folders, past any folder that may not be read."""
     if not root.capabilities.real_directories:
-        return {name: stat.size for name, stat in root.files()}
-    files: dict[str, int] = {}
+        return dict(root.files())
+    files: dict[str, Stat] = {}
     for folder, stat in root.children():
         if not stat.is_symlink and (folder == manifest.POOL or names.step_of(folder) is not None):
             with garbage.noting(folder, "listed"):
-                files |= {f"{folder}/{name}": s.size for name, s in (root / folder).children()}
+                files |= {f"{folder}/{name}": s for name, s in (root / folder).children()}
     return files
 
 
 def _strays(
     root: Location,
     index: Index,
-    files: dict[str, int],
+    files: Collection[str],
     spared: dict[str, str],
     no_writers: bool,
     unread: Collection[str],
-) -> dict[str, int]:
+) -> list[str]:
     """The run's shards that nothing holds, whether or not the trash remembers them."""
     unsettled = {entry.folder for entry in (*index.claims, *index.damaged, *index.trash)}
     listed = {entry.folder: entry.attempts for entry in index.steps}
@@ -159,7 +167,7 @@ def _strays(
         is_unheld = names.STEP_FOLDER.fullmatch(folder) and not held.holds(folder, name)
         return bool(is_unheld) or path in echoed
 
-    return {path: size for path, size in files.items() if is_stray(path)}
+    return list(filter(is_stray, files))
 
 
 def _is_abandoned(upload: Upload, live: list[Entry], stale_before_ns: int) -> bool:
