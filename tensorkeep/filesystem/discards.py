@@ -6,14 +6,19 @@ open writer leaves a notice here, and any that are not withdrawn are printed at 
 
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable
+from functools import cache
 
 
 class _Notices(dict[object, str]):
-    def __del__(self, write: Callable[[int, bytes], int] = os.write) -> None:
+    def print(self, write: Callable[[int, bytes], int] = os.write) -> None:
         for message in [*self.values()]:
             write(2, f"tensorkeep: {message}\n".encode(errors="backslashreplace"))
+        self.clear()
+
+    __del__ = print
 
 
 # Python clears `sys` after all other modules, whose exit handlers and finalizers may yet close a
@@ -24,6 +29,8 @@ vars(sys)["_tensorkeep_notices"] = _Notices()
 def expect(message: str) -> object:
     """Have `message` printed at exit, unless the key that this returns is withdrawn."""
     _notices()[key := object()] = message
+    if not sys.is_finalizing():
+        _print_when_a_worker_ends(os.getpid())
     return key
 
 
@@ -39,9 +46,23 @@ def warn(message: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=3)
 
 
-def _notices() -> dict[object, str]:
+@cache
+def _print_when_a_worker_ends(process: int) -> None:
+    """A forked worker of multiprocessing leaves by `os._exit`, and so collects nothing."""
+
+    def finish() -> None:
+        # The worker would do this next, and its threads may yet close their files.
+        threading._shutdown()  # type: ignore[attr-defined]
+        _notices().print()
+
+    module = sys.modules.get("multiprocessing")
+    if module and module.parent_process() and module.get_start_method(True) != "spawn":
+        module.util.Finalize(None, finish, exitpriority=-sys.maxsize)
+
+
+def _notices() -> _Notices:
     notices = getattr(sys, "_tensorkeep_notices", None)
-    return {} if notices is None else notices
+    return _Notices() if notices is None else notices
 
 
 os.register_at_fork(after_in_child=lambda: _notices().clear())  # The files are the parent's.

@@ -116,3 +116,26 @@ def test_each_file_that_is_open_at_exit_is_named_once(tmp_path):
     assert "handled" not in done.stderr
     assert "Traceback" not in done.stderr
     assert fs.listdir(tmp_path) == ["handled"]
+
+
+IN_A_WORKER = """
+import multiprocessing, threading
+from tensorkeep import filesystem as fs
+
+def work():
+    global lost
+    lost, late = fs.open("lost", "w"), fs.open("late", "w")
+    threading.Thread(target=lambda: (threading.main_thread().join(), late.close())).start()
+
+worker = multiprocessing.get_context("fork").Process(target=work)
+worker.start()
+worker.join()
+"""
+
+
+def test_a_forked_worker_names_the_file_that_it_left_open(tmp_path):
+    command = [sys.executable, "-c", IN_A_WORKER]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    [notice] = done.stderr.splitlines()
+    assert "lost was never closed" in notice
+    assert fs.listdir(tmp_path) == ["late"]
