@@ -163,7 +163,8 @@ class Worker:
     def collect(self, **options):
         """Returns why each thing that should have gone has stayed."""
         is_file = self.episode.subject == "file"  # Whose uploads could be any program's.
-        with contextlib.redirect_stdout(io.StringIO()) as output:
+        output = io.StringIO()
+        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(io.StringIO()):
             gc(self.folder, delete=True, json=True, all_uploads=is_file, **options)
         return list(json.loads(output.getvalue()).get("failed", {}).values())
 
