@@ -7,7 +7,7 @@ from xxhash import xxh3_128
 from ..filesystem import Capabilities
 
 in_background = ContextVar("tensorkeep_in_background", default=False)
-"""True in a background save, whose snapshot nobody else can change."""
+"""True in a save that runs beside the program."""
 
 _HASHED_UNDER_THE_GIL = 64 << 10  # xxhash lets go of it for anything longer.
 

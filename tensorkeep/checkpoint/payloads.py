@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import Any, cast
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..runtime.dtypes import RAGGED, Array, bytes_of, dtype_named, item_size
 from ..runtime.names import Leaves, distinct
@@ -17,6 +19,10 @@ from .source import Contents
 
 WINDOW_SIZE = 4 << 20
 _TILE = 256
+
+
+class StableArray(np.ndarray[Any, Any]):
+    """An array that nothing changes while it is being saved, such as a part of a snapshot."""
 
 
 class Payload(Struct, gc=False):
@@ -31,10 +37,24 @@ class Payload(Struct, gc=False):
     array: Array | None
     """Its values, if they already lie in memory as they are stored."""
     data: Readable
+    is_stable: bool = False
+    """Whether `array` cannot change. The user's own memory can, from another thread."""
 
-    def windows(self) -> Iterator[memoryview]:
+    def view(self) -> memoryview:
+        """The bytes of `array`."""
+        assert self.array is not None
+        return bytes_of(self.array) if self.size else memoryview(b"")
+
+    def parts(self, limit: int) -> Iterator["Payload"]:
+        """Its `windows`, as payloads. A staged one is in memory of our own, so it is stable."""
+        is_stable = self.is_stable or self.array is None
+        for window in self.windows(limit):
+            array = np.frombuffer(window, np.uint8)
+            yield replace(self, size=len(window), array=array, is_stable=is_stable)
+
+    def windows(self, limit: int = WINDOW_SIZE) -> Iterator[memoryview]:
         """Its bytes, a few whole chunks at a time. Each window is valid until the next."""
-        step = max(WINDOW_SIZE - WINDOW_SIZE % self.chunk_size, self.chunk_size)
+        step = max(limit - limit % self.chunk_size, self.chunk_size)
         if self.array is not None:
             view = bytes_of(self.array)
             yield from (view[at : at + step] for at in range(0, self.size, step))
@@ -65,10 +85,12 @@ def payload(tensor: int, name: str, spec: Spec, data: Readable) -> Payload:
     if spec.dtype in RAGGED:
         encoded = encode_ragged(np.asarray(data[Box.whole(spec.shape).slices], object))
         chunk_size = chunk_size_for(encoded.size, 1)
-        return Payload(tensor, name, spec, encoded.size, chunk_size, encoded, data)
+        return Payload(tensor, name, spec, encoded.size, chunk_size, encoded, data, is_stable=True)
     dtype, size, chunk_size = _storage(spec)
-    if type(data) is np.ndarray and data.dtype == dtype and data.flags.c_contiguous:
-        return Payload(tensor, name, spec, size, chunk_size, data, data)
+    is_stable = type(data) is StableArray
+    array = cast(Array, data) if is_stable or type(data) is np.ndarray else None
+    if array is not None and array.dtype == dtype and array.flags.c_contiguous:
+        return Payload(tensor, name, spec, size, chunk_size, array, data, is_stable)
     return Payload(tensor, name, spec, size, chunk_size, None, data)
 
 

@@ -1,43 +1,46 @@
 """Writing payloads into one file, and making sure that their checksums describe what was sent.
 
-A tensor that another thread changed between hashing and sending would make a checkpoint that cannot
-be loaded. So the user's memory is hashed on both sides of each write.
+Another thread may change a tensor, and change it back, between any two looks at it. So the store
+gets a private copy of the user's memory, and that copy is what is hashed. A snapshot needs none.
 """
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Self
 
 from ..filesystem import FileChangedError
 from ..filesystem.handles import Writer
 from ..filesystem.location import Conditions, Location
 from ..filesystem.store import Caching
-from ..runtime.dtypes import bytes_of
-from .courtesy import in_background
+from .copying import Copier, CopyBudget
 from .payloads import WINDOW_SIZE, Payload, digests_of_all
-from .pieces import digests_of
 from .progress import Meter
 
 _MAX_BATCH = 256  # Few enough that their memoryviews are gone before the next collection.
+_LOCAL_COPY_SIZE = 1 << 20  # It is still in the processor's cache when it is written.
 
 
 def send_shard(
-    location: Location, head: bytes, payloads: list[Payload], meter: Meter | None
+    location: Location,
+    head: bytes,
+    payloads: list[Payload],
+    meter: Meter | None,
+    budget: CopyBudget,
 ) -> list[bytes]:
     """Write a file that nothing names yet, and return each payload's digests."""
-    twice = not in_background.get()
-    if location.store.plugin.write_file and all(p.array is not None for p in payloads):
-        digests = digests_of_all(payloads)
-        location.write([memoryview(head), *_views(payloads)])
-        if twice:
-            _confirm(payloads, digests, digests_of_all(payloads))
+    size, to_copy = sum([payload.size for payload in payloads]), _bytes_to_copy(payloads)
+    is_in_memory = all(payload.array is not None for payload in payloads)
+    if location.store.plugin.write_file and is_in_memory and to_copy <= budget.size:
+        with budget.reserve(to_copy):
+            digests = _send(payloads, lambda b: location.write([memoryview(head), *b]), Copier())
         if meter:
-            meter.advance(sum([payload.size for payload in payloads]))
+            meter.advance(size)
         return digests
 
     def attempt() -> list[bytes]:
         with _Tally(meter) as tally, location.create() as writer:
             writer.append(memoryview(head))
-            return _stream_and_hash(writer, payloads, tally, twice=twice)
+            return _stream(writer, payloads, tally, budget, watch=True)
 
     return location.store.retry.run(attempt)
 
@@ -58,7 +61,8 @@ def send_hashed(
         attempts += 1
         with _Tally(meter) as tally, location.create(**conditions) as writer:
             writer.append(memoryview(head))
-            _confirm(payloads, digests, _stream_and_hash(writer, payloads, tally, twice=False))
+            sent = _stream(writer, payloads, tally, CopyBudget(location.capabilities), watch=False)
+            _confirm(payloads, digests, sent)
 
     try:
         location.store.retry.run(attempt)
@@ -98,40 +102,64 @@ class _Tally:
             self.advance(-self._size)
 
 
-def _stream_and_hash(
-    writer: Writer, payloads: list[Payload], tally: _Tally, *, twice: bool
+def _stream(
+    writer: Writer, payloads: list[Payload], tally: _Tally, budget: CopyBudget, *, watch: bool
 ) -> list[bytes]:
-    """Hash each batch just as it is written, while it is in the processor's cache."""
+    """Append the payloads a batch at a time, and return the digests of each."""
+    limits, plugin = writer.location.capabilities, writer.location.store.plugin
+    to_copy, copier = _bytes_to_copy(payloads), Copier()
+    # A remote `append_many` that gets enough at once can use every connection.
+    in_bulk = not limits.local and plugin.writable_file.append_many is not None
+    if in_bulk:
+        limit = budget.size if to_copy else 2 * limits.request_size * limits.concurrency
+    else:
+        limit = _LOCAL_COPY_SIZE if to_copy and limits.local else WINDOW_SIZE
 
     def send(batch: list[Payload]) -> list[bytes]:
-        before = digests_of_all(batch) if twice else None
-        writer.append_many(views := _views(batch))
-        after = digests_of_all(batch)
-        _confirm(batch, before or after, after)
-        tally.advance(sum(map(len, views)))
-        return after
+        digests = _send(batch, writer.append_many, copier, watch=watch)
+        tally.advance(sum([payload.size for payload in batch]))
+        return digests
 
-    def send_in_windows(payload: Payload) -> Iterator[bytes]:
-        for window in payload.windows():
-            is_exposed = twice and payload.array is not None
-            before = digests_of(window, payload.chunk_size) if is_exposed else None
-            writer.append_many([window])
-            after = digests_of(window, payload.chunk_size)
-            _confirm([payload], [before or after], [after])
-            tally.advance(len(window))
-            yield after
-
-    limits, plugin = writer.location.capabilities, writer.location.store.plugin
-    # A remote `append_many` that gets enough at once can use every connection, with no copy.
-    in_bulk = not limits.local and plugin.writable_file.append_many is not None
-    limit = 2 * limits.request_size * limits.concurrency if in_bulk else WINDOW_SIZE
     digests: list[bytes] = []
-    for batch in _batches(payloads, limit):
-        if batch[0].array is None or (batch[0].size > limit and not in_bulk):
-            digests.append(b"".join(send_in_windows(batch[0])))
-        else:
-            digests += send(batch)
+    with budget.reserve(to_copy) if in_bulk else contextlib.nullcontext():
+        for batch in _batches(payloads, limit):
+            first = batch[0]
+            if first.array is not None and first.size <= limit:
+                digests += send(batch)
+            else:
+                parts = first.parts(WINDOW_SIZE if first.array is None else limit)
+                digests.append(b"".join([send([part])[0] for part in parts]))
     return digests
+
+
+def _send(
+    batch: list[Payload],
+    write: Callable[[list[memoryview]], object],
+    copier: Copier,
+    *,
+    watch: bool = True,
+) -> list[bytes]:
+    """Write payloads that lie in memory, and return the digests of the bytes that were written.
+
+    Args:
+        watch: Raise if a tensor no longer matches its copy afterwards. The copy would load, but it
+            may be half of one state and half of the next.
+    """
+    if all(payload.is_stable for payload in batch):
+        write([payload.view() for payload in batch if payload.size])
+        return digests_of_all(batch)
+    copy, digests = copier.copy(batch)
+    write([copy] if copy else [])
+    if watch:
+        _confirm(batch, digests, digests_of_all(batch))
+    return digests
+
+
+def _bytes_to_copy(payloads: list[Payload]) -> int:
+    """A batch is copied as a whole, so one payload that can change makes them all count."""
+    in_memory = [payload for payload in payloads if payload.array is not None]
+    is_stable = all(payload.is_stable for payload in in_memory)
+    return 0 if is_stable else sum([payload.size for payload in in_memory])
 
 
 def _batches(payloads: list[Payload], limit: int) -> Iterator[list[Payload]]:
@@ -148,10 +176,6 @@ def _batches(payloads: list[Payload], limit: int) -> Iterator[list[Payload]]:
             batch.append(payload)
             room -= size
         yield batch
-
-
-def _views(payloads: Sequence[Payload]) -> list[memoryview]:
-    return [bytes_of(p.array) for p in payloads if p.size and p.array is not None]
 
 
 def _confirm(payloads: list[Payload], before: list[bytes], after: list[bytes]) -> None:

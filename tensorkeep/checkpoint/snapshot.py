@@ -11,7 +11,7 @@ from ..filesystem.cores import usable_cores
 from ..runtime.dtypes import RAGGED, Array, dtype_named, item_size
 from ..runtime.table import Block, HostTensor, Readable
 from .boxes import Box, boxes_of_range
-from .payloads import gather
+from .payloads import StableArray, gather
 from .source import Contents
 
 _Copy: TypeAlias = tuple[Readable, Box | None, Array]
@@ -65,7 +65,7 @@ class _Plan:
         shape = tuple(data.shape)
         if dtype in RAGGED:  # Its strings cannot change, so copying the references is enough.
             return np.array(data[Box.whole(shape).slices], dtype_named(dtype))
-        out: Array = np.ndarray(shape, dtype_named(dtype), self._memory, self._used)
+        out: Array = StableArray(shape, dtype_named(dtype), self._memory, self._used)
         self._used += _aligned(out.nbytes)
         if out.nbytes > _JOB_SIZE:
             step = max(_JOB_SIZE // out.itemsize, 1)

@@ -9,6 +9,7 @@ from itertools import accumulate
 from ..filesystem import Capabilities, run_parallel
 from ..filesystem.location import Location
 from . import header
+from .copying import CopyBudget
 from .courtesy import workers_for
 from .payloads import Payload, aligned
 from .pieces import Piece, Shard, digest
@@ -45,6 +46,7 @@ class ShardWriter:
         self._pooled = pooled
         self._begun: list[str] = []
         self._staging = threading.BoundedSemaphore(_MAX_STAGING_SHARDS)
+        self._budget = CopyBudget(directory.capabilities)
 
     def write(self, payloads: Sequence[Payload], meter: Meter | None = None) -> list[Piece]:
         """Store the payloads durably, or else raise and leave nothing behind."""
@@ -81,7 +83,7 @@ class ShardWriter:
         is_staged = any(payload.array is None for payload in payloads)
         self._begun.append(name)
         with self._staging if is_staged else contextlib.nullcontext():
-            digests = send_shard(self._directory / name, head, payloads, meter)
+            digests = send_shard(self._directory / name, head, payloads, meter, self._budget)
         shard = Shard(name, len(head) + sum(sizes), len(head), digest(head), self._pooled)
         offsets = accumulate(sizes, initial=len(head))
         return [
