@@ -49,23 +49,25 @@ class Copier:
 
     def copy(self, batch: Sequence[Payload]) -> tuple[memoryview, list[bytes]]:
         """The batch's bytes, valid until the next call, and the digests of each payload's share."""
+        if all(0 < payload.size <= _SMALL_BYTES <= payload.chunk_size for payload in batch):
+            copies = [payload.array.tobytes() for payload in batch]  # type: ignore[union-attr]
+            return memoryview(b"".join(copies)), list(map(digest, copies))
         size = sum([payload.size for payload in batch])
         if size > len(self._memory):
             self._memory = np.empty(0, np.uint8)  # First, so that two are never held.
             self._memory = np.empty(size, np.uint8)
-        memory, digests, at = self._memory.data, [], 0
+        memory, digests, end = self._memory.data, [], 0
         for payload in batch:
-            begin, at, array = at, at + payload.size, payload.array
-            if array is not None and 0 < payload.size <= min(payload.chunk_size, _SMALL_BYTES):
-                memory[begin:at] = data = array.tobytes()
-                digests.append(digest(data))
-            else:
-                digests.append(_copy_and_hash(payload.view(), memory[begin:at], payload.chunk_size))
+            begin, end = end, end + payload.size
+            digests.append(_copy_and_hash(payload.view(), memory[begin:end], payload.chunk_size))
         return memory[:size], digests
 
 
 def _copy_and_hash(source: memoryview, copy: memoryview, chunk_size: int) -> bytes:
     """Hash each stretch while it is still in the processor's cache."""
+    if len(source) <= _SMALL_BYTES:
+        copy[:] = source
+        return digests_of(copy, chunk_size)
     step = max(_CACHED_BYTES // chunk_size, 1) * chunk_size
     origin, target = np.frombuffer(source, np.uint8), np.frombuffer(copy, np.uint8)
     digests = []

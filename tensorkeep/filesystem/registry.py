@@ -1,9 +1,11 @@
 """Which table serves which scheme."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from ..process.children import bequeath
 from ..process.imports import first_use, import_module
 from .errors import PluginError, redact
 from .ops import FilesystemOps
@@ -17,6 +19,9 @@ ENTRY_POINT_GROUP = "tensorkeep.plugins"
 FALLBACK = "*"
 
 _tables: dict[str, FilesystemOps] = {}
+_registered: set[str] = set()
+_registered_by_parent: set[str] = set()
+"""In a spawned child. An installed plugin must not serve these in place of the parent's table."""
 
 
 def register(scheme: str, ops: FilesystemOps) -> None:
@@ -33,6 +38,8 @@ def register(scheme: str, ops: FilesystemOps) -> None:
     table = validated(scheme, ops)
     if scheme in _tables or _tables.setdefault(scheme, table) is not table:
         raise PluginError(f"The scheme {scheme}:// is already registered; choose another.")
+    _registered.add(scheme)
+    bequeath("filesystem.register", _Registrations())
 
 
 def schemes() -> list[str]:
@@ -44,6 +51,8 @@ def table_for(scheme: str) -> FilesystemOps:
     """The validated table of `scheme`, whose plugin is loaded on first use."""
     if table := _tables.get(scheme):
         return table
+    if scheme in _registered_by_parent:
+        return _registered_again(scheme)
     found = first_use(lambda: _discover(scheme))  # The plugin may itself call `register`.
     return _tables.get(scheme) or _tables.setdefault(scheme, validated(scheme, found))
 
@@ -68,6 +77,33 @@ def installed() -> dict[str, list["EntryPoint"]]:
     for entry in entry_points(group=ENTRY_POINT_GROUP):
         claims.setdefault(entry.name.lower(), {})[entry.value] = entry
     return {scheme: list(entries.values()) for scheme, entries in claims.items()}
+
+
+class _Registrations:
+    """Pickles as the schemes that are registered. Their tables are code, which may not pickle."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (_registered | _registered_by_parent,)
+
+
+def _inherit(schemes: set[str]) -> _Registrations:
+    _registered_by_parent.update(schemes)
+    for scheme in schemes - _registered:
+        _tables.pop(scheme, None)
+    return _Registrations()
+
+
+def _registered_again(scheme: str) -> FilesystemOps:
+    """The parent's call of `register` may have come from an installed plugin as it loaded."""
+    with contextlib.suppress(ValueError, PluginError):
+        first_use(lambda: _discover(scheme))
+    if scheme not in _tables:
+        raise PluginError(
+            f"The parent process serves {scheme}:// with a table that it registered, and this "
+            "spawned process lacks it. Call tensorkeep.filesystem.register here too: at the top "
+            "level of the main module, or in the worker's initializer."
+        )
+    return _tables[scheme]
 
 
 def _discover(scheme: str) -> object:

@@ -6,7 +6,7 @@ NumPy and many others refuse to be initialised twice.
 
 import _imp
 import atexit
-import importlib
+import importlib.util
 import math
 import os
 import sys
@@ -34,6 +34,10 @@ def first_use(function: Callable[[], _Result]) -> _Result:
 
 
 def import_module(name: str, package: str | None = None) -> ModuleType:
+    """Like importlib's, through `first_use`. For a module that is loaded, it starts no thread."""
+    module = sys.modules.get(importlib.util.resolve_name(name, package))
+    if module and not getattr(module.__spec__, "_initializing", False):
+        return module
     return first_use(lambda: importlib.import_module(name, package))
 
 

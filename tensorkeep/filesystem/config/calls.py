@@ -2,10 +2,10 @@
 
 import os
 import threading
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from ...process.children import bequeath
 from ..errors import redact
 from ..registry import respelt, spellings_of
 from ..uri import SCHEME, as_prefix, parse
@@ -52,7 +52,7 @@ def configure(target: str, /, **options: Any) -> None:
                     settings[setting.name] = known.parse(setting)
         resolve(scope, settings.values())
         state.calls = {s: v for s, v in {**state.calls, scope: settings}.items() if v}
-    _bequeath()
+    bequeath("configure", _Bequest())
 
 
 def scope_of(target: str) -> tuple[str, str]:
@@ -67,26 +67,6 @@ def scope_of(target: str) -> tuple[str, str]:
         )
     scheme, text = parse(f"{name}://{prefix}")
     return scheme, as_prefix(text)
-
-
-def _bequeath() -> None:
-    """Have multiprocessing send our calls to the children that it spawns.
-
-    They travel as its own authentication key does, down the child's private pipe. No secret goes
-    into the environment, a command line or a file, so other programs that we start learn nothing.
-    """
-    from multiprocessing import current_process  # Slow to import.
-
-    heirlooms = getattr(current_process(), "_config", None)
-    if isinstance(heirlooms, dict):
-        heirlooms["tensorkeep"] = _Bequest()
-    else:  # It is private to multiprocessing, so a later Python may drop it.
-        warnings.warn(
-            "On this Python, spawned processes do not inherit tensorkeep.configure; call it in "
-            "each of them, or set TENSORKEEP_* variables",
-            RuntimeWarning,
-            stacklevel=3,
-        )
 
 
 class _Bequest:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ...process.imports import import_module
 from ...cache.units import suggestion
 from ..errors import redact
 from ..registry import schemes
@@ -21,9 +22,8 @@ def file_path() -> str:
     """The file that is read. Unless a variable names it, it need not exist."""
     if named := text_of(FILE_VARIABLE):
         return os.path.expanduser(named)
-    from platformdirs import user_config_dir  # Slow to import.
-
-    return os.path.join(user_config_dir("tensorkeep"), "config.toml")
+    folder: str = import_module("platformdirs").user_config_dir("tensorkeep")  # Slow to import.
+    return os.path.join(folder, "config.toml")
 
 
 def from_file() -> Mapping[str, list[Setting]]:
@@ -54,11 +54,10 @@ def _load(path: str, *, required: bool) -> Mapping[str, list[Setting]]:
 
 
 def _parse(data: bytes, path: str) -> dict[str, Any]:
-    import tomllib
-
+    tomllib = import_module("tomllib")
     text = _decode(data, path).replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     try:
-        return tomllib.loads(text)
+        return dict(tomllib.loads(text))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         if any(mark in text for mark in "\u2018\u2019\u201c\u201d\xa0"):
             hint = "Replace its curly quotes and no-break spaces with plain ones"
