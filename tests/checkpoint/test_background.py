@@ -17,8 +17,10 @@ import tensorkeep
 from tensorkeep import CheckpointManager
 from tensorkeep.checkpoint import snapshot
 from tensorkeep.checkpoint.source import Contents
+from tensorkeep.filesystem.parallel import sleep
 from tensorkeep.runtime.table import Block, HostTensor, Spec
 from tensorkeep.testing import Faults, Pause
+from tests.support.stores import read_tree
 from tests.support.trees import assert_same
 
 FULL = OSError(errno.ENOSPC, "The disk is full")
@@ -120,6 +122,70 @@ def test_so_is_a_managers(memory_root, then):
         then(future, manager)
     manager.save_async(3, {}).result()
     assert manager.steps() in ([3], [2, 3])
+
+
+@pytest.mark.parametrize("method", ["save", "save_async"])
+@pytest.mark.parametrize("is_managed", [False, True])
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_save_after_a_failed_one_goes_ahead(memory_root, is_managed, method, failures):
+    faults, errors = Faults(), [OSError(errno.ENOSPC, "first"), OSError(errno.EIO, "second")]
+    for nth, error in enumerate(errors[:failures], 1):
+        faults.before(error, slot="commit", path="*.safetensors", nth=nth)
+    uri = faults.mount(memory_root)
+    saver, places = (CheckpointManager(uri), [1, 2, 3]) if is_managed else (tensorkeep, [uri] * 3)
+    saver.save_async(places[0], np.zeros(3))
+    with pytest.raises(OSError) as raised:
+        getattr(saver, method)(places[1], np.ones(3))
+    if failures == 1:
+        assert raised.value.errno == errno.ENOSPC
+        stored = tensorkeep.load(f"{memory_root}/step_2" if is_managed else memory_root)
+        assert_same(stored, np.ones(3))
+    else:
+        assert raised.value.errno == errno.EIO and "first" in str(raised.value.__notes__)
+    saver.save_async(places[2], {}).result()
+
+
+def test_a_handlers_save_has_a_snapshot_of_its_own(memory_root, monkeypatch):
+    copy, handled = snapshot._copy, threading.Event()
+
+    def handler(*details):
+        handled.set()
+        tensorkeep.save_async(f"{memory_root}/b", np.full(9, 2)).result()
+
+    def copy_and_signal(job):
+        copy(job)
+        if not handled.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            handled.wait()
+
+    monkeypatch.setattr(snapshot, "_copy", copy_and_signal)
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        tensorkeep.save_async(f"{memory_root}/a", np.full(9, 1)).result()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert_same(
+        [tensorkeep.load(f"{memory_root}/{n}") for n in "ab"], [np.full(9, n) for n in (1, 2)]
+    )
+
+
+@pytest.mark.parametrize("is_managed", [False, True])
+def test_ctrl_c_cancels_a_save_and_deletes_its_shards(root, is_managed):
+    def interrupt(call):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        sleep(60)
+
+    faults = Faults()
+    faults.after(interrupt, slot=("commit", "write_file"), path="*.safetensors", nth=1)
+    uri, before = faults.mount(root), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            CheckpointManager(uri).save(1, np.ones(3)) if is_managed else tensorkeep.save(
+                uri, np.ones(3)
+            )
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert set(read_tree(root)) <= {"tensorkeep.run"}
 
 
 def test_memory_stays_at_one_snapshot(local_root):

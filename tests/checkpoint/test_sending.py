@@ -1,0 +1,96 @@
+"""Checksums describe the bytes that were written, whatever happens to the tensors meanwhile."""
+
+import threading
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tensorkeep
+from tensorkeep.plugins import memory
+from tensorkeep.testing import Faults
+from tests.support.trees import assert_same
+
+WRITES = ("append", "append_many", "write_file")
+NAMES = {"folder": None, "one.safetensors": None, "export": "huggingface"}
+
+
+def tensors():
+    sizes = {"small": 10, "empty": 0, "medium": 50_000, "large": 700_001}
+    return {name: np.arange(size, dtype=np.float32) for name, size in sizes.items()}
+
+
+def remote(register, receive, **limits):
+    """The root of a remote store that shows `receive` each write's buffers, and keeps nothing."""
+    ops = replace(
+        memory.OPS,
+        capabilities=replace(memory.OPS.capabilities, local=False, **limits),
+        write_file=lambda store, path, buffers, **conditions: receive(buffers),
+        writable_file=replace(
+            memory.OPS.writable_file,
+            append_many=lambda file, buffers: receive(buffers),
+            commit=lambda file: None,
+        ),
+    )
+    return f"{register(ops)}://bucket"
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("store", ["local", "memory", "gcs", "s3", "fsspec"])
+def test_a_tensor_that_changes_and_changes_back_is_stored_whole(request, store, name):
+    uri, state, faults = f"{request.getfixturevalue(f'{store}_root')}/{name}", tensors(), Faults()
+
+    def negate(call):
+        for tensor in state.values():
+            np.negative(tensor, out=tensor)
+
+    # One write at a time, so that no other thread looks while the tensors are changed.
+    writing = threading.Lock()
+    faults.before(lambda call: writing.acquire() and negate(call), slot=WRITES)
+    faults.after(lambda call: (negate(call), writing.release()), slot=WRITES)
+    tensorkeep.save(faults.mount(uri), state, format=NAMES[name])
+    loaded = tensorkeep.load(uri)
+    assert_same({name: loaded[name] for name in state}, tensors())
+
+
+@pytest.mark.parametrize("shapes", [[(1 << 16,)] * 64, [(1 << 22,)]], ids=["many", "one"])
+@pytest.mark.parametrize("name", ["folder", "one.safetensors"])
+def test_copies_take_a_request_for_each_connection_and_no_more(register, shapes, name):
+    sizes, budget = [], 4 * (256 << 10)
+    root = remote(
+        register,
+        lambda buffers: sizes.append(sum(map(len, buffers))),
+        request_size=256 << 10,
+        concurrency=4,
+    )
+    state = [np.ones(shape, np.float32) for shape in shapes]
+    tensorkeep.save(f"{root}/{name}", {})
+    tracemalloc.start()
+    try:
+        tensorkeep.save(f"{root}/{name}", state)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert sum(sizes) > 16 * budget and max(sizes) >= budget
+    assert peak < 2 * budget
+
+
+def test_copied_shards_still_use_every_connection(register):
+    barrier = threading.Barrier(4, timeout=60)
+    root = remote(
+        register,
+        lambda buffers: len(buffers[-1]) == 1 << 20 and barrier.wait(),
+        request_size=1 << 20,
+        concurrency=4,
+    )
+    tensorkeep.save(root, [np.ones(1 << 20, np.uint8) for _ in range(8)])
+    assert not barrier.broken
+
+
+def test_a_snapshot_is_sent_without_another_copy(register):
+    sent = []
+    root = remote(register, lambda buffers: sent.extend(map(len, buffers)))
+    state = [np.ones(size, np.uint8) for size in (100_001, 100_002)]
+    tensorkeep.save_async(root, state).result()
+    assert {100_001, 100_002} <= set(sent)
