@@ -24,9 +24,9 @@ def save_async(
 ) -> Future[None]:
     """Like `save`, but returns as soon as it has a snapshot, and `state` may change again.
 
-    One save is in flight at a time: this first waits for the previous one, and raises its failure
-    unless that was read from its future. The process waits for the save before it exits. In a
-    collective save, it also waits until every rank has its snapshot.
+    One save is in flight at a time: this first waits for the previous one, and if that failed and
+    nobody has asked its future, this stores `state` and then raises the failure. The process waits
+    for the save before it exits. A collective save also waits until every rank has its snapshot.
     """
     with Enlistment(state, collective=collective, from_rank0=from_rank0) as enlistment:
         location = locate(uri)

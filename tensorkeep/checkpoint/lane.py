@@ -21,6 +21,7 @@ from ..filesystem import check_cancelled
 from ..filesystem.location import Location
 from ..process.threads import POLL_SECONDS, Latch, Task, is_exiting, run_shielded, shielded
 from .courtesy import in_background
+from .sharding.failures import Failure
 from .sharding.team import Team
 from .snapshot import SnapshotBuffer
 from .source import Contents
@@ -81,6 +82,28 @@ class _Save(concurrent.futures.Future[None]):
             self.ended.set()
             if self.is_seen or not self.error:
                 self._forget()
+
+    def earlier_failures(self) -> "list[_Save]":
+        others = (other for other in self._queue.copy() if other is not self)
+        return [other for other in others if _has_failed_unseen(other) and self.follows(other)]
+
+    def refuse_if_out_of_step(self, team: Team) -> None:
+        """If the ranks were making different calls, failing this one lines them up again."""
+        for other in self.earlier_failures() if team.size > 1 else ():
+            error = other.error
+            if isinstance(error, ValueError) and Failure.of(error, team.rank, "").is_out_of_step:
+                raise _reported([other])
+
+    def raise_own_failure(self) -> None:
+        if self.error:
+            is_interrupt = not isinstance(self.error, Exception)  # Whose notes nobody would read.
+            raise _reported([self, *(() if is_interrupt else self.earlier_failures())])
+
+    def raise_earlier_failure(self) -> None:
+        if failed := self.earlier_failures():
+            error = _reported(failed)
+            error.add_note(f"The later save of {self.what} has been stored.")
+            raise error
 
     def announce(self) -> None:
         """Run the callbacks, and wake `concurrent.futures.wait`."""
@@ -145,13 +168,17 @@ class Lane:
         Args:
             what: With a location, it follows only the saves to the same place.
         """
+
+        def work() -> None:
+            save.refuse_if_out_of_step(team)
+            write()
+
         with team:
             save = _Save(what, self._queue, is_background=False)
             save.mark_seen()
-            run_shielded(partial(save.carry_out, write))
-            if save.error:
-                self._raise_own(save)
-        self._raise_earlier(save)
+            run_shielded(partial(save.carry_out, work))
+            save.raise_own_failure()
+        save.raise_earlier_failure()
 
     def submit(
         self,
@@ -173,6 +200,7 @@ class Lane:
 
         def work() -> None:
             with team, _borrowed(idle) as buffer:
+                save.refuse_if_out_of_step(team)
                 snapshot = buffer.take(originals.pop())
                 if may_recur:
                     team.meet()
@@ -201,21 +229,12 @@ class Lane:
             team.disband(interrupt)
             raise
         # Exit would not wait any more, and a caller who gets an exception has no future to wait on.
-        if is_exiting() or not save.is_handed_over or self._failures_before(save):
+        if is_exiting() or not save.is_handed_over or save.earlier_failures():
             if error := save.exception():
                 team.disband(error)
-                self._raise_own(save)
-            self._raise_earlier(save)
+            save.raise_own_failure()
+            save.raise_earlier_failure()
         return save
-
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        self.wait()
-        yield
-
-    def wait_for(self, location: Location) -> None:
-        probe = _Save(location, self._queue, is_background=False)
-        self._wait_for([s for s in self._queue.copy() if s.is_background and probe.follows(s)])
 
     def wait(self) -> None:
         """Wait for the background saves, and raise their failure unless it was seen."""
@@ -234,20 +253,6 @@ class Lane:
                 save.ended.wait()
         if failed := [save for save in saves if _has_failed_unseen(save)]:
             raise _reported(failed)
-
-    def _failures_before(self, save: _Save) -> list[_Save]:
-        others = (other for other in self._queue.copy() if other is not save)
-        return [other for other in others if _has_failed_unseen(other) and save.follows(other)]
-
-    def _raise_own(self, save: _Save) -> None:
-        is_failure = isinstance(save.error, Exception)  # Nobody reads the notes of an interrupt.
-        raise _reported([save, *(self._failures_before(save) if is_failure else ())])
-
-    def _raise_earlier(self, save: _Save) -> None:
-        if failed := self._failures_before(save):
-            error = _reported(failed)
-            error.add_note(f"The later save of {save.what} has been stored.")
-            raise error
 
 
 def _has_failed_unseen(save: _Save) -> bool:

@@ -162,7 +162,20 @@ def is_main_thread() -> bool:
 def is_exiting() -> bool:
     """Whether the interpreter has begun to wait for its threads, or is past that."""
     # The public `main_thread().is_alive()` marks that thread as ended if Ctrl-C interrupts it.
-    return getattr(threading, "_SHUTTING_DOWN", False)
+    return getattr(threading, "_SHUTTING_DOWN", False) or _IMPORTED_AT_EXIT
+
+
+def _is_in_exit_hook() -> bool:
+    """Threading cannot tell if it was itself first imported there. No program is below a hook."""
+    frame = sys._getframe()
+    while frame.f_back:
+        frame = frame.f_back
+    is_in_program = frame.f_code.co_name in ("<module>", "_run_module_as_main")
+    is_embedded = not sys.orig_argv
+    return is_main_thread() and not (is_in_program or is_embedded)
+
+
+_IMPORTED_AT_EXIT = _is_in_exit_hook()
 
 
 def _is_importing_or_logging() -> bool:

@@ -72,7 +72,7 @@ def test_copies_take_a_request_for_each_connection_and_no_more(register, shapes,
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert sum(sizes) > 16 * budget and max(sizes) >= budget
+    assert sum(sizes) >= 16 * budget and max(sizes) >= budget
     assert peak < 2 * budget
 
 

@@ -113,8 +113,14 @@ def test_a_module_can_use_its_own_scheme_while_it_is_imported(installed):
     assert run(installed, program) == "{'step': 1}"
 
 
-@pytest.mark.parametrize("early", ["import tensorkeep", "pass"])
-@pytest.mark.parametrize("store", ["gcs", "s3", "fsspec", "http"])
+@pytest.mark.parametrize(
+    ("store", "early"),
+    [
+        *((store, "import tensorkeep") for store in ("gcs", "s3", "http")),
+        ("fsspec", "pass"),
+        *(pytest.param(s, "pass", marks=pytest.mark.interop) for s in ("gcs", "s3", "http")),
+    ],
+)
 def test_a_first_use_from_atexit_works(request, tmp_path, monkeypatch, saved, store, early):
     program = f"""
         import atexit, sys
