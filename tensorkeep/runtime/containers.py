@@ -65,8 +65,10 @@ def plain_key(key: Any) -> Any:
     """A dict's key as it comes back from a checkpoint, where an enum is stored as its value."""
     if isinstance(key, Enum) and codec_of(key) is None:
         return plain_key(key.value)
-    if type(key) in (tuple, frozenset):
-        return type(key)(map(plain_key, key))
+    if type(key) is frozenset:
+        return frozenset(map(plain_key, key))
+    if isinstance(key, tuple) and codec_of(key) is None:
+        return tuple(map(plain_key, key))
     return key
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -14,12 +14,22 @@ import numpy as np
 
 from . import configs, records
 from .codecs import codec_of
-from .containers import is_record, is_stateful, unpack
+from .containers import is_record, is_stateful, plain_key, unpack
 from .dtypes import RAGGED, cast, dtype_named, name_of
 from .names import printable
 from .registry import runtime_of, runtimes_in_use
 from .table import PLAIN_TYPES, HostTensor, RuntimeOps
-from .tree import LITERALS, MAX_BYTES, MAX_DEPTH, NUMBERS, Node, all_of_type, packed
+from .tree import (
+    LITERALS,
+    MAX_BYTES,
+    MAX_DEPTH,
+    NUMBERS,
+    Node,
+    all_of_type,
+    is_hashable,
+    items_of,
+    packed,
+)
 
 MAX_REPEATS = 4_000_000
 """Of the containers and tensors that a tree has only because it repeats a container."""
@@ -168,10 +178,12 @@ class Flattener:
     def _object(self, value: Any, depth: int) -> Node:
         if codec := codec_of(value):
             if type(value) in (set, frozenset):
-                self._measure(list(value), depth + 1)  # Its codec prints it all, to sort it.
+                self._check_set(value, depth + 1)
             return ["codec", codec.name, self.node(_call(codec.encode, value), depth + 1)]
         if isinstance(value, Enum):
             return self.node(value.value, depth + 1)
+        if (plain := records.stand_in(value)) is not None:
+            return self.node(plain, depth + 1)
         if runtime := runtime_of(value):
             self._runtimes[type(value)] = runtime
             return self._tensor_or_parts(runtime, value, depth)
@@ -196,12 +208,16 @@ class Flattener:
             self.tensors[index] = tensor  # A parameter, first met as a `state_dict`'s plain alias.
         return index
 
-    def _measure(self, value: object, depth: int) -> None:
-        """Refuse `value` if it is past a limit, and otherwise leave it out of the tally."""
+    def _check_set(self, items: Collection[Any], depth: int) -> None:
+        """A trial that leaves no trace in the tally. The codec prints every item, to sort them."""
         tally = self._tally
         before = tally.bytes, tally.places, tally.repeats
-        self.node(value, depth)
+        nodes = items_of(self.node(list(items), depth)) or ()
         tally.bytes, tally.places, tally.repeats = before
+        plain = [plain_key(item) if isinstance(item, Enum) else item for item in items]
+        if not all(map(is_hashable, nodes)) or not _are_distinct(plain):
+            reason = "as plain values, its items would not make the same set; save a list of them"
+            raise _Refusal(TypeError, reason)
 
     def _text(self, text: str) -> Node:
         self._tally.add(len(text))

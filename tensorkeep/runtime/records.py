@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import datetime
 import sys
 import types
 from collections.abc import Iterable
@@ -15,6 +16,25 @@ def is_record_type(kind: type) -> bool:
 def _is_model_type(kind: type) -> bool:
     model = getattr(sys.modules.get("pydantic.main"), "BaseModel", None)
     return model is not None and issubclass(kind, model) and hasattr(kind, "model_fields")
+
+
+def is_url_type(kind: type) -> bool:
+    return any(
+        base.__module__ == "pydantic.networks" and "Url" in base.__name__ for base in kind.__mro__
+    )
+
+
+def stand_in(value: Any) -> object | None:
+    """What is stored for a URL or a time zone that pydantic has parsed. None for all else."""
+    if type(value) is getattr(sys.modules.get("pydantic_core"), "TzInfo", None):
+        return datetime.timezone(value.utcoffset(None))
+    return str(value) if is_url_type(type(value)) else None
+
+
+def is_frozen(record: Any) -> bool:
+    if _is_model_type(type(record)):
+        return bool(type(record).model_config.get("frozen"))
+    return bool(record.__dataclass_params__.frozen)
 
 
 def fields_of(kind: Any) -> list[str]:
@@ -59,10 +79,8 @@ def blank(kind: Any, values: dict[str, Any]) -> Any:
 
 def with_attributes(original: Any, attributes: Iterable[tuple[str, Any]]) -> Any:
     """`original` with these attributes set, or a copy if it is frozen."""
-    kind = type(original)
-    is_model = _is_model_type(kind)
-    is_frozen = kind.model_config.get("frozen") if is_model else kind.__dataclass_params__.frozen
-    record = copy.copy(original) if is_frozen else original
+    is_model = _is_model_type(type(original))
+    record = copy.copy(original) if is_frozen(original) else original
     for name, value in attributes:
         (_set_on_model if is_model else object.__setattr__)(record, name, value)
     return record

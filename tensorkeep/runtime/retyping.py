@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from functools import lru_cache
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 
 from . import records
 from .containers import SCALARS, plain_key
@@ -28,6 +28,8 @@ def retyped(value: Any, like: Any) -> Any:
     """`value`, with the types that `like` has in the same places. Raises `ValueError`."""
     if isinstance(like, Enum):
         return _member(type(like), value)
+    if type(value) is str and records.is_url_type(type(like)):
+        return type(like)(value)
     if type(value) in NAMESPACES and type(like) in NAMESPACES:
         return type(value)(**retyped(vars(value), vars(like)))
     if isinstance(value, dict):
@@ -112,7 +114,7 @@ def filled(record: Any, attributes: Mapping[str, Any]) -> Any:
 
 @lru_cache(maxsize=256)
 def _annotations_of(kind: Any) -> dict[str, Any]:
-    """Those that mention an enum or a record. No other type is lost by storing it."""
+    """Those that mention a type which is lost by storing it."""
     lost: Callable[[type], bool] = _is_lost
     if hasattr(kind, "model_fields"):
         hints = {name: field.annotation for name, field in kind.model_fields.items()}
@@ -127,7 +129,7 @@ def _annotations_of(kind: Any) -> dict[str, Any]:
 
 
 def _is_lost(kind: type) -> bool:
-    return issubclass(kind, Enum) or records.is_record_type(kind)
+    return issubclass(kind, Enum) or records.is_record_type(kind) or records.is_url_type(kind)
 
 
 def _mentions(hint: Any, is_sought: Callable[[type], bool]) -> bool:
@@ -158,6 +160,9 @@ def _as_declared(value: Any, hint: Any) -> Any:
     if issubclass(hint, Enum):
         with contextlib.suppress(ValueError):
             return _member(hint, value)
+    elif type(value) is str and records.is_url_type(hint):
+        with contextlib.suppress(ValueError):
+            return cast(Any, hint)(value)
     elif type(value) is dict and records.is_record_type(hint) and _describes(hint, value):
         return filled(records.blank(hint, value), value)
     return value

@@ -102,7 +102,7 @@ def check(node: Node, tensor_count: int, depth: int = 0) -> None:
         case ["dict" | "OrderedDict", list(keys), list(values)] if len(keys) == len(values):
             if not all_of_type(str, keys):
                 _check_all(keys, 0, depth)
-                if not all(map(_is_hashable, keys)):
+                if not all(map(is_hashable, keys)):
                     raise ValueError("a dict in its tree has a key that cannot be one")
             _check_all(values, tensor_count, depth)
         case ["OrderedDict", keys, [list(modules), list(entries)], values]:
@@ -143,11 +143,11 @@ def _check_all(nodes: list[Node], tensor_count: int, depth: int) -> None:
         raise ValueError("its tree names a tensor that it does not have")
 
 
-def _is_hashable(node: Node) -> bool:
+def is_hashable(node: Node) -> bool:
     if type(node) is not list:
         return True
     if node[0] == "tuple":
-        return all(map(_is_hashable, node[1]))
+        return all(map(is_hashable, node[1]))
     return node[0] in ("int", "str", "scalar", "codec")
 
 

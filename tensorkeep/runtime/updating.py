@@ -102,6 +102,12 @@ def _record(record: Any, node: Node) -> Container:
     stored, fields = _stored_items(node), records.fields_of(type(record))
     own = records.attributes_of(record)
     places = {key: value for key, value in own.items() if key in stored or key in fields}
+    if records.is_frozen(record):  # It is replaced by a copy, so its own values stay as they are.
+        places |= {
+            key: copy.copy(value)
+            for key, value in places.items()
+            if isinstance(value, _REFILLED) and not holds_tensors(value)
+        }
     for key, item in stored.items():
         if item is not SKIPPED and records.takes_attribute(record, key):
             places.setdefault(key, None)

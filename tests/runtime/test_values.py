@@ -106,6 +106,12 @@ def test_enum_keys_that_would_not_come_back_are_refused(saved, state):
         saved(state)
 
 
+@pytest.mark.parametrize("items", [{Phase.WARM_UP, 1}, {Window(1, 2)}])
+def test_a_set_that_would_not_come_back_is_refused(saved, items):
+    with pytest.raises(TypeError, match="same set"):
+        saved(items)
+
+
 def test_a_registered_codec_still_decides_for_its_enum(saved):
     Own = enum.Enum("Own", "A B")
     tensorkeep.register_codec(Own, name="test.Own", encode=lambda e: e.name, decode=Own.__getitem__)
@@ -188,6 +194,19 @@ def test_a_pydantic_model_comes_back_whole_and_is_not_validated_twice(saved):
     assert load(uri, into=target) is target
     assert_identical(target, stored)
     assert Settings().first.rate == 0.1
+
+
+def test_what_pydantic_parses_comes_back(saved):
+    class Origin(pydantic.BaseModel, frozen=True):
+        url: pydantic.HttpUrl | None = None
+        time: pydantic.AwareDatetime | None = None
+        tags: list[str] = []
+
+    stored = Origin(url="https://example.com/a", time="2026-01-02T03:04:05+02:00", tags=["a"])
+    uri, target = saved(stored), Origin()
+    assert load(uri)["url"] == "https://example.com/a"
+    assert load(uri, into=target) == stored
+    assert target == Origin()
 
 
 @dataclasses.dataclass
