@@ -210,7 +210,7 @@ class Matching:
         """For a target whose adapter says where the stored state goes."""
         stored = Stored(node, self._load)
         try:
-            states = (hook(target, stored, self._load.into) for hook in self._state_hooks)
+            states = (hook(target, stored) for hook in self._state_hooks)
             state = next(filter(None, states), None)
         except ValueError as error:
             return self._mismatch(name, f"does not fit its {type(target).__name__}: {error}")

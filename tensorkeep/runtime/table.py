@@ -210,10 +210,9 @@ class RuntimeOps:
     state_to_save: Callable[[Any, Any], object | None] | None = None
     """(value, the whole state) -> what to store in its place, if that depends on the rest of the
     state, as an optimizer's does on its model. Else None."""
-    state_of: Callable[[Any, Any, Any], Container | Loader | None] | None = None
-    """(target, its `Stored` state, into) -> what is filled of one object in `into`, if that
-    depends on what is stored. It changes no value, and raises `ValueError` if the two cannot fit.
-    """
+    state_of: Callable[[Any, Any], Container | Loader | None] | None = None
+    """(target, its `Stored` state) -> what is filled of one object in `into=`, if that depends on
+    what is stored. It changes no value, and raises `ValueError` if the two cannot fit."""
     wrappers_in: Callable[[Any], Sequence[str] | None] | None = None
     """(value) -> if it is a model, the prefixes of its names that end in a wrapper's attribute."""
     spans_ranks: Callable[[Any], bool] | None = None

@@ -118,7 +118,7 @@ def unpack(value: Any) -> Container | None:
     )
 
 
-def state_of(target: Any, stored: Stored, *_: Any) -> Container | None:
+def state_of(target: Any, stored: Stored) -> Container | None:
     return flax.state_of(target, stored) if (flax := _flax()) else None
 
 

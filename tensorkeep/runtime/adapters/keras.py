@@ -70,7 +70,7 @@ def state_to_save(value: Any, tree: Any) -> Container | None:
     return None
 
 
-def state_of(target: Any, stored: Stored, *_: Any) -> Container | None:
+def state_of(target: Any, stored: Stored) -> Container | None:
     if not (_HAS_BACKENDS and isinstance(target, keras.Layer | keras.Optimizer)):
         return None
     outline = stored()

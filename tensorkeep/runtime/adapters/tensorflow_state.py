@@ -43,7 +43,7 @@ def state_to_save(value: Any, tree: Any) -> Container | None:
     return Container(list(state), list(state.values()), lambda keys, values: value)
 
 
-def state_of(target: Any, stored: Stored, *_: Any) -> Container | None:
+def state_of(target: Any, stored: Stored) -> Container | None:
     if not _is_ours(target) or not isinstance(outline := stored(), dict):
         return None
     named = {name: entry for name, entry in outline.items() if isinstance(name, str)}

@@ -104,7 +104,7 @@ def land_on(device: Any, spec: Spec) -> Callable[[], Landing] | None:
     return land
 
 
-def state_of(target: Any, stored: Stored, into: Any) -> Container | Loader | None:
+def state_of(target: Any, stored: Stored) -> Container | Loader | None:
     if type(target) is dict:
         return torch_optimizers.fresh_state_of(target, stored)
     if isinstance(target, torch.Tensor):
