@@ -11,7 +11,7 @@ from tensorkeep.checkpoint import manifest
 
 CAPPED = """
 import resource, sys
-import numpy as np, psutil
+import numpy as np
 import tensorkeep as tk
 
 def doubled(value, wrap=lambda it: [it, it]):
@@ -29,7 +29,7 @@ def refused(call, *arguments, **options):
 
 root, big = sys.argv[1], "x" * (1 << 20)
 tk.save("memory://warm/up", {})
-cap = psutil.Process().memory_info().vms + (2 << 30)
+cap = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize() + (2 << 30)
 resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 """
