@@ -34,7 +34,7 @@ def deletes_before_committing():
     publish = commit.Attempt.commit
 
     def delete_first(attempt, *arguments, **options):
-        attempt.directory.delete_files(attempt._superseded)
+        commit.delete_quietly(attempt.directory, attempt._superseded)
         publish(attempt, *arguments, **options)
 
     commit.Attempt.commit = delete_first
