@@ -123,7 +123,8 @@ def _why_none(location: Location, children: dict[str, Stat], files: list[str]) -
 
 def _why_empty(location: Location) -> str:
     if location.capabilities.real_directories:
-        return "the folder is empty" if location.find() else "the path does not exist"
+        entry = location.find()  # A file, if a save has just put one here.
+        return "the folder is empty" if entry and entry.is_directory else "the path does not exist"
     top = location
     while "/" in top.path.strip("/"):
         top = top.parent

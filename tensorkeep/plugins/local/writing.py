@@ -74,10 +74,13 @@ class StagedWriter(DirectWriter):
         self._size = self._written_back = 0
 
     def commit(self) -> None:
-        if self._replaced:
-            self._inherit_access(_status(self._target) or self._replaced)
-        system.sync(self._fd)
-        self._close()
+        try:
+            if self._replaced:
+                self._inherit_access(_status(self._target) or self._replaced)
+            system.sync(self._fd)
+            self._close()
+        except FileNotFoundError:  # FUSE says so of an open file that another host has deleted.
+            raise _cancelled() from None
         try:
             if not self._create_without_lock():
                 Lock(self._target).hold(self._path, self._publish)
@@ -88,8 +91,7 @@ class StagedWriter(DirectWriter):
             if error.errno not in lookup.GONE:
                 raise
             # Not `FileChangedError`, which would say that the file was never published.
-            reason = "The file or its folder was deleted before its commit ended; write it again"
-            raise OSError(errno.ECANCELED, reason) from None
+            raise _cancelled() from None
 
     def abort(self) -> None:
         with contextlib.suppress(OSError):  # A failed write may be reported again on closing.
@@ -239,6 +241,11 @@ def _status(path: str, *, follow: bool = True) -> os.stat_result | None:
 
 def _access_of(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_uid, status.st_gid, status.st_mode & 0o777
+
+
+def _cancelled() -> OSError:
+    reason = "The file or its folder was deleted before its commit ended; write it again"
+    return OSError(errno.ECANCELED, reason)
 
 
 def _no_progress() -> int:
