@@ -104,6 +104,8 @@ class Client:
             if renewed or not (reply.status == 401 or (reply.status == 403 and not login)):
                 break
             credentials.renew(login)
+            if credentials.anonymous:  # The same request would get the same answer.
+                break
         raise error_for(reply.status, refusal, anonymous=credentials.anonymous)
 
     def call(self, method: str, url: str, document: object = None, **query: object) -> Resource:
