@@ -19,6 +19,7 @@ from fsspec.spec import AbstractBufferedFile
 from tensorkeep import filesystem as fs
 
 from .errors import lacks_container, missing_package, real_cause
+from .loop import outlast_exit
 
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated")
 
@@ -57,9 +58,11 @@ class Store:
 
     def _connect(self, options: Mapping[str, Any]) -> Any:
         try:
-            return self._implementation(**options, skip_instance_cache=True)
+            client = self._implementation(**options, skip_instance_cache=True)
         except ImportError as error:
             raise missing_package(self._scheme, error) from error
+        outlast_exit(client)
+        return client
 
     def stat(self, path: str) -> fs.Stat:
         with self.client(path) as (client, name):

@@ -14,6 +14,8 @@ import yarl
 
 from tensorkeep import filesystem as fs
 
+from .loop import outlast_exit
+
 _Result = TypeVar("_Result")
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")
 _READ_BUFFER_BYTES = 1 << 20
@@ -28,6 +30,7 @@ class Session:
 
     def __init__(self, client: Any, stall_timeout: float) -> None:
         self.loop: asyncio.AbstractEventLoop = client.loop
+        outlast_exit(client)
         stall = aiohttp.ClientTimeout(sock_connect=stall_timeout, sock_read=stall_timeout)
         self._options = {"timeout": stall, "read_bufsize": _READ_BUFFER_BYTES, **client.kwargs}
         # Honour proxy variables, and follow a signed redirect letter for letter.
