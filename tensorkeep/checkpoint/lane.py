@@ -225,7 +225,7 @@ class Lane:
             may_return.wait()
         except BaseException as interrupt:
             save.mark_seen()
-            task.interrupt(interrupt)
+            task.interrupt()
             team.disband(interrupt)
             raise
         # Exit would not wait any more, and a caller who gets an exception has no future to wait on.

@@ -92,11 +92,11 @@ class Task(Generic[_Result]):
                 del function  # Let go of its buffers before anyone learns that it has ended.
                 self.ended.set()
 
-    def interrupt(self, error: BaseException, patience: float = _GRACE_SECONDS) -> None:
-        """Have the call raise `error` at its next `check_interrupt`, and wait for it to end."""
-        self._interrupts.append(error)
+    def interrupt(self, patience: float = _GRACE_SECONDS) -> None:
+        """Have the call stop at its next `check_interrupt`, and wait for it to end."""
+        # Never the handler's own exception, which might pass for a timeout and be retried.
+        self._interrupts.append(KeyboardInterrupt())
         if self._claim():
-            self._errors.append(error)
             self.ended.set()
         self.ended.wait(patience)
 
@@ -120,7 +120,7 @@ class Task(Generic[_Result]):
 
 
 def check_interrupt() -> None:
-    """Raise the exception that interrupted the main thread while it waited for this call.
+    """Raise `KeyboardInterrupt` if the main thread was interrupted while it waited for this call.
 
     Like a signal, it is delivered once, so the clean-up that follows is not cut short.
     """
@@ -149,8 +149,8 @@ def run_shielded(function: Callable[[], _Result], *, patience: float = _GRACE_SE
     try:
         task.start()
         task.ended.wait()
-    except BaseException as interrupt:
-        task.interrupt(interrupt, patience)
+    except BaseException:
+        task.interrupt(patience)
         raise
     return task.result()
 
