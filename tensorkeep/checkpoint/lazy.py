@@ -3,7 +3,6 @@
 import difflib
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from ..filesystem.location import locate
 from ..filesystem.store import Caching
 from ..filesystem.uri import URI
+from ..process.properties import cached_property
 from ..runtime.dtypes import RAGGED, Array, byte_size, item_size
 from ..runtime.table import Shape, Spec
 from .formats import open_source

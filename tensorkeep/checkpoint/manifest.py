@@ -7,7 +7,6 @@ pieces are, in columns. Each section has a checksum, so a reader may fetch only 
 import re
 import struct
 from collections.abc import Sequence
-from functools import cached_property
 from operator import attrgetter
 from typing import Annotated, Any, TypeVar
 
@@ -15,6 +14,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
+from ..process.properties import cached_property
 from ..runtime import tree, versions
 from ..runtime.dtypes import Array
 from ..runtime.table import Shape, Spec

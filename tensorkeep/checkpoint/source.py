@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +11,7 @@ from msgspec import Struct
 
 from ..filesystem.location import Location
 from ..filesystem.store import Caching
+from ..process.properties import cached_property
 from ..runtime.dtypes import Array, cast, dtype_named
 from ..runtime.names import Leaves
 from ..runtime.table import HostTensor, Shape, Spec, Writable

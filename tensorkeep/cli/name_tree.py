@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import groupby
 
+from ..process.properties import cached_property
 from .terminal import Cell, Line, Style, symbol
 
 _AFTER_SEPARATOR = re.compile(r"(?<=[^./][./])(?=[^./])")

@@ -1,7 +1,8 @@
 """How other libraries reach tensorkeep. Each is imported only when its name here is used."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from ..process.imports import import_module
 
 if TYPE_CHECKING:
     from .dcp_reader import StorageReader
@@ -29,5 +30,5 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in _HOMES:
-            return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
         raise AttributeError(f"{__name__} has no attribute {name!r}")

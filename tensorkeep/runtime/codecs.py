@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
+from ..process.imports import import_module
 from .registry import is_runtime, runtime_named, runtimes_in_use
 from .table import PLAIN_TYPES, Codec
 
@@ -81,6 +82,6 @@ def _unchanged(tree: Any) -> Any:
 @cache
 def _standard() -> dict[type | str, Codec]:
     """By type and by name."""
-    from .standard_codecs import CODECS  # On need: it imports a dozen modules.
-
-    return {key: codec for codec in CODECS for key in (codec.cls, codec.name)}
+    # On need, since it imports a dozen modules.
+    codecs = import_module(".standard_codecs", __package__).CODECS
+    return {key: codec for codec in codecs for key in (codec.cls, codec.name)}

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ..process.imports import import_module
+
 Array: TypeAlias = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 
 _NATIVE = {
@@ -82,7 +84,7 @@ def name_of_dtype(dtype: np.dtype[Any]) -> str:
 def dtype_named(name: str) -> np.dtype[Any]:
     """The dtype of loaded arrays, or `ValueError`."""
     if name in _ML_DTYPES:
-        import ml_dtypes
+        ml_dtypes = import_module("ml_dtypes")
 
         if not hasattr(ml_dtypes, name):
             raise ValueError(f"this release of ml_dtypes has no {name}; upgrade it")

@@ -6,12 +6,12 @@ from collections import OrderedDict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
 from operator import countOf
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..process.properties import cached_property
 from . import configs, records
 from .codecs import codec_of
 from .containers import is_record, is_stateful, plain_key, unpack

@@ -1,9 +1,9 @@
 """A tensor's name is its path in the tree, joined by `/`."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, TypeAlias
 
+from ..process.properties import cached_property
 from .tree import MAPPINGS, Node, all_of_type, build, children, items_of, without_codecs
 
 Path: TypeAlias = tuple[Any, ...]

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 
 import numpy as np
 from msgspec import Struct
@@ -11,6 +11,7 @@ from msgspec import Struct
 from ...filesystem import run_parallel
 from ...filesystem.handles import Reader
 from ...filesystem.store import Caching
+from ...process.properties import cached_property
 from ...runtime.dtypes import bytes_of, item_size
 from ..pieces import Piece, UnreadableError
 from ..read_plan import Planner, Run

@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import partial
 from itertools import repeat
 from typing import Any
 
 from ...filesystem.files import is_link
 from ...filesystem.location import Location
+from ...process.properties import cached_property
 from ...runtime.table import Spec
 from .. import manifest
 from ..boxes import Box

@@ -7,11 +7,11 @@ That includes objects of the classes that the program has allowed with
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from msgspec import Struct, structs
 
+from ...process.properties import cached_property
 from ...runtime.table import Shape, Spec
 from .extents import Extent
 from .pickles import Call
