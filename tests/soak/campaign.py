@@ -25,8 +25,9 @@ from .episode import Episode
 from .journal import OK
 from .processes import LOCK_SECONDS
 
-BACKENDS = {"local": 2, "share": 2, "gcs": 2, "minio": 1}
-"""How many episodes each gets in a round. A share is one folder that two hosts have mounted."""
+BACKENDS = {"local": 2, "share": 1, "cached": 1, "gcs": 2, "minio": 1}
+"""How many episodes each gets in a round. A share is one folder that two hosts have mounted, and
+"cached" is a share whose mounts remember attributes and missing names."""
 SUBJECTS = ("run", "folder", "run", "file", "run")
 _EPISODES_PER_REPORT = 20
 
@@ -119,8 +120,11 @@ def _serving(backend):
     if backend == "local":
         with tempfile.TemporaryDirectory(prefix="tensorkeep-soak-") as top:
             yield Store(top, (top,))
-    elif backend == "share":
-        with tempfile.TemporaryDirectory(prefix="tensorkeep-soak-") as top, two_hosts(top) as share:
+    elif backend in ("share", "cached"):
+        with (
+            tempfile.TemporaryDirectory(prefix="tensorkeep-soak-") as top,
+            two_hosts(top, cached=backend == "cached") as share,
+        ):
             yield Store(str(share.server), (str(share.first), str(share.second)))
     elif backend == "minio":
         with minio_server() as server:

@@ -16,7 +16,7 @@ def soak(options):
 
 
 def skip_without(request, backend):
-    if backend == "share":
+    if backend in ("share", "cached"):
         request.getfixturevalue("share")
 
 
@@ -24,6 +24,7 @@ def skip_without(request, backend):
     ("backend", "faults"),
     [
         *(("local", 60), ("share", 40), ("gcs", 250)),
+        pytest.param("cached", 100, marks=pytest.mark.interop),
         pytest.param("minio", 450, marks=pytest.mark.interop),
     ],
 )
