@@ -23,19 +23,27 @@ _TOOLS = {
     "TensorFlow": r".*\.data-[0-9]{5}-of-[0-9]{5}|.*ckpt.*\.index|saved_model\.pb",
     "Lightning": r"(.*(epoch|step)=.*|last(-v[0-9]+)?|hpc_ckpt_[0-9]+)\.ckpt",
 }
-_MODEL = r"model|weights|params|ckpt|checkpoint"
-# Logs and data sets have the later suffixes too, so there the name has to speak of a model.
-_WEIGHTS = re.compile(
-    r".*\.(safetensors|pt|pth|pth\.tar|ckpt|keras|gguf)|checkpoint_[0-9]+"
-    rf"|.*({_MODEL}).*\.(bin|h5|hdf5|msgpack|npy|npz|pkl|tar)",
+_NUMBERED = r".*(step|epoch|iter|iteration|version)[-_=]?[0-9].*"
+_SAVED = r".*(checkpoint|ckpt|chkpt|snapshot).*"
+_WEIGHTS = re.compile(r".*\.(safetensors|pt|pth|pth\.tar|ckpt|keras|gguf)|checkpoint_[0-9]+")
+# Logs and data sets have these suffixes too, so such a file counts only by the rest of its name.
+_ARRAYS = re.compile(r".*\.(bin|h5|hdf5|msgpack|npy|npz|pkl|tar)")
+_MODEL = re.compile(rf"{_SAVED}|.*(model|weights|(?<![a-z])params).*", re.IGNORECASE)
+_RESUME_FILE = re.compile(
+    rf"{_SAVED}|{_NUMBERED}|([0-9]+|model[-_][0-9]+|last|latest|state)\..*", re.IGNORECASE
+)
+_RESUME_FOLDER = re.compile(
+    rf"{_SAVED}|{_NUMBERED}|[0-9]+|model[-_][0-9]+|lightning_logs|weights|default|last|latest",
     re.IGNORECASE,
 )
-# Only these are looked into, so that a root may also hold logs, data sets and a base model.
-_CHECKPOINT_FOLDER = re.compile(
-    r"[0-9]+|.*(checkpoint|ckpt|chkpt|snapshot).*|.*(step|epoch|iter|iteration|version)[-_=]?[0-9].*"
-    r"|model[-_][0-9]+|lightning_logs|weights|default|best|last|latest|final",
+# These may be exports or other runs, so only the marks of another tool count in them.
+_OTHER_FOLDER = re.compile(r"best|final|.*[-_][0-9]+", re.IGNORECASE)
+# What a run starts from, or is set up by, is there before its first step.
+_INPUT = re.compile(
+    r"(?<![a-z])(base|pre_?trained|init|initial|teacher|args|config|data|tokenizer)(?![a-z])",
     re.IGNORECASE,
 )
+_STEP_FILE = re.compile(r"(step|epoch|iter)[-_=]?[0-9]+\..*", re.IGNORECASE)
 _PADDED_STEP = re.compile(r"step_0[0-9]+")
 _MOST_FOLDERS = 200
 _ADVICE = (
@@ -51,21 +59,27 @@ def why_no_first_run(root: Location) -> str | None:
     if manifest.NAME in children:
         return f"{root} is one checkpoint, not a run of steps; tensorkeep.load reads it"
     loose = None
-    pending = deque([""])
+    pending = deque([("", True)])
     for _ in range(_MOST_FOLDERS):
         if not pending:
             break
-        folder = pending.popleft()
-        inside = dict((root / folder).children()) if folder else children
+        folder, is_for_resuming = pending.popleft()
         place = root / folder if folder else root
-        if reason := _why_ours(root, folder, inside) or _why_theirs(root, place, inside):
+        inside = dict(place.children()) if folder else children
+        reason = _why_ours(root, folder, inside) if is_for_resuming else None
+        if reason := reason or _why_theirs(root, place, inside):
             return reason
-        loose = loose or next((place / n for n in sorted(inside) if _is_loose(n, inside[n])), None)
-        pending += [
-            f"{folder}/{name}" if folder else name
-            for name in sorted(inside, reverse=True)
-            if inside[name].is_directory and _CHECKPOINT_FOLDER.fullmatch(name)
-        ]
+        if not is_for_resuming:
+            continue
+        if not loose and (name := _weights_among(inside, is_root=not folder)):
+            loose = place / name
+        for name in sorted(inside, reverse=True):
+            if inside[name].is_directory and not _INPUT.search(name):
+                path = f"{folder}/{name}" if folder else name
+                if _RESUME_FOLDER.fullmatch(name):
+                    pending.appendleft((path, True))
+                elif _OTHER_FOLDER.fullmatch(name):
+                    pending.append((path, False))
     return f"{root} has no step, but it has the weights file {loose}. {_ADVICE}" if loose else None
 
 
@@ -101,6 +115,16 @@ def _why_theirs(root: Location, place: Location, inside: Collection[str]) -> str
     return None
 
 
-def _is_loose(name: str, stat: Stat) -> bool:
-    is_leftover = names.attempt_of(name) or attempts.attempt_of(name)
-    return not (stat.is_directory or is_leftover) and bool(_WEIGHTS.fullmatch(name))
+def _weights_among(inside: dict[str, Stat], *, is_root: bool) -> str | None:
+    """A file that training wrote. A root may also hold its data, and the model to start from."""
+    is_pretrained = is_root and "config.json" in inside
+    for name in sorted(inside):
+        is_leftover = names.attempt_of(name) or attempts.attempt_of(name)
+        if inside[name].is_directory or is_leftover or _INPUT.search(name):
+            continue
+        is_model = _MODEL.fullmatch(name) and not is_pretrained
+        if _WEIGHTS.fullmatch(name) and (is_model or not is_root or _RESUME_FILE.fullmatch(name)):
+            return name
+        if _ARRAYS.fullmatch(name) and (is_model or _STEP_FILE.fullmatch(name)):
+            return name
+    return None

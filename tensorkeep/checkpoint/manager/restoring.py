@@ -101,6 +101,9 @@ class Restoration:
         past = {entry.attempt for entry in (*index.steps, *index.damaged, *index.evidence)}
         if past - gone or self._failures:
             raise _none_intact(run.root, list(self._failures.values()), strangers)
+        if index.steps and not strangers:
+            # An index that was copied during a save lists the steps that this save then retired.
+            strangers = _unlisted(run, run.whole_but_claimed(index))
         if mistake := strangers or run.why_no_first_run():
             raise ValueError(mistake)
         return None
@@ -139,7 +142,11 @@ def _warn(message: str) -> None:
 
 def _strangers(run: TeamRun, index: Index, steps: range) -> str:
     """What to say of the checkpoints that were put among the run's by hand, if there are any."""
-    if not (folders := run.added_by_hand(index, steps)):
+    return _unlisted(run, run.added_by_hand(index, steps))
+
+
+def _unlisted(run: TeamRun, folders: list[str]) -> str:
+    if not folders:
         return ""
     return (
         f"The index of {run.root} does not list {', '.join(folders[:10])}; to have the run take "

@@ -68,6 +68,11 @@ class Run:
             return sorted(found.keys() - {entry.folder for entry in (*now.steps, *now.claims)})
         return []
 
+    def whole_but_claimed(self, index: Index) -> list[str]:
+        """The folders of the saves that `index` has as under way, and that are whole."""
+        folders = [claim.folder for claim in index.claims]
+        return sorted(strangers_among(self.root, Index(), folders))
+
     def deleted_by_hand(self, index: Index) -> set[str]:
         """The attempts whose folders are gone, given an index that was read before this call."""
         entries = [*index.steps, *index.evidence]

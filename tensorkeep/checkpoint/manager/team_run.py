@@ -31,6 +31,9 @@ class TeamRun:
     def added_by_hand(self, index: Index, steps: range) -> list[str]:
         return list(self._team.lead(lambda: self._run.added_by_hand(index, steps)))
 
+    def whole_but_claimed(self, index: Index) -> list[str]:
+        return list(self._team.lead(lambda: self._run.whole_but_claimed(index)))
+
     def why_no_first_run(self) -> str | None:
         reason: str | None = self._team.lead(lambda: why_no_first_run(self.root))
         return reason

@@ -59,7 +59,12 @@ def test_an_unlisted_step_is_no_first_run(memory_root, incremental):
         ("Megatron", "iter_0001000/mp_rank_00/model_optim_rng.pt"),
         ("model_5.pt", "model_5.pt"),
         ("model.safetensors", "step_7/model.safetensors"),
-        ("pytorch_model.bin", "config.json pytorch_model.bin"),
+        ("model.pt", "model.pt"),
+        ("ckpt.pt", "config.json ckpt.pt"),
+        ("model_5.pt", "config.json model_5.pt"),
+        ("pytorch_model.bin", "checkpoint-5/config.json checkpoint-5/pytorch_model.bin"),
+        ("epoch_3.h5", "epoch_3.h5"),
+        ("Orbax", "policy_100/_CHECKPOINT_METADATA"),
         ("is a run", "checkpoints/tensorkeep.run"),
     ],
 )
@@ -77,6 +82,30 @@ def test_logs_settings_and_data_are_a_first_run(root):
     files += " lightning_logs/version_0/hparams.yaml wandb/run-1/files/output.log step_1/notes.txt"
     write_tree(root, dict.fromkeys(files.split(), b"text"))
     assert CheckpointManager(root).restore() is None
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "config.json model.safetensors",
+        "config.json pytorch_model-00001-of-00002.bin",
+        "base_checkpoint/model.safetensors pretrained_model.pt resnet50.pth init.safetensors",
+        "hparams.pkl model_args.pkl train.pt",
+        "best/tensorkeep.manifest final/model.safetensors seed_1/tensorkeep.run",
+    ],
+)
+def test_a_model_to_start_from_or_an_export_is_a_first_run(memory_root, files):
+    write_tree(memory_root, dict.fromkeys(files.split(), b"ours"))
+    assert CheckpointManager(memory_root).restore() is None
+
+
+@pytest.mark.filterwarnings("ignore:Passing over")
+def test_an_index_from_the_middle_of_a_save_is_no_first_run(memory_root):
+    manager, index, copies = filled(memory_root, [1], keep_last=1), "tensorkeep.run", []
+    manager.save(2, state_at(2), progress=lambda *_: copies.append(read_tree(memory_root)[index]))
+    fs.write_bytes(f"{memory_root}/{index}", copies[0])
+    with pytest.raises(ValueError, match="does not list step_2"):
+        CheckpointManager(memory_root).restore()
 
 
 def test_a_link_to_a_disk_that_is_away_is_no_first_run(tmp_path):
