@@ -30,10 +30,13 @@ class _Member(NamedTuple):
 
     data: bytes
     text_size: int
+    fields: int
+    """No fewer than it has."""
 
     @classmethod
     def of(cls, text: str) -> "_Member":
-        return cls(gzip.compress(text.encode(), compresslevel=1, mtime=0), len(text))
+        data = gzip.compress(text.encode(), compresslevel=1, mtime=0)
+        return cls(data, len(text), text.count('":'))
 
 
 class Encoder:
@@ -57,6 +60,10 @@ class Encoder:
             _Member.of(f"{_listed(latest)}], {json.dumps(rest).removeprefix('{')}"),
         ]
         limits.check_size("index", sum(member.text_size for member in members), MAX_BYTES)
+        if sum(member.fields for member in members) > index_limits.MOST_FIELDS:
+            raise ValueError(
+                f"its index is limited to {index_limits.MOST_FIELDS:,} numbers and ids"
+            )
         return b"".join([member.data for member in members])
 
     def _member(self, group: list[Entry]) -> _Member:

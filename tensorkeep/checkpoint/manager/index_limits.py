@@ -17,22 +17,24 @@ from .. import limits
 _FREE_TEXT, _TEXT_PER_BYTE = 32 << 20, 300
 _FREE_VALUES = 1_000_000
 _CONTAINERS_PER_BYTE, _ITEMS_PER_BYTE, _FIELDS_PER_BYTE = 0.5, 6, 25
-_MOST_VALUES = 10_000_000
-"""Of containers, and of list items. The longest real text has room for fewer."""
-_MOST_FIELDS = 30_000_000
+_MOST_VALUES, _MOST_LISTS = 6_000_000, 2_000_000
+"""The first is of containers, and of list items. The longest real text has room for fewer."""
+MOST_FIELDS = 12_000_000
+"""The longest real text has room for more only if its metrics are short, so writers check it."""
 _MOST_NAMES = 2_000_000
 _MOST_MEMBERS = 250_000
-_MOST_DIGITS = 100
-_FREE_ENTRIES, _ENTRIES_PER_ATTEMPT = 100_000, 8
+_MOST_DIGITS = 400
+_FREE_OBJECTS, _OBJECTS_PER_ATTEMPT = 100_000, 16
 
 _READ_SIZE, _TEXT_SIZE = 4 << 10, 1 << 20
 _GZIP = zlib.MAX_WBITS | 16
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'"{}[],:'))
+_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 
 
 def parse(data: bytes, max_text: int) -> Any:
     """The gzipped JSON in `data`. Raises `ValueError` for damage, and past a limit."""
-    return json.loads(_text(data, max_text), object_hook=_Tally().add, parse_int=_integer)
+    return json.loads(_text(data, max_text), object_hook=_Tally().add)
 
 
 def _text(data: bytes, max_text: int) -> str:
@@ -77,10 +79,13 @@ class _Census:
     def __init__(self, stored_size: int) -> None:
         self._stored_size = stored_size
         self._punctuation = bytearray()
-        self._containers = self._commas = self._fields = 0
+        self._objects = self._lists = self._commas = self._fields = 0
         self._is_in_string = self._is_escaped = False
 
     def add(self, text: bytes) -> None:
+        # A long whole number takes quadratic time to parse.
+        if b"0" * (_MOST_DIGITS + 1) in text.translate(_DIGITS_AS_ZERO):
+            raise ValueError(f"it has more than {_MOST_DIGITS} digits in a row")
         if self._is_escaped and text:
             text, self._is_escaped = text[1:], False
         if b"\\" in text:
@@ -94,13 +99,15 @@ class _Census:
         self._is_in_string = bool(is_inside[-1])
         outside = marks[~(is_inside | is_quote)].tobytes()
         self._punctuation += outside
-        self._containers += outside.count(b"{") + outside.count(b"[")
+        self._objects += outside.count(b"{")
+        self._lists += outside.count(b"[")
         self._commas += outside.count(b",")
         self._fields += outside.count(b":")
         items = self._commas - self._fields
-        _check("lists and objects", self._containers, self._paid(_CONTAINERS_PER_BYTE))
+        _check("lists and objects", self._objects + self._lists, self._paid(_CONTAINERS_PER_BYTE))
+        _check("lists", self._lists, _MOST_LISTS)
         _check("list items", items, self._paid(_ITEMS_PER_BYTE))
-        _check("fields", self._fields, self._paid(_FIELDS_PER_BYTE, _MOST_FIELDS))
+        _check("fields", self._fields, self._paid(_FIELDS_PER_BYTE, MOST_FIELDS))
 
     def finish(self) -> None:
         """An object is built whole before its names can be counted, so bound it here."""
@@ -117,22 +124,17 @@ class _Tally:
     def __init__(self) -> None:
         self._names: set[str] = set()
         self._attempts: set[str] = set()
-        self._entries = 0
+        self._objects = 0
 
     def add(self, fields: dict[str, Any]) -> dict[str, Any]:
         self._names.update(fields)
         _check("different names", len(self._names), _MOST_NAMES)
         if type(attempt := fields.get("attempt")) is str:
             self._attempts.add(attempt)
-            self._entries += 1
-            if self._entries > _FREE_ENTRIES + _ENTRIES_PER_ATTEMPT * len(self._attempts):
-                raise ValueError("it lists the same saves over and over")
+        self._objects += 1
+        if self._objects > _FREE_OBJECTS + _OBJECTS_PER_ATTEMPT * len(self._attempts):
+            raise ValueError("it lists the same saves over and over, or objects that are no saves")
         return fields
-
-
-def _integer(digits: str) -> int:
-    _check("digits in a number", len(digits), _MOST_DIGITS)  # They take quadratic time.
-    return int(digits)
 
 
 def _check(what: str, count: int, limit: int) -> None:

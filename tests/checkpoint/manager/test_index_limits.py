@@ -50,6 +50,7 @@ def test_a_bomb_is_damage_before_it_takes_memory(memory_root, start, unit):
         (lambda: gzip.compress(b"") * 300_000, "members"),
         (lambda: gzip.compress(b'{"version":1,"later":%b}' % (b"9" * 4000)), "digits"),
         (lambda: repeating(b'"trash":[', ENTRY, 10) + gzip.compress(b"{}]}"), "over and over"),
+        (lambda: repeating(b'"later":[', b'{"a":0.5},', 2) + gzip.compress(b"0]}"), "no saves"),
     ],
 )
 def test_what_would_only_take_long_is_refused_too(data, problem):
@@ -73,11 +74,19 @@ def steps_with(**fields):
 )
 @pytest.mark.parametrize("where", ["steps", "trash"])
 def test_a_real_index_pays_its_way_however_long_it_grows(monkeypatch, steps, where):
-    for allowance in ("_FREE_TEXT", "_FREE_VALUES", "_FREE_ENTRIES"):
+    for allowance in ("_FREE_TEXT", "_FREE_VALUES", "_FREE_OBJECTS"):
         monkeypatch.setattr(index_limits, allowance, 0)
     monkeypatch.setattr(index_limits, "_TEXT_SIZE", 1)  # Cuts strings and escapes in two.
     index = Index(**{where: steps})
     assert index_format.decode(index_format.Encoder().encode(index), "index") == index
+
+
+def test_no_index_is_written_that_has_too_many_fields_to_be_read(memory_root, monkeypatch):
+    monkeypatch.setattr(index_limits, "MOST_FIELDS", 100)
+    manager = filled(memory_root, [1])
+    with pytest.raises(OSError, match="new root"):
+        manager.save(2, {}, metrics=dict.fromkeys(map(str, range(100)), 0.0))
+    assert CheckpointManager(memory_root).steps() == [1]
 
 
 def test_members_may_be_cut_anywhere():
