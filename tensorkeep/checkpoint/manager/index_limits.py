@@ -132,7 +132,7 @@ class _Tally:
         if type(attempt := fields.get("attempt")) is str:
             self._attempts.add(attempt)
         self._objects += 1
-        if self._objects > _FREE_OBJECTS + _OBJECTS_PER_ATTEMPT * len(self._attempts):
+        if self._objects > _FREE_OBJECTS + _OBJECTS_PER_ATTEMPT * (len(self._attempts) + 1):
             raise ValueError("it lists the same saves over and over, or objects that are no saves")
         return fields
 
