@@ -204,3 +204,25 @@ def test_it_needs_no_free_byte(disk_of, options):
         Path(disk, "filler").write_bytes(bytes(2 << 20))
     assert not collect(locate(run), **options).failed
     assert whole_steps(run) == [1] and not unused_files(run)
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+@pytest.mark.parametrize("by", ["gc", "the next save"])
+def test_a_save_that_was_killed_between_files_leaves_a_full_disk_too(disk_of, by, incremental):
+    disk = disk_of(1 << 20)
+    run, state = f"{disk}/run", {name: np.random.rand(10_000) for name in "abc"}
+
+    def save(uri):
+        tensorkeep.CheckpointManager(uri, incremental=incremental).save(2, state)
+
+    filled(run, [1])
+    killed_for_real(run, save, nth=1, slot="new_writable_file", path="*.manifest")
+    with pytest.raises(OSError, match="No space"):
+        Path(disk, "filler").write_bytes(bytes(2 << 20))
+    if by == "gc":
+        assert not collect(locate(run), min_age=0).failed
+        assert whole_steps(run) == [1]
+    else:
+        save(run)
+        assert_same(tensorkeep.CheckpointManager(run).restore().state, state)
+    assert not unused_files(run) and not list(locate(run).uploads())

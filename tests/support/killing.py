@@ -9,14 +9,14 @@ from tests.support.runs import through
 _KILLED = 9
 
 
-def killed_for_real(root, save, *, nth):
-    """Run `save` in a child that dies with its `nth` shard written, but not yet committed."""
+def killed_for_real(root, save, *, nth, slot="commit", path="*.safetensors"):
+    """Run `save` in a child that dies, by default with its `nth` shard written and uncommitted."""
     with warnings.catch_warnings(action="ignore"):  # About forking beside other tests' threads.
         child = os.fork()
     if not child:
         try:
             faults = Faults()
-            faults.before(lambda _: os._exit(_KILLED), slot="commit", path="*.safetensors", nth=nth)
+            faults.before(lambda _: os._exit(_KILLED), slot=slot, path=path, nth=nth)
             save(through(faults, root))
         finally:
             os._exit(0)

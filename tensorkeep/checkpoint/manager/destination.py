@@ -30,6 +30,7 @@ from .evidence import set_aside
 from .index import Entry, Index, RevokedError
 from .order import Order
 from .rebuilding import pooled_names
+from .reserve import Reserve
 from .run import ATTEMPTS, Run
 from .strangers import is_runs_own
 from .sweeping import NO_ROOM, make_room, sweep
@@ -53,6 +54,7 @@ class StepDestination(Destination):
         super().__init__(run.root / names.step_folder(order.step), overwrite=order.rewind)
         self._run, self._order, self._team = run, order, team
         self._seen: Stat | None = None
+        self._reserve = Reserve()
 
     @property
     def _id(self) -> str:
@@ -92,6 +94,11 @@ class StepDestination(Destination):
             return writer.write(payloads, next(meters))
 
         with self._abortable():
+            if self._team.rank == 0:
+                size = sum(payload.size for payload in payloads)
+                self._reserve.hold(
+                    directory, attempt, index_size=self._run.file.size, save_size=size
+                )
             return kept + self._with_room(attempt, write)
 
     def commit(self, encoded: Sequence[memoryview]) -> None:
@@ -107,6 +114,7 @@ class StepDestination(Destination):
         except BaseException:
             self.abandon()
             raise
+        self._reserve.release()
         self._run.sound.add(self._id)
         self._sweep(lambda: index)
 
@@ -117,6 +125,7 @@ class StepDestination(Destination):
             index.abandon(self._claim)
             index.lock_trash(self._id)
 
+        self._reserve.release()
         self._sweep(lambda: self._run.file.update(give_up)[0])
 
     def _spare_checkpoint(self) -> None:
@@ -149,8 +158,9 @@ class StepDestination(Destination):
             if error.errno not in NO_ROOM:
                 raise
             try:
+                had_reserve = self._reserve.release()
                 # Another rank may have just made the room, so a team always tries again.
-                if not make_room(self._run, own) and self._team.size == 1:
+                if not (make_room(self._run, own) or had_reserve) and self._team.size == 1:
                     raise
             except RevokedError:
                 raise self._overtaken() from error

@@ -41,6 +41,11 @@ class IndexFile:
         self._latest: tuple[bytes, Index | str] | None = None
         """The bytes that were last read or written, and what they say. Decoding them is slow."""
 
+    @property
+    def size(self) -> int:
+        """In bytes, when it was last read or written."""
+        return len(self._latest[0]) if self._latest else 0
+
     def read(self) -> Index:
         """The index as it is now. Nothing is written."""
         return self._read_and_warn().content.copy()
