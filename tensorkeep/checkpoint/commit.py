@@ -51,13 +51,7 @@ class Attempt:
         self.directory = directory
         self._overwrite = overwrite
         self._location = directory / manifest.NAME
-        looks: list[Callable[[], Stat | None]] = [
-            partial(self._location.find, Caching.REFRESH),
-            partial(directory.find, Caching.REFRESH),
-            partial(spare_runs, directory),
-        ]
-        workers = 1 if directory.capabilities.local else len(looks)
-        self.seen, entry, _ = run_parallel(lambda look: look(), looks, workers=workers)
+        self.seen, entry = self._look()
         if entry and not entry.is_directory and not self.seen:
             raise directory.error(
                 errno.ENOTDIR if overwrite else errno.EEXIST,
@@ -65,7 +59,7 @@ class Attempt:
                 "ends in .safetensors for a single file",
             )
         refuse_unsafe(directory, self.seen, overwrite=overwrite)
-        self._conditions = self._location.if_still(self.seen)
+        self._conditions = self._location.if_still(self.seen, may_be_link=entry is not None)
         generation, self._superseded = self._read_replaced(self.seen) if self.seen else (0, [])
         is_conditional = any(value is not None for value in self._conditions.values())
         self.id = attempts.new_id(generation + 1, is_conditional=is_conditional)
@@ -84,6 +78,22 @@ class Attempt:
                 on_loss()
                 raise self._lost() from None
         delete_quietly(self.directory, self._superseded)
+
+    def _look(self) -> tuple[Stat | None, Stat | None]:
+        """What stands under the manifest's name and the directory's. A run's names are refused."""
+        directory, limits = self.directory, self.directory.capabilities
+        if limits.local and limits.real_directories:
+            entry = directory.find(Caching.REFRESH)
+            spare_runs(directory, may_be_root=entry is not None)
+            return entry and self._location.find(Caching.REFRESH), entry
+        looks: list[Callable[[], Stat | None]] = [
+            partial(self._location.find, Caching.REFRESH),
+            partial(directory.find, Caching.REFRESH),
+            partial(spare_runs, directory),
+        ]
+        workers = 1 if limits.local else len(looks)
+        seen, entry, _ = run_parallel(lambda look: look(), looks, workers=workers)
+        return seen, entry
 
     def _read_replaced(self, seen: Stat) -> tuple[int, list[str]]:
         """The standing manifest's generation, and the shards that replacing it makes useless."""

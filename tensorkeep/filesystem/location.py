@@ -214,15 +214,16 @@ class Location:
         self.check_conditions(if_absent or if_version is not None)
         self.run("write_file", buffers, if_absent=if_absent, if_version=if_version)
 
-    def if_still(self, seen: Stat | None) -> Conditions:
+    def if_still(self, seen: Stat | None, *, may_be_link: bool = True) -> Conditions:
         """Keywords for `write` or `create`: commit only if what `find` saw here still stands.
 
         A store without conditions takes one writer at a time, so it is asked for none. A pipe, a
-        device or a broken link is refused, as it has no version to insist on.
+        device or a broken link is refused, as it has no version to insist on. The look for a link
+        only improves the error, since a link fails the condition too.
         """
         if seen is not None:
             self.refuse_special(seen)
-        elif self._is_on_disk:
+        elif may_be_link and self._is_on_disk:
             self._refuse_broken_link()
         if not self.capabilities.conditional_commit:
             return {}

@@ -239,10 +239,10 @@ class StepDestination(Destination):
     def _publish(self, entry: Entry, encoded: Sequence[memoryview]) -> Index:
         """The condition is a version seen while the claim stood, so no successor's can match."""
         location = self.directory / manifest.NAME
-        for _ in range(ATTEMPTS):
+        for tries in range(ATTEMPTS):
             index, _ = self._update(lambda now: now.allow_manifest(entry))
             try:
-                location.write(encoded, **location.if_still(self._seen))
+                location.write(encoded, **location.if_still(self._seen, may_be_link=tries > 0))
             except (FileExistsError, FileChangedError):  # A late writer's, or our own, sent twice.
                 self._seen = self._inspect_folder(index)
             else:

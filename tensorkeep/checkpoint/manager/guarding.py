@@ -17,11 +17,12 @@ from .rebuilding import folders_of
 _ADVICE = "save to a folder of its own, or through a CheckpointManager"
 
 
-def spare_runs(target: Location, *, is_file: bool = False) -> None:
+def spare_runs(target: Location, *, is_file: bool = False, may_be_root: bool = True) -> None:
     """Raise `FileExistsError` if a checkpoint at `target` would take a name that a run uses."""
+    may_be_root &= not (is_file and target.name.endswith(".safetensors"))
     # Access may be limited to the target, and a store need not be able to list.
     with contextlib.suppress(PermissionError, io.UnsupportedOperation):
-        if not (is_file and target.name.endswith(".safetensors")) and _is_root(target):
+        if may_be_root and _is_root(target):
             raise target.error(errno.EEXIST, f"This is the root of a run; {_ADVICE}")
     with contextlib.suppress(PermissionError):
         if root := _run_that_uses(_followed(target)):

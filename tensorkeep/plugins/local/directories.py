@@ -38,6 +38,12 @@ def with_parents(path: str, create: Callable[[], _Result]) -> _Result:
     return create()
 
 
+def device_of(directory: str) -> int:
+    """The device of a directory that `with_parents` has just looked at."""
+    identity = _durable.get(directory)
+    return identity[0] if identity else os.stat(directory).st_dev
+
+
 def _make_parents(path: str) -> None:
     parent = os.path.dirname(path)
     try:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tensorkeep import filesystem as fs
 
 from . import lookup, system
-from .directories import link_exclusively, with_parents
+from .directories import device_of, link_exclusively, with_parents
 from .locking import Lock, discard_staged
 from .staging import staging_path
 from .versions import find, stamp, stat_path
@@ -215,7 +215,7 @@ def new_appender(store: None, path: str) -> DirectWriter:
 
 def _check_can_rename(target: str) -> None:
     """Refuse a mount such as Mountpoint for S3 before any bytes go to it. Tried once for each."""
-    device = os.stat(os.path.dirname(target)).st_dev
+    device = device_of(os.path.dirname(target))
     if device in _devices_that_rename:
         return
     names = [staging_path(target), staging_path(target)]
