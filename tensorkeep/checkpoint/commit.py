@@ -13,6 +13,8 @@ from . import attempts, manifest
 from .errors import CorruptCheckpointError, NewerFormatError
 from .manager.guarding import spare_runs
 from .manifest_file import ManifestFile
+from .pieces import Shard, digest
+from .presence import find_surely
 from .sending import begins_with
 from .writing import delete_quietly
 
@@ -44,6 +46,11 @@ def lost(location: Location, *, overwrite: bool) -> OSError:
     return FileChangedError(errno.ESTALE, reason, str(location))
 
 
+def shards_of(encoded: Sequence[memoryview]) -> list[Shard]:
+    _, _, *parts = encoded
+    return [shard for part in parts for shard in manifest.Part(part, digest(part)).shards]
+
+
 class Attempt:
     """One try at saving to a directory. Making it looks at the directory and writes nothing."""
 
@@ -70,6 +77,10 @@ class Attempt:
         `on_loss` runs if it is certain that the manifest does not stand and never will. After any
         other failure it may yet land, so its shards have to stay.
         """
+        if self._has_lost_shards(buffers):
+            on_loss()
+            reason = "The files of this save were deleted before it could commit; save again"
+            raise FileChangedError(errno.ESTALE, reason, str(self.directory))
         try:
             self._location.write(buffers, **self._conditions)
         except (FileExistsError, FileChangedError):
@@ -78,6 +89,17 @@ class Attempt:
                 on_loss()
                 raise self._lost() from None
         delete_quietly(self.directory, self._superseded)
+
+    def _has_lost_shards(self, buffers: Sequence[memoryview]) -> bool:
+        """A rival's commit lets `gc` take them, and `cp -a` or `rm` can then undo that commit.
+
+        Our condition would hold again. Only a disk is asked, where the answer is nearly free.
+        """
+        limits = self.directory.capabilities
+        if not (limits.local and limits.real_directories):
+            return False
+        shards = [self.directory / shard.name for shard in shards_of(buffers)]
+        return not all(run_parallel(find_surely, shards, workers=limits.concurrency))
 
     def _look(self) -> tuple[Stat | None, Stat | None]:
         """What stands under the manifest's name and the directory's. A run's names are refused."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -226,3 +227,25 @@ def test_a_save_that_was_killed_between_files_leaves_a_full_disk_too(disk_of, by
         save(run)
         assert_same(tensorkeep.CheckpointManager(run).restore().state, state)
     assert not unused_files(run) and not list(locate(run).uploads())
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["restored", "deleted"])
+def test_a_save_fails_if_its_shards_went_before_what_it_replaces_came_back(tmp_path, first):
+    folder, backup, faults, pause = tmp_path / "model", tmp_path / "backup", Faults(), Pause()
+    if not first:
+        tensorkeep.save(folder, state_at(1))
+        shutil.copytree(folder, backup)
+    faults.after(pause, slot="commit", path="*.safetensors", nth=1)
+    slow = tensorkeep.save_async(faults.mount(folder), {"w": np.ones(3)})
+    with pause:
+        tensorkeep.save(folder, state_at(2))
+        assert collect(locate(folder)).files
+        if first:
+            shutil.rmtree(folder)
+        else:
+            shutil.copytree(backup, folder, dirs_exist_ok=True)  # It keeps the files' times.
+    assert isinstance(slow.exception(), tensorkeep.FileChangedError)
+    if first:
+        assert not (folder / "tensorkeep.manifest").exists()
+    else:
+        assert_same(tensorkeep.load(folder), state_at(1))

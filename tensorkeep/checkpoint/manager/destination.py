@@ -15,13 +15,13 @@ from ...filesystem import FileChangedError, Stat
 from ...filesystem.files import is_link
 from ...filesystem.store import Caching
 from .. import manifest
-from ..commit import refuse_unsafe
+from ..commit import refuse_unsafe, shards_of
 from ..errors import CorruptCheckpointError
 from ..formats.native import Destination
 from ..formats.opening import find_file
 from ..manifest_file import ManifestFile
 from ..payloads import Payload
-from ..pieces import Piece, Shard, digest
+from ..pieces import Piece
 from ..progress import Meter
 from ..sharding.team import Team
 from ..writing import ShardWriter
@@ -104,7 +104,7 @@ class StepDestination(Destination):
     def commit(self, encoded: Sequence[memoryview]) -> None:
         order = self._order
         try:
-            pooled = pooled_names(_shards_of(encoded)) if order.incremental else ()
+            pooled = pooled_names(shards_of(encoded)) if order.incremental else ()
             entry = replace(self._claim, metrics=order.metrics, pooled=pooled, is_complete=True)
             with self._abortable():
                 index = self._with_room(self._id, lambda: self._publish(entry, encoded))
@@ -326,8 +326,3 @@ def _warn(message: str) -> None:
         warnings.warn(message, stacklevel=2)
     except UserWarning:  # A filter made it an error, which would pass for the save's own.
         _log.warning("%s", message)
-
-
-def _shards_of(encoded: Sequence[memoryview]) -> list[Shard]:
-    _, _, *parts = encoded
-    return [shard for part in parts for shard in manifest.Part(part, digest(part)).shards]
