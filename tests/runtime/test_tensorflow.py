@@ -331,6 +331,40 @@ def test_trackables_that_cannot_be_stored_are_refused(tf, saved):
         saved(dataset)
 
 
+def test_an_iterator_over_windows_resumes(tf, saved):
+    windows = tf.data.Dataset.range(40).window(3, 1).shuffle(4, seed=1)
+    dataset = windows.flat_map(tf.autograph.experimental.do_not_convert(lambda w: w.batch(2)))
+    original, fresh = iter(dataset), iter(dataset)
+    next(original)
+    load(saved({"data": original}), into={"data": fresh})
+    assert_same(values_of(list(fresh)), values_of(list(original)))
+
+
+def test_an_iterators_stored_state_runs_no_code(tf, saved, tmp_path):
+    marker = tmp_path / "marker"
+
+    def write(number):
+        tf.io.write_file(str(marker), "ran")
+        return number
+
+    def iterator_over(inner):
+        options = tf.data.Options()
+        options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+        flat = tf.data.Dataset.from_tensors(inner).repeat().interleave(lambda d: d, 2)
+        next(iterator := iter(flat.with_options(options)))
+        return iterator
+
+    writing = iterator_over(tf.data.Dataset.range(9).map(write))
+    with pytest.raises(ValueError, match="MapDataset"):
+        saved({"data": writing})
+    state = {key: tf.io.serialize_tensor(t) for key, t in writing._serialize_to_tensors().items()}
+    target = iterator_over(tf.data.Dataset.range(9))
+    marker.unlink()
+    with pytest.raises(ValueError, match="MapDataset"):
+        load(saved({"data": state}), into={"data": target})
+    assert [int(next(target)) for _ in range(3)] == [0, 1, 1] and not marker.exists()
+
+
 def test_a_shared_variable_is_found_under_any_of_its_names(tf, saved):
     def make(value, *names):
         module, shared = tf.Module(), tf.Module()

@@ -19,6 +19,7 @@ from ..dtypes import Array, dtype_named
 from ..outline import Stored
 from ..registry import runtime_of
 from ..table import Container, Spec
+from .tensorflow_iterators import serialize_inert
 
 _Trackable = tf.__internal__.tracking.Trackable
 _Restore: TypeAlias = Callable[[dict[str, Any]], object]
@@ -225,7 +226,7 @@ def _tensor_in(value: Any) -> Any:
 
 def _storable(tensor: Any) -> Any:
     """An iterator's state is a tensor of variants, which only TensorFlow can turn into bytes."""
-    return tf.io.serialize_tensor(tensor) if tensor.dtype == tf.variant else tensor
+    return serialize_inert(tensor) if tensor.dtype == tf.variant else tensor
 
 
 def _staged(
@@ -249,7 +250,9 @@ def _staged(
 
 def _revived(array: Array, dtype: Any) -> Any:
     if dtype == tf.variant:
-        return tf.io.parse_tensor(array.item(), tf.variant)
+        state = tf.io.parse_tensor(array.item(), tf.variant)
+        serialize_inert(state)  # Parsing runs nothing, so this judges what TensorFlow has read.
+        return state
     return tf.constant(array, dtype)
 
 
