@@ -1,7 +1,11 @@
 """What is checked of another tool's file before memory is allocated for its tensors."""
 
+import contextlib
+import os
+import resource
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from ...runtime.dtypes import byte_size
 from ...runtime.table import Spec
@@ -11,10 +15,11 @@ UNREADABLE = Spec("bytes", ())
 """Stands for a value that is in a source's `refusals`."""
 
 MAX_INFLATION = 32
-"""Compressed bytes count as at most this many times their size."""
+"""Compressed bytes count as at most this many times their size, unless memory is plentiful."""
 
 _SPARE_BYTES = 1 << 30
 _MAX_VIEWS = 4  # A file may well hold a flat buffer, its parts, and their transposes.
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def check_refusals(source: Source, tensors: Sequence[int]) -> None:
@@ -38,12 +43,26 @@ def check_expansion(
     counts = Counter(map(source.specs.__getitem__, set(tensors)))
     sizes = {spec: byte_size(spec.dtype, spec.shape) for spec in counts}
     total = max(sum(sizes[spec] * count for spec, count in counts.items()), inflated)
-    if total > _SPARE_BYTES and total > (limit := _SPARE_BYTES + _MAX_VIEWS * stored_bytes()):
+    if total <= _SPARE_BYTES:
+        return
+    # A large mask compresses as well as a bomb does, so only the memory at hand tells them apart.
+    affordable = min(_SPARE_BYTES + inflated, _memory_size() // 2)
+    if total > (limit := max(_SPARE_BYTES + _MAX_VIEWS * stored_bytes(), affordable)):
         [name, *_] = source.names_of([max(tensors, key=lambda n: sizes[source.specs[n]])])
         others = f" and {counts.total() - 1:,} more" if counts.total() > 1 else ""
         remedy = "load a part at a time with select=" if others else "store its bytes in full"
         raise ValueError(
             f"{name!r:.200}{others} in {source.location} cannot be loaded at once: the file "
             f"stretches its bytes to {total:,}, by expanding, sharing or compressing them, and "
-            f"the limit for its size is {limit:,}; {remedy}"
+            f"the limit for its size and this process's memory is {limit:,}; {remedy}"
         )
+
+
+def _memory_size() -> int:
+    """The least of the machine's memory, its container's, and the limits on this process."""
+    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    sizes += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # It is absent, or says "max".
+            sizes.append(int(Path(path).read_text()))
+    return min(size for size in sizes if size > 0)

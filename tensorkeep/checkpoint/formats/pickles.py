@@ -15,6 +15,8 @@ from ..impostors import CUT_SHORT
 from .opening import MalformedError, UnsupportedError
 
 _PYTHON2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+# Protocol 2, which torch.save uses, still calls these types by their names in Python 2.
+_PYTHON2_NAMES = {"xrange": "range", "long": "int", "unicode": "str"}
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
     *("UNICODE", "SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8", "NONE"),
@@ -155,6 +157,8 @@ def _as_call(value: object) -> Call:
 def _global(module: object, name: object) -> Global:
     if type(module) is not str or type(name) is not str:
         raise TypeError("a global's name is not text")
+    if module == "__builtin__":
+        name = _PYTHON2_NAMES.get(name, name)
     # The memo can give one long name to any number of globals.
     return Global(f"{_PYTHON2_MODULES.get(module, module):.150}.{name:.100}")
 

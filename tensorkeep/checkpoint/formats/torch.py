@@ -35,6 +35,7 @@ from .torch_values import BYTES_PER_VALUE, Interpreter, storage_dtype
 # that repeats nothing has fewer than one, or about three if it is compressed.
 _VALUES_PER_BYTE = 8
 _SPARE_VALUES = 500_000
+_SPARE_REPEATS = 1_000_000  # A repeat costs less than an instruction, and `[row] * n` makes many.
 _COUNT_SIZE = 8  # The number of elements that precedes each storage in the old format.
 
 
@@ -45,6 +46,7 @@ class TorchFile(OneFileSource, ExtentSource):
         super().__init__(location, stat)
         # What any small file is allowed would add up over the shards of a folder.
         self._spare_values = 0 if is_shard else _SPARE_VALUES
+        self._spare_repeats = 0 if is_shard else _SPARE_REPEATS
 
     def read_archive(self, archive: Archive) -> "TorchFile":
         members = {m.name.partition("/")[2]: m for m in archive.members(with_starts=False)}
@@ -84,7 +86,7 @@ class TorchFile(OneFileSource, ExtentSource):
     def _interpret(
         self, root: object, storages: Mapping[str, Extent], max_values: int, big_endian: bool
     ) -> None:
-        interpreter = Interpreter(storages, max_values)
+        interpreter = Interpreter(storages, max_values + self._spare_repeats)
         walk = _Walk(interpreter.trusted)
         try:
             self.tree = walk.run(interpreter.value(root), "the file")

@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import resource
 import tracemalloc
 import zipfile
 
@@ -150,6 +151,7 @@ def test_an_index_of_too_many_shards(memory_root):
 
 def test_compressed_arrays_count_together(memory_root, monkeypatch):
     monkeypatch.setattr(guards, "_SPARE_BYTES", MIB)
+    monkeypatch.setattr(guards, "_memory_size", lambda: 2 * MIB)
     arrays = {name: np.zeros(MIB, "u1") for name in "abc"}
     fs.write_bytes(memory_root, npz(arrays, compressed=True))
     with pytest.raises(ValueError, match=r"and 2 more.*select="):
@@ -158,6 +160,21 @@ def test_compressed_arrays_count_together(memory_root, monkeypatch):
     mask = {"mask": np.random.default_rng(0).random(4 * MIB) < 0.01}
     fs.write_bytes(memory_root, npz(mask, compressed=True))
     assert_same(tensorkeep.load(memory_root), mask)
+
+
+def test_zeros_load_however_well_they_compress_if_memory_allows(memory_root, monkeypatch):
+    monkeypatch.setattr(guards, "_SPARE_BYTES", MIB)
+    arrays = {"mask": np.zeros(8 * MIB, bool)}
+    fs.write_bytes(memory_root, npz(arrays, compressed=True))
+    assert_same(tensorkeep.load(memory_root), arrays)
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: (15 * MIB, -1))
+    with pytest.raises(ValueError, match="memory is 7,864,320"):
+        tensorkeep.load(memory_root)
+
+
+def test_a_grid_that_repeats_one_row(memory_root):
+    fs.write_bytes(memory_root, saved(grid := [[0.0] * 1000] * 1000))
+    assert tensorkeep.load(memory_root) == grid
 
 
 def test_a_snappy_block_that_claims_gigabytes(memory_root, peak):
@@ -170,6 +187,7 @@ def test_a_snappy_block_that_claims_gigabytes(memory_root, peak):
 
 def test_a_small_view_that_spans_a_large_compressed_storage(memory_root, monkeypatch):
     monkeypatch.setattr(guards, "_SPARE_BYTES", MIB)
+    monkeypatch.setattr(guards, "_memory_size", lambda: 2 * MIB)
     state = {"ends": torch.zeros(MIB + 1)[::MIB]}
     fs.write_bytes(memory_root, rezipped(saved(state), zipfile.ZIP_DEFLATED))
     with pytest.raises(ValueError, match=r"'ends'.*limit"):

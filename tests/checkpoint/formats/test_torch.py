@@ -288,6 +288,13 @@ class Undescribed(Adapter):
 
 
 @any_container
+def test_an_allowed_builtin_is_known_by_its_name_in_python_2(memory_root, write):
+    fs.write_bytes(memory_root, write(state := {"epochs": range(2, 9)}))
+    with torch.serialization.safe_globals([range]):
+        assert tensorkeep.load(memory_root) == state
+
+
+@any_container
 def test_classes_that_the_program_allows(memory_root, write):
     tensorkeep.register_codec(
         Adapter, name="tests.Adapter", encode=lambda a: a.weight.detach()[1:], decode=Adapter
