@@ -134,6 +134,25 @@ def test_ties_stay_however_the_model_was_saved(nnx, saved, form):
     assert_same(arrays_in(nnx, model), arrays_in(nnx, original))
 
 
+@pytest.mark.parametrize("is_pure", [False, True])
+def test_layers_in_plain_containers_load_from_a_state(nnx, saved, is_pure):
+    class Model(nnx.Module):
+        def __init__(self, seed):
+            layer = lambda: nnx.Linear(2, 2, rngs=rngs)  # noqa: E731
+            rngs = nnx.Rngs(seed)
+            self.blocks = nnx.data([layer(), (layer(), jnp.full(2, seed))])
+            self.heads = nnx.data({"scale": nnx.Param(jnp.full(2, seed)), "first": layer()})
+
+    original, fresh = Model(1), Model(2)
+    state, before = nnx.state(original), arrays_in(nnx, fresh.blocks)
+    uri = saved(nnx.to_pure_dict(state) if is_pure else state)
+    load(uri, into=fresh, select="heads/*")
+    assert_same(arrays_in(nnx, fresh.blocks), before)
+    load(uri, into=fresh)
+    assert_same(arrays_in(nnx, fresh), arrays_in(nnx, original))
+    assert type(fresh.blocks[1]) is tuple
+
+
 def test_a_state_is_a_target_too(nnx, saved):
     original, model = pair(nnx, 0, tied=False), pair(nnx, 1, tied=False)
     nnx.update(model, load(saved(original), into=nnx.state(model)))

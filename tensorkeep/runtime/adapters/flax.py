@@ -21,6 +21,7 @@ from .jax_cells import Cell
 
 _NODE = getattr(nnx, "Pytree", None) or nnx.Object  # It was renamed in Flax 0.11.
 _BOOKKEEPING = ("_pytree__", "_object__")
+_PLAIN = (list, tuple, dict)
 
 _cells: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
 
@@ -52,13 +53,24 @@ def _container(node: Any, stored: Any, above: tuple[int, ...]) -> Container:
             parts |= {key: child} if _fills_a_blank(stored.get(key)) else {}
         elif _is_node(child) and not codec_of(child) and id(child) not in above:
             parts[key] = _container(child, stored.get(key), above)
+        elif isinstance(stored.get(key), dict) and _is_plain_holder(child, above):
+            parts[key] = _container(child, stored[key], above)
         else:
             parts[key] = child
 
     def rebuild(keys: Any, values: Sequence[Any]) -> Any:
-        for (key, part), new in zip(parts.items(), values, strict=True):
-            is_in_place = isinstance(part, Container) or isinstance(children[key], nnx.Variable)
-            if not (is_in_place or _is_bookkeeping(key)):
+        changes = {
+            key: new
+            for key, new in zip(parts, values, strict=True)
+            if not (isinstance(children[key], nnx.Variable) or _is_bookkeeping(key))
+            if not isinstance(new, Container)
+        }
+        if type(node) is tuple:
+            return tuple((children | changes).values())
+        for key, new in changes.items():
+            if type(node) in _PLAIN:
+                node[key] = new
+            else:
                 vars(node)[str(key)] = new
         return node
 
@@ -73,12 +85,19 @@ def _is_node(value: object) -> bool:
     return isinstance(value, _NODE) and not hasattr(type(value), "save_own_variables")
 
 
+def _is_plain_holder(value: object, above: tuple[int, ...]) -> bool:
+    """`nnx.state` makes a dict of a list or tuple of layers, and a pure dict drops each `value`."""
+    return type(value) in _PLAIN and _holds_state(value, set(above), False)
+
+
 def _is_bookkeeping(key: object) -> bool:
     return str(key).startswith(_BOOKKEEPING)
 
 
 def _children(node: Any) -> dict[Any, Any]:
     """The attributes that are not static. The items of an `nnx.List` have numbers for keys."""
+    if type(node) in _PLAIN:
+        return dict(node if type(node) is dict else enumerate(node))
     if not jax.tree_util.is_tree_node(type(node)):
         found = sorted(pair for pair in vars(node).items() if not _is_bookkeeping(pair[0]))
         return {key: part for key, part in found if _holds_state(part, {id(node)}, False)}
