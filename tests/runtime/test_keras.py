@@ -191,6 +191,7 @@ ADAPTED = {
     "tf_idf": (lambda n: n.TextVectorization(9, output_mode="tf_idf"), TEXT),
     "padded": (lambda n: n.StringLookup(9, output_mode="tf_idf", pad_to_max_tokens=True), TEXT),
     "strings": (lambda n: n.StringLookup(mask_token="", num_oov_indices=2), TEXT),
+    "latin-1": (lambda n: n.StringLookup(encoding="latin-1"), np.array([b"caf\xe9", b"tea"])),
     "integers": (lambda n: n.IntegerLookup(), TOKENS * 7),
     "bins": (lambda n: n.Discretization(num_bins=3), X),
     "pipeline": (lambda n: n.Pipeline([n.StringLookup()]), TEXT),

@@ -359,8 +359,13 @@ def _vocabulary_of(layer: Any) -> dict[str, Array]:
 
 
 def _set_vocabulary(layer: Any, tokens: Array, idf_weights: Array | None = None) -> None:
-    if tokens.size:
-        layer.set_vocabulary(tokens.tolist(), idf_weights=idf_weights)
+    if not tokens.size:
+        return
+    layer.set_vocabulary(tokens.tolist(), idf_weights=idf_weights)
+    # Keras decodes its tokens with the layer's encoding, but always takes them back as UTF-8.
+    if (encoding := getattr(layer, "encoding", "utf-8")) != "utf-8":
+        words = tokens[layer._token_start_index() :].tolist()
+        layer.lookup_table = layer._lookup_table_from_tokens([w.encode(encoding) for w in words])
 
 
 def _learns_boundaries(layer: Any) -> bool:
