@@ -8,6 +8,7 @@ import numpy as np
 from ..runtime.dtypes import Array, floating_name, is_floating
 from ..runtime.registry import runtime_named
 from ..runtime.table import Landing, RuntimeOps, Spec, finish_all
+from ..runtime.tree import parts_of_tensors
 from .source import Fill, Source
 
 
@@ -34,8 +35,18 @@ class Placement:
         self._dtype = None if dtype is None else floating_name(dtype)
         self.device = device
 
-    def dtype_of(self, spec: Spec) -> str:
-        return self._dtype if self._dtype and is_floating(spec.dtype) else spec.dtype
+    def specs_of(self, source: Source, tensors: Sequence[int]) -> list[Spec]:
+        """What these tensors become. Casting a part of a quantized one would change its meaning."""
+        specs = list(map(source.specs.__getitem__, tensors))
+        if self._dtype is None:
+            return specs
+        parts = set(parts_of_tensors(source.tree))
+        return [
+            Spec(self._dtype, spec.shape, spec.kind)
+            if is_floating(spec.dtype) and tensor not in parts
+            else spec
+            for tensor, spec in zip(tensors, specs, strict=True)
+        ]
 
     def wrap(self, source: Source, spec: Spec, array: Array) -> Any:
         return self._runtime_for(source, spec).from_host(array, spec.kind, self.device)
@@ -47,7 +58,7 @@ class Placement:
 
         Each has an allocation of its own, so that keeping one does not keep the others.
         """
-        specs = list(map(source.specs.__getitem__, tensors))
+        specs = self.specs_of(source, tensors)
         by_spec = {spec: self._plan(source, spec) for spec in set(specs)}
         plans = list(map(by_spec.__getitem__, specs))
         source.check(tensors)
@@ -72,9 +83,8 @@ class Placement:
         return fills, finish
 
     def _plan(self, source: Source, spec: Spec) -> _Plan:
-        runtime, name = self._runtime_for(source, spec), self.dtype_of(spec)
-        dtype = source.dtype_named(name)
-        land = runtime.land_on and runtime.land_on(self.device, Spec(name, spec.shape, spec.kind))
+        runtime, dtype = self._runtime_for(source, spec), source.dtype_named(spec.dtype)
+        land = runtime.land_on and runtime.land_on(self.device, spec)
         return _Plan(runtime, dtype, land)
 
     def _runtime_for(self, source: Source, spec: Spec) -> RuntimeOps:

@@ -26,6 +26,7 @@ import numpy as np
 
 from .codecs import codec_named
 from .dtypes import RAGGED, dtype_named, item_size
+from .registry import is_runtime
 
 Node: TypeAlias = Any
 
@@ -260,6 +261,17 @@ def has_separate_parts(node: Node) -> bool:
 def is_partly_skipped(node: Node) -> bool:
     items = items_of(without_codecs(node)) or ()
     return node is SKIPPED or any(is_partly_skipped(n) for n in items if type(n) is list)
+
+
+def parts_of_tensors(node: Node) -> Iterator[int]:
+    """The tensors inside a runtime's own types, such as the scales of a quantized tensor."""
+    if is_codec(node):
+        is_own = is_runtime(node[1].partition(".")[0])
+        yield from tensors_in(node) if is_own else parts_of_tensors(node[2])
+    else:
+        for item in items_of(node) or ():
+            if type(item) is list:
+                yield from parts_of_tensors(item)
 
 
 def has_tensors(node: Node) -> bool:

@@ -11,6 +11,7 @@ from torch.serialization import safe_globals
 
 from tensorkeep import filesystem as fs
 from tensorkeep import load, save_async
+from tensorkeep.runtime.adapters.torch_composite import split
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|beta state|invariant)")
 
@@ -187,3 +188,20 @@ def test_a_snapshot_holds_the_parts(memory_root):
     original.codes.zero_()
     saving.result()
     assert load(memory_root, into=original).codes.tolist() == [2, 4]
+
+
+def test_dtype_does_not_round_the_scale_of_a_quantized_tensor(saved):
+    quantized = torch.quantize_per_tensor(DENSE, 0.123, 0, torch.qint8)
+    loaded = load(saved({"quantized": quantized, "dense": DENSE}), dtype="bfloat16")
+    assert torch.equal(loaded["quantized"].dequantize(), quantized.dequantize())
+    assert loaded["dense"].dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("indices", [None, torch.tensor([[7], [9]]), torch.zeros(2)])
+def test_parts_that_make_no_tensor_are_a_value_error_and_spare_the_target(saved, indices):
+    parts = split(DENSE.to_sparse())
+    parts.payload["indices"] = indices
+    target = torch.eye(4).to_sparse()
+    with pytest.raises(ValueError, match="parts"):
+        load(saved({"sparse": parts}), into={"sparse": target})
+    assert torch.equal(target.to_dense(), torch.eye(4))

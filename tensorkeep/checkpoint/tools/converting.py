@@ -28,9 +28,7 @@ def convert(
 ) -> list[Spec]:
     """Write what `scope` has of `source` to `target`, and return the tensors that were written."""
     tree, tensors = compacted(_choose(source, scope))
-    placement = Placement(dtype=dtype)
-    olds = [source.specs[tensor] for tensor in tensors]
-    specs = [Spec(placement.dtype_of(old), old.shape, old.kind) for old in olds]
+    specs = Placement(dtype=dtype).specs_of(source, tensors)
     source.check(tensors)
     dtypes = {tensor: spec.dtype for tensor, spec in zip(tensors, specs, strict=True)}
     data = list(Pager(source, dtypes, target.capabilities.concurrency).tensors.values())

@@ -6,7 +6,8 @@ classes of the target and those that the program has allowed with `add_safe_glob
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeGuard
 
 import torch
@@ -273,7 +274,9 @@ def room_for(stored: Coded, like: Any, sample: Any = None) -> Container:
     layout, classes = _layout_of(stored), _allowed()
     if isinstance(sample, torch.Tensor):
         split(sample, classes)
-    if label := _unknown_label(layout, classes):
+    with _reading_layout():
+        label = _unknown_label(layout, classes)
+    if label:
         raise ValueError(
             f"it holds a tensor that needs {label!r:.80}; import the library that defines that, or "
             "allow it with torch.serialization.add_safe_globals"
@@ -307,11 +310,23 @@ def room_for(stored: Coded, like: Any, sample: Any = None) -> Container:
             for name, part in parts.items()
             if isinstance(part, torch.Tensor)
         }
-        if not is_sharded:
-            return _join(layout, parts, layout["shape"], classes)
-        return sharded_like(like, _join(layout, parts, local_of(like).shape, classes), like.shape)
+        shape = local_of(like).shape if is_sharded else layout["shape"]
+        with _reading_layout():
+            joined = _join(layout, parts, shape, classes)
+        return sharded_like(like, joined, like.shape) if is_sharded else joined
 
     return Container(list(rooms), list(rooms.values()), join, keeps_tensors=True)
+
+
+@contextmanager
+def _reading_layout() -> Iterator[None]:
+    """PyTorch and a subclass may raise anything for stored parts that do not belong together."""
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise ValueError(f"its stored parts and layout make no tensor: {error!r:.300}") from error
 
 
 def _empty_part(like: Any, shape: Sequence[int], dtype: Any) -> Any:
@@ -373,6 +388,26 @@ def _are_alike(own: dict[str, Any], stored: dict[str, Any]) -> bool:
         return False
     return all(
         tuple(own[name].shape) == spec.shape for name, spec in stored.items() if type(spec) is Spec
+    )
+
+
+def wrapped_values(tensor: Any) -> Any:
+    """The dense tensor that a subclass merely wraps, as float8 training's weights do.
+
+    Raises `TypeError` if its values take more than that one part to describe.
+    """
+    layout, *parts = (split(tensor) or Composite({"layout": {}})).payload.values()
+    sized = [part for part in parts if part.ndim]
+    if layout.get("form") == "subclass" and len(sized) == 1 and not is_composite(sized[0]):
+        part = sized[0].detach()
+        if (part.shape, part.dtype) == (tensor.shape, tensor.dtype):
+            values = torch.empty_like(part)
+            values.copy_(tensor.detach())
+            if torch.allclose(values, part, 0, 0, equal_nan=True):
+                return part
+    raise TypeError(
+        f"DCP cannot describe the shards of a {type(tensor).__name__}, which is made of several "
+        "tensors; use tensorkeep.save"
     )
 
 
