@@ -66,7 +66,7 @@ def room_for(target: Any, node: Node, name: str, misfits: Misfits) -> Container 
     if type(target) in NAMESPACES and is_mapping:
         return _whole(vars(target), node, name, misfits, partial(_set_attributes, target))
     if is_mapping and is_record(target):
-        return _record(target, node)
+        return _record(target, node, name, misfits)
     if configs.is_config(target) and (inside := children(node)):
         own = configs.as_written(target)
         if is_mapping != isinstance(own, dict):
@@ -97,7 +97,7 @@ def _stored_items(node: Node) -> dict[Any, Node]:
     return dict(zip(*children(without_codecs(node)) or (), strict=True))
 
 
-def _record(record: Any, node: Node) -> Container:
+def _record(record: Any, node: Node, name: str, misfits: Misfits) -> Container:
     """Only the fields are required. Other attributes come and go, and were not always stored."""
     stored, fields = _stored_items(node), records.fields_of(type(record))
     own = records.attributes_of(record)
@@ -110,7 +110,9 @@ def _record(record: Any, node: Node) -> Container:
         }
     for key, item in stored.items():
         if item is not SKIPPED and records.takes_attribute(record, key):
-            places.setdefault(key, None)
+            place = places.setdefault(key, None)
+            if type(place) is dict and not has_tensors(item) and not holds_tensors(place):
+                places[key] = _place(place, item, join(name, key), misfits)
     return Container(
         list(places),
         list(places.values()),

@@ -316,3 +316,14 @@ def test_many_numbers_are_one_node_and_still_a_list(saved):
     load(uri, into={"many": target}, select="many")
     assert repr(target) == repr(MANY)
     assert load(uri, select="many/3")["many"][:5] == [None, None, None, 1.0, None]
+
+
+def test_a_dict_of_plain_values_in_a_dataclass_is_updated_whole(saved):
+    @dataclasses.dataclass
+    class Progress:
+        best: dict
+
+    target = Progress(best := {"none yet": 0})
+    load(saved(Progress({"loss": 0.5})), into=target)
+    assert target.best is best
+    assert best == {"loss": 0.5}
