@@ -1,9 +1,11 @@
 """`into=`: pairing a stored tree with the user's objects, before anything is changed."""
 
 import copy
+import sys
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from operator import call
 from typing import Any, TypeAlias
 
@@ -16,7 +18,7 @@ from .misfits import Findings, Misfits, describe
 from .names import join
 from .outline import Load, Stored
 from .ranks import PerRank, own_node
-from .registry import runtime_of, runtimes_in_use
+from .registry import is_runtime, runtime_named, runtime_of, runtimes_in_use
 from .retyping import NAMESPACES, retyped
 from .table import Codec, Container, Landing, Loader, RuntimeOps, finish_all
 from .tree import (
@@ -27,9 +29,11 @@ from .tree import (
     build,
     children,
     has_tensors,
+    has_versions,
     is_codec,
     is_partly_skipped,
     tensors_in,
+    versions_of,
     without_codecs,
 )
 from .updating import refill, room_for
@@ -85,18 +89,31 @@ class Matching:
         self._filled_by: dict[Hashable, Pair] = {}  # By the memory that is filled.
         self._in_place: dict[int, Pair] = {}  # By the target's id.
         self._refilled: dict[int, object] = {}  # Likewise.
+        self._for_owners: set[int] = set()  # The fresh tensors that go to a `load_state_dict`.
+        self._models: list[Finisher] = []
 
     def run(self) -> Finisher:
         restore = self._match(self._load.tree, self._load.into, "", False)
 
         def finish() -> Any:
-            # Tensors first: an optimizer looks at its parameters, wherever they are in the tree.
+            for index in self._for_owners:
+                self.fresh[index] = self._as_saved(self.fresh[index], self._specs[index].kind)
+            # Tensors and models first: an optimizer looks at its parameters, wherever they are.
             loaded = finish_all([pair.landing for pair in self._pairs])
             for pair, tensor in zip(self._pairs, loaded, strict=True):
                 pair.loaded = tensor
+            for model in self._models:
+                model()
             return restore()
 
         return finish
+
+    def _as_saved(self, tensor: Any, kind: str) -> Any:
+        """A framework's own file loads as NumPy's arrays, which an owner of state cannot use."""
+        origin = kind.removeprefix("numpy:")
+        if type(tensor) is np.ndarray and is_runtime(origin) and origin in sys.modules:
+            return runtime_named(origin).from_host(tensor, kind, self._load.device)
+        return tensor
 
     def findings(self) -> Findings:
         """What does not fit. A `Loader` adds its own when it is finished."""
@@ -121,11 +138,11 @@ class Matching:
             if is_codec(node) and (finish := self._adapted(node, target, name)):
                 return finish
             if owned and _is_number(node) and not getattr(target, "shape", True):
-                return self._replace(node)
+                return self._replace(node, owned)
             problem = f"is stored as {describe(node)}, but its target is a tensor"
             return self._mismatch(name, problem)
         if isinstance(target, _PLACEHOLDERS) and not isinstance(target, Enum):
-            return self._replace(node)
+            return self._replace(node, owned)
         if type(target) not in (list, tuple):
             if finish := self._adapted(node, target, name):
                 return finish
@@ -141,7 +158,7 @@ class Matching:
         if container and inside and (node[0] in MAPPINGS) == (container.keys is not None):
             if name and _is_one_value(node, target, owned):
                 return self._value(node, target, name, owned)
-            return self._container(node, container, name, owned)
+            return _with_versions(node, self._container(node, container, name, owned))
         if holds_tensors(target):
             return self._unlike(name, node)
         if container is None and has_tensors(node) and not codec_of(target):
@@ -152,7 +169,7 @@ class Matching:
     def _value(self, node: Node, target: Any, name: str, owned: bool) -> Finisher:
         """For a target without tensors, which gives its types to the stored value, and takes it."""
         if has_tensors(node):
-            return self._refilling(target, self._replace(node), owned)
+            return self._refilling(target, self._replace(node, owned), owned)
         stored = build(node)
         try:
             value = retyped(stored, target)
@@ -167,8 +184,9 @@ class Matching:
         self._refilled[id(target)] = target
         return lambda: refill(target, finish())
 
-    def _replace(self, node: Node) -> Finisher:
+    def _replace(self, node: Node, owned: bool) -> Finisher:
         self.fresh.update(dict.fromkeys(tensors_in(node)))
+        self._for_owners.update(tensors_in(node) if owned else ())
         if not has_tensors(node):  # Now, so that a missing codec is found before any change.
             value = build(node)
             return lambda: value
@@ -194,7 +212,7 @@ class Matching:
         elif codec.update is None:
             return self._value(node, target, name, owned)
         else:
-            payload = self._replace(node[2])
+            payload = self._replace(node[2], owned)
 
         def finish() -> Any:
             tree = payload()
@@ -216,8 +234,12 @@ class Matching:
             return self._mismatch(name, f"does not fit its {type(target).__name__}: {error}")
         if isinstance(state, Loader):
             self._of_models.update(map(id, state.values))
+            for key, others in state.aliases.items():
+                self.misfits.aliases[join(name, key)] = [join(name, other) for other in others]
             finish = partial(self._finish_loader, state, name)
             state = Container(state.keys, state.values, finish, keeps_tensors=True)
+            self._models.append(model := cache(self._container(node, state, name, True).__call__))
+            return model
         inner = node[2] if is_codec(node) and runtime_of(target) else node
         return self._container(inner, state, name, True) if state else None
 
@@ -237,9 +259,9 @@ class Matching:
         elif type(node) is not list or node[0] not in MAPPINGS:
             return self._unlike(name, node)
         elif own and (container := unpack(own)):
-            state = self._container(node, container, name, True)
+            state = _with_versions(node, self._container(node, container, name, True))
         else:  # State that is yet to be made.
-            state = self._replace(node)
+            state = self._replace(node, True)
         return partial(_load_state, target, state)
 
     def _container(self, node: Node, target: Container, name: str, owned: bool) -> Finisher:
@@ -273,7 +295,7 @@ class Matching:
             self.landings.append((tensor, landing))
         elif first.tensor != tensor:
             if owned and not spec.shape:  # Rates and counters that merely start out as one object.
-                return self._replace(tensor)
+                return self._replace(tensor, owned)
             self.rivals.append((first, pair))
         # Each target is finished once, under however many names it has.
         finished = first if is_replaced else self._in_place.setdefault(id(target), pair)
@@ -297,6 +319,19 @@ class Matching:
     def _mismatch(self, name: str, problem: str) -> Finisher:
         self.misfits.add(name, problem)
         return lambda: None
+
+
+def _with_versions(node: Node, finish: Finisher) -> Finisher:
+    """A target's state dict has today's versions, which would keep old values from migrating."""
+    if not has_versions(node):
+        return finish
+
+    def finish_with_versions() -> Any:
+        if isinstance(state := finish(), OrderedDict):
+            vars(state)["_metadata"] = versions_of(node)
+        return state
+
+    return finish_with_versions
 
 
 def _is_one_value(node: Node, target: object, owned: bool) -> bool:

@@ -21,6 +21,8 @@ class Misfits:
         self.strict = strict
         self.excluded: list[str] = []
         """The names of targets that are not stored, and that `exclude=` excuses."""
+        self.aliases: dict[str, list[str]] = {}
+        """Other spellings of targets' names, such as without the prefix of a model's wrapper."""
         self._scope, self._budget = scope, Budget()
         self._fatal: list[tuple[str, str]] = []
         self._missing: list[tuple[str, object]] = []
@@ -56,10 +58,11 @@ class Misfits:
 
     def is_wanted(self, name: str) -> bool:
         """Whether the load was asked for the target of this name."""
-        if self._scope.exclude and self._scope.exclude.matches(name):
-            self.excluded.append(name)
+        names = [name, *self.aliases.get(name, ())]
+        if self._scope.exclude and any(map(self._scope.exclude.matches, names)):
+            self.excluded += names
             return False
-        return self._scope.select is None or self._scope.select.matches(name)
+        return self._scope.select is None or any(map(self._scope.select.matches, names))
 
     def findings(self, is_filled: Callable[[object], bool]) -> "Findings":
         """A missing name is none if its target `is_filled` under another."""

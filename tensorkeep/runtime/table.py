@@ -140,6 +140,8 @@ class Loader(Struct):
     values: Sequence[Any]
     load: Callable[[Sequence[Any]], tuple[object, Sequence[Any], Sequence[Any]]]
     """(values) -> the model, the keys that it missed, and those that it had no use for."""
+    aliases: dict[Any, Sequence[Any]] = {}
+    """Other spellings of the keys that are not stored, by which a load may choose them too."""
 
 
 class Coded(Struct):

@@ -303,3 +303,65 @@ def test_names_and_versions_pass_through_wrappers(saved, on_save, on_load, is_in
     with warnings.catch_warnings(action="error"):
         load(saved(wrapped), into=target)
     assert_same(model, original)
+
+
+def layers(*names):
+    return nn.ModuleDict({name: nn.Linear(2, 2) for name in names})
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_wrapped_model_gets_a_new_head_by_its_plain_name(saved):
+    old, new = layers("body"), layers("body", "head")
+    load(saved(old), into=nn.DataParallel(new), exclude="head.*")
+    assert_same(new["body"], old["body"])
+
+
+@pytest.mark.parametrize("is_stored_wrapped", [False, True])
+def test_a_selected_name_is_required_whichever_side_is_wrapped(saved, is_stored_wrapped):
+    old, new = layers("body"), layers("body")
+    old["body"].bias = None
+    uri = saved(nn.DataParallel(old) if is_stored_wrapped else old)
+    target, prefix = (new, "module.") if is_stored_wrapped else (nn.DataParallel(new), "")
+    with pytest.raises(ValueError, match=r"body\.bias"):
+        load(uri, into=target, select=f"{prefix}body.*")
+
+
+def test_a_quantized_layer_can_be_excluded(saved):
+    old, new = (torch.ao.quantization.quantize_dynamic(layers("body", "head")) for _ in "ab")
+    inputs = torch.ones(1, 2)
+    expected = old["body"](inputs), new["head"](inputs)
+    load(saved(old), into=new, exclude="head.*")
+    torch.testing.assert_close((new["body"](inputs), new["head"](inputs)), expected)
+    load(saved(old), into=new)
+    torch.testing.assert_close(new["head"](inputs), old["head"](inputs))
+
+
+def test_an_excluded_part_of_extra_state_keeps_its_value(saved):
+    class Counting(nn.Module):
+        def __init__(self, count):
+            super().__init__()
+            self.counts = {"seen": count, "kept": count}
+
+        def get_extra_state(self):
+            return self.counts
+
+        def set_extra_state(self, state):
+            self.counts = state
+
+    model = load(saved(Counting(1)), into=Counting(2), exclude="*/kept")
+    assert model.counts == {"seen": 1, "kept": 2}
+
+
+def test_what_a_model_never_saves_is_not_missing(saved):
+    class Adapted(nn.ModuleDict):
+        def state_dict(self):
+            return {k: v for k, v in super().state_dict().items() if k.startswith("adapter")}
+
+        def load_state_dict(self, state, strict=True):
+            return super().load_state_dict(state, strict=False)
+
+    old, new = Adapted(layers("base", "adapter")), Adapted(layers("base"))
+    new["adapter"] = nn.Linear(2, 2, device="meta")
+    with warnings.catch_warnings(action="error"):
+        load(saved(old), into=new, strict=False)
+    assert_same(new, old)

@@ -106,7 +106,7 @@ def land_on(device: Any, spec: Spec) -> Callable[[], Landing] | None:
 
 def state_of(target: Any, stored: Stored) -> Container | Loader | None:
     if type(target) is dict:
-        return torch_optimizers.fresh_state_of(target, stored)
+        return torch_optimizers.state_of_dict(target, stored)
     if isinstance(target, torch.Tensor):
         is_composite = torch_composite.is_stored(outline := stored())
         return torch_composite.state_of(target, outline) if is_composite else None
@@ -114,6 +114,8 @@ def state_of(target: Any, stored: Stored) -> Container | Loader | None:
         return torch_modules.loader_of(target, stored)
     if isinstance(target, torch.optim.Optimizer) and is_stateful(target):
         return torch_optimizers.state_of(target, stored)
+    if isinstance(target, torch.optim.lr_scheduler.LRScheduler):
+        return torch_optimizers.state_of_scheduler(target, stored)
     return None
 
 

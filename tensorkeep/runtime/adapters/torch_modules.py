@@ -10,7 +10,7 @@ import inspect
 import warnings
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from itertools import accumulate, chain
 from operator import is_
 from typing import Any
@@ -22,7 +22,7 @@ from ..outline import Stored
 from ..table import Loader, Spec
 from .torch_memory import DTYPES, as_kind, kind_of
 from .torch_meta import Materialised, still_on_meta
-from .torch_names import Place, align, without_hidden_wrappers
+from .torch_names import Place, align, without_hidden_wrappers, without_wrappers
 from .torch_rooms import copy_for, room_for
 
 _METHODS = (
@@ -44,10 +44,19 @@ def loader_of(module: Any, stored: Stored) -> Loader | None:
     is_plain = _has_no_hooks(list(module.modules()))
     is_meta = not is_plain and _any_is_meta(module.parameters(), module)
     # A meta tensor is given its memory in place, which takes the object and not a detached alias.
-    own = module.state_dict(keep_vars=True) if is_plain or is_meta else module.state_dict()
+    keeps_vars = is_plain or (is_meta and _takes(module.state_dict, "keep_vars"))
+    own = module.state_dict(keep_vars=True) if keeps_vars else module.state_dict()
     if is_plain:  # The same answer, without walking the modules for their parameters again.
         is_meta = _any_is_meta(own.values(), module)
     return _ModuleLoad(module, own, entries, stored, is_plain=is_plain, is_meta=is_meta).loader()
+
+
+def _takes(method: Any, keyword: str) -> bool:
+    try:
+        inspect.signature(method).bind_partial(**{keyword: True})
+    except TypeError:
+        return False
+    return True
 
 
 def _any_is_meta(parameters: Iterable[Any], module: Any) -> bool:
@@ -91,7 +100,17 @@ class _ModuleLoad:
                 targets[key] = self._target(key, self._own.get(key))
         self._keys = list(targets)
         names = [self._names.get(key, key) for key in targets]
-        return Loader(names, list(targets.values()), self._finish)
+        return Loader(names, list(targets.values()), self._finish, self._aliases())
+
+    def _aliases(self) -> dict[Any, Sequence[Any]]:
+        """What each name that is not stored would be called in the checkpoint, and unwrapped."""
+        stored_prefixes = {place.prefix: place.stored_prefix for place in self._places}
+        aliases: dict[Any, Sequence[Any]] = {}
+        for key in map(str, self._own.keys() - self._names.keys()):
+            prefix = key[: key.rfind(".") + 1]
+            stored = stored_prefixes.get(prefix, prefix) + key.removeprefix(prefix)
+            aliases[key] = stored, without_wrappers(key)
+        return aliases
 
     def _is_judged_later(self, key: Any) -> bool:
         return self._has_last_word or self._is_hooked(key)
@@ -144,7 +163,7 @@ class _ModuleLoad:
         for key in map(str, self._own.keys() - self._names.keys()):
             yield key[: key.rfind(".") + 1]
         for key in map(str, self._names.keys() - self._own.keys()):
-            yield from accumulate((f"{part}." for part in key.split(".")[:-1]), initial="")
+            yield from _prefixes_of(key)
 
     def _finish(self, values: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
         missing: list[Any] = []
@@ -188,11 +207,42 @@ class _ModuleLoad:
         with (
             closing(Materialised(hooked, self._load.device)) as materialised,
             torch.inference_mode(is_inference or torch.is_inference_mode_enabled()),
+            ExitStack() as spared,
         ):
+            for module in self._with_entries_left_out():
+                spared.enter_context(_idle_without_state(module))
             found = _load_state_dict(self._module, state, self._own, self._load.is_whole)
             missing, unused = (list(map(without_hidden_wrappers, keys)) for keys in found)
             materialised.keep(hooked.keys() - set(missing))
         return missing, unused
+
+    def _with_entries_left_out(self) -> Iterable[Any]:
+        """The modules with a say in loading, some of whose stored state the load leaves out."""
+        prefixes = {
+            prefix
+            for key, name in self._names.items()
+            if self._entries[name] is ... and self._is_hooked(key)
+            for prefix in _prefixes_of(str(key))
+        }
+        return {id(p.module): p.module for p in self._places if p.prefix in prefixes}.values()
+
+
+@contextmanager
+def _idle_without_state(module: Any) -> Iterator[None]:
+    """A module's own load may take its keys for granted, as those of quantized layers do."""
+    name = "_load_from_state_dict"
+    load, overridden = getattr(module, name), vars(module).get(name)
+    vars(module)[name] = lambda state, *rest: load(state, *rest) if state else None
+    try:
+        yield
+    finally:
+        del vars(module)[name]
+        if overridden:
+            vars(module)[name] = overridden
+
+
+def _prefixes_of(key: str) -> Iterator[str]:
+    return accumulate((f"{part}." for part in key.split(".")[:-1]), initial="")
 
 
 def _load_state_dict(
@@ -216,7 +266,10 @@ def _load_state_dict(
         results: list[Any] = [((), ())]
         with module.register_load_state_dict_post_hook(lambda _, keys: results.append(keys)):
             load(state, strict=False)
-        return results[-1][0], results[-1][1]
+        # What its own `state_dict` leaves out, such as an adapter's frozen base, is not missing.
+        missing = [key for key in results[-1][0] if without_hidden_wrappers(key) in own]
+        is_own_saving = _origin_of_override(module, "state_dict")
+        return missing if is_own_saving else results[-1][0], results[-1][1]
     except RuntimeError as error:
         if not str(error).startswith("Error(s) in loading state_dict"):
             raise

@@ -1,4 +1,4 @@
-"""PyTorch's optimizers as the targets of `into=`.
+"""PyTorch's optimizers and schedulers as the targets of `into=`.
 
 An optimizer numbers its parameters, so its own load gives a moment to whichever parameter now has
 that number. We renumber the stored state by name first.
@@ -8,13 +8,13 @@ import copy
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from ..containers import unpack
 from ..outline import Stored
 from ..table import Container, Spec
 from .torch_composite import is_composite
@@ -23,13 +23,54 @@ from .torch_memory import DTYPES
 from .torch_pairing import Pairing, pair
 from .torch_rooms import room_for
 
+_INCIDENTAL = frozenset({"verbose", "default_min_lr", "_is_initial", "_get_lr_called_within_step"})
 
-def fresh_state_of(own: dict[Any, Any], stored: Stored) -> Container | None:
-    """What `state_dict` gives before an optimizer's first step has no room for its moments."""
-    is_optimizers = own.keys() == {"state", "param_groups"}
-    is_fresh = is_optimizers and type(own["state"]) is dict and not own["state"]
-    # As an owner's, its empty part takes anything.
-    return unpack(own) if is_fresh and isinstance(stored(), dict) else None
+
+def state_of_dict(own: dict[Any, Any], stored: Stored) -> Container | None:
+    """For an optimizer's `state_dict`, which has moments only for what it has stepped so far."""
+    if own.keys() != {"state", "param_groups"} or type(own["state"]) is not dict:
+        return None
+    moments = own["state"]
+    # One that is keyed by name has been prepared for a load, and its names must fit.
+    if not all(type(key) is int for key in moments) or not isinstance(entries := stored(), dict):
+        return None
+    if moments and isinstance(saved := entries.get("state"), dict):
+        moments = {k: moments.get(k) for k in saved if saved[k] is not ... or k in moments}
+    # As an owner's, an empty part takes anything.
+    return Container(["state", "param_groups"], [moments, own["param_groups"]], partial(_set, own))
+
+
+def _set(state: dict[Any, Any], keys: Any, values: Sequence[Any]) -> Any:
+    state.update(zip(keys, values, strict=True))
+    return state
+
+
+def state_of_scheduler(scheduler: Any, stored: Stored) -> Container | None:
+    """Its state is its attributes, and PyTorch's releases differ in those that hold no progress."""
+
+    def room(own: Any, entries: Any, finish: Any) -> Container:
+        own = {key: own[key] for key in own if key in entries or key not in _INCIDENTAL}
+        inner, saved = own.get("_schedulers"), entries.get("_schedulers")
+        if _are_dicts(inner) and _are_dicts(saved) and len(inner) == len(saved):
+            rooms = [room(*both, dict) for both in zip(inner, saved, strict=True)]
+            own["_schedulers"] = Container(None, rooms, lambda _, values: list(values))
+        return Container(
+            list(own),
+            list(own.values()),
+            lambda _, values: finish(dict(zip(own, values, strict=True))),
+            ignored=_INCIDENTAL,
+        )
+
+    def load(state: dict[Any, Any]) -> Any:
+        scheduler.load_state_dict(state)
+        return scheduler
+
+    own, entries = scheduler.state_dict(), stored()
+    return room(own, entries, load) if own and _are_dicts([own, entries]) else None
+
+
+def _are_dicts(items: Any) -> TypeGuard[list[dict[Any, Any]]]:
+    return type(items) is list and all(type(item) is dict for item in items)
 
 
 def state_of(optimizer: Any, stored: Stored) -> Container | None:

@@ -55,6 +55,8 @@ def copy_for(stored: Any, own: Any) -> Any:
 
     Its tensors are the stored ones, on the host. `own` only lends its sharding and its types.
     """
+    if stored is ...:
+        return own
     if isinstance(stored, Spec | Coded):
         if is_dtensor(own):
             return room_for(stored, None, own)
@@ -78,9 +80,9 @@ def copy_for(stored: Any, own: Any) -> Any:
 
 def _mapping_for(stored: dict[Any, Any], own: Any) -> Container:
     """A dataclass or a named tuple is stored as a dict, and only `own` knows its type."""
-    keys = [key for key, entry in stored.items() if entry is not ...]
     parts = None if isinstance(own, torch.Tensor) else unpack(own)
     own_values = dict(zip(parts.keys, parts.values, strict=True)) if parts and parts.keys else {}
+    keys = [key for key, entry in stored.items() if entry is not ... or key in own_values]
     rooms = [copy_for(stored[key], own_values.get(key)) for key in keys]
     if own_values.keys() == set(keys) and keys and (twin := unpack(copy.copy(own))):
         order = {key: at for at, key in enumerate(keys)}
