@@ -9,6 +9,7 @@ import torch
 from msgspec.structs import replace
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
 from ..checkpoint import manifest
@@ -24,6 +25,7 @@ from ..checkpoint.writing import ShardWriter, delete_quietly
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
 from ..runtime.adapters.torch import to_host
+from ..runtime.adapters.torch_composite import is_composite, wrapped_values
 from ..runtime.adapters.torch_distributed import is_dtensor, submesh_of
 from ..runtime.flatten import flatten, flatten_metadata
 from ..runtime.names import distinct
@@ -89,7 +91,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
                 if tensor.data is None:
                     raise ValueError(f"DCP does not look for DTensors inside {key!r}; use a list")
                 spec, box = tensor.spec, Box.whole(tensor.spec.shape)
-                if item.tensor_data:
+                if _is_shard(item):
                     spec = replace(spec, shape=tuple(item.tensor_data.size))
                     box = Box(tuple(item.tensor_data.chunk.offsets), box.shape)
                 places.append((key, position, spec, box))
@@ -130,10 +132,16 @@ def completed(result: object) -> Any:
     return future
 
 
+def _is_shard(item: Any) -> bool:
+    data = item.tensor_data
+    return bool(data) and (item.type is WriteItemType.SHARD or data.chunk.sizes != data.size)
+
+
 def _value_of(item: Any, planner: Any) -> Any:
     """The value itself, where DCP would offer a pickle of it."""
     if item.tensor_data:
-        return planner.resolve_data(item)
+        tensor = planner.resolve_data(item)
+        return wrapped_values(tensor) if _is_shard(item) and is_composite(tensor) else tensor
     if hasattr(planner, "lookup_object"):
         return planner.lookup_object(item.index)
     pickled = planner.resolve_data(item)

@@ -69,6 +69,28 @@ def reshard_on_three(root):
         assert torch.equal(state["model"][0].weight._local_tensor._tensor, whole[rows])
 
 
+def through_dcp(root):
+    from torch.distributed import checkpoint as dcp
+    from torchao.float8 import precompute_float8_dynamic_scale_for_fsdp
+
+    from tensorkeep.integrations import StorageReader, StorageWriter
+
+    train(state := build(0))
+    saved, by_dcp, by_us = state["model"], build(1)["model"], build(2)["model"]
+    precompute_float8_dynamic_scale_for_fsdp(saved)
+    dcp.save({"model": saved}, storage_writer=StorageWriter(f"{root}/float8"))
+    dcp.load({"model": by_dcp}, storage_reader=StorageReader(f"{root}/float8"))
+    tensorkeep.load(f"{root}/float8", into={"model": by_us})
+    for model in (by_dcp, by_us):
+        assert torch.equal(*(m[0].weight._local_tensor._tensor for m in (model, saved)))
+    with pytest.raises(dcp.CheckpointException, match="OptimState8bit"):
+        dcp.save(state, storage_writer=StorageWriter(f"{root}/8-bit"))
+
+
+def test_dcp_saves_float8_weights_and_refuses_shards_that_it_cannot_describe(local_root):
+    assert on_torch(2, through_dcp, local_root) == [0] * 2
+
+
 def test_float8_weights_and_8_bit_moments_resume_and_the_weights_reshard(local_root):
     assert on_torch(2, resume_on_two, local_root) == [0] * 2
     assert on_torch(3, reshard_on_three, local_root) == [0] * 3
