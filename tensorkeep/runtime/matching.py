@@ -238,7 +238,8 @@ class Matching:
                 self.misfits.aliases[join(name, key)] = [join(name, other) for other in others]
             finish = partial(self._finish_loader, state, name)
             state = Container(state.keys, state.values, finish, keeps_tensors=True)
-            self._models.append(model := cache(self._container(node, state, name, True).__call__))
+            model = cache(partial(call, self._container(node, state, name, True)))
+            self._models.append(model)
             return model
         inner = node[2] if is_codec(node) and runtime_of(target) else node
         return self._container(inner, state, name, True) if state else None

@@ -22,6 +22,8 @@ class Load(Struct, kw_only=True):
     """Whether every name must fit: the load is strict, and leaves nothing out."""
     renamed: Callable[[str], str | None]
     """(a name as it was saved) -> the name that it has in this load, if any."""
+    orders: dict[int, list[int]] = {}
+    """By a target's id, the stored position of each of its parts, for others that follow them."""
 
 
 class Stored(Struct):

@@ -165,3 +165,38 @@ def test_a_load_hook_may_adapt_the_groups(saved):
     (optimizer := optim.Adam(fresh.parameters())).register_load_state_dict_pre_hook(drop_last)
     load(saved(original[1]), into=optimizer)
     assert moments(fresh, optimizer)["a"] == moments(*original)["a"]
+
+
+@pytest.mark.parametrize("order", [("scheduler", "optimizer"), ("optimizer", "scheduler")])
+def test_a_schedulers_rates_follow_groups_that_have_moved(saved, order):
+    def build(*groups):
+        optimizer = optim.Adam(grouped(*groups)(model := model_of("ab")))
+        scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
+        parts = {"optimizer": optimizer, "scheduler": scheduler}
+        return {"model": model} | {name: parts[name] for name in order}
+
+    state = build("a", "b")
+    resumed = load(saved(state), into=build("b", "a"))
+    for one in (state, resumed):
+        step(one["model"], one["optimizer"])
+        one["scheduler"].step()
+    assert resumed["scheduler"].get_last_lr() == state["scheduler"].get_last_lr()[::-1]
+
+
+def test_rename_applies_to_an_optimizers_own_names(saved):
+    model, optimizer = trained("ab", nn.Module.named_parameters)
+    uri = saved({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+    new = model_of("ab")
+    target = {"model": new, "optimizer": optim.Adam(new.named_parameters())}
+    load(uri, into=target, rename={"model/a.": "model/b.", "model/b.": "model/a."})
+    before = moments(model, optimizer)
+    assert moments(new, target["optimizer"]) == {"a": before["b"], "b": before["a"]}
+
+
+def test_moments_follow_the_stored_model_if_their_names_lead_to_an_excluded_one(saved):
+    model, optimizer = trained("ab")
+    uri = saved({"whole": nn.Sequential(model), "model": model, "optimizer": optimizer})
+    target = {"model": (new := model_of("ba")), "optimizer": optim.Adam(new.parameters())}
+    with pytest.warns(UserWarning, match="another order"):
+        load(uri, into=target, exclude="whole")
+    assert moments(new, target["optimizer"]) == moments(model, optimizer)

@@ -24,6 +24,10 @@ from .torch_pairing import Pairing, pair
 from .torch_rooms import room_for
 
 _INCIDENTAL = frozenset({"verbose", "default_min_lr", "_is_initial", "_get_lr_called_within_step"})
+_PER_GROUP = (
+    *("base_lrs", "_last_lr", "max_lrs", "min_lrs"),
+    *("base_momentums", "max_momentums", "lr_lambdas"),
+)
 
 
 def state_of_dict(own: dict[Any, Any], stored: Stored) -> Container | None:
@@ -57,9 +61,17 @@ def state_of_scheduler(scheduler: Any, stored: Stored) -> Container | None:
         return Container(
             list(own),
             list(own.values()),
-            lambda _, values: finish(dict(zip(own, values, strict=True))),
+            lambda _, values: finish(regrouped(dict(zip(own, values, strict=True)))),
             ignored=_INCIDENTAL,
         )
+
+    def regrouped(state: dict[Any, Any]) -> dict[Any, Any]:
+        """Its settings for each of the optimizer's groups move if those have moved."""
+        order = stored.load.orders.get(id(getattr(scheduler, "optimizer", None)), [])
+        for key in _PER_GROUP:
+            if type(state.get(key)) is list and len(state[key]) == len(order):
+                state[key] = [state[key][at] for at in order]
+        return state
 
     def load(state: dict[Any, Any]) -> Any:
         scheduler.load_state_dict(state)
@@ -88,6 +100,7 @@ def state_of(optimizer: Any, stored: Stored) -> Container | None:
             raise
         rooms = room_for(entries, None, None)
         return Container(list(rooms), list(rooms.values()), _loading(optimizer, None))
+    stored.load.orders[id(optimizer)] = pairing.groups
     state = dict(own)
     if isinstance(moments := entries["state"], dict):
         _check_moments(optimizer, moments, pairing.parameters)

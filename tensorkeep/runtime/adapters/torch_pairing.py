@@ -80,11 +80,11 @@ def pair(optimizer: Any, groups: Sequence[Any], moments: Any, stored: Stored) ->
     holders = list(_holders_in(stored.load.into))
     saved = _saved_parameters(holders, stored)
     in_tree = _stored_names(stored, len(keys))
-    in_groups = _names_in_groups(groups, len(keys))
+    in_groups = [n and _renamed(n, holders, stored) for n in _names_in_groups(groups, len(keys))]
+    found: dict[int, Any] = {}
     if any(in_tree) or (any(in_groups) and (holders or _names_in_groups(optimizer.param_groups))):
         found = _by_name(in_tree, in_groups, optimizer, _named_parameters(holders))
-    else:
-        found = _by_order_of_model(optimizer, holders, saved, keys, moments)
+    found = found or _by_order_of_model(optimizer, holders, saved, keys, moments)
     if not found and list(map(len, numbers)) != [len(g["params"]) for g in optimizer.param_groups]:
         raise _other_sizes(optimizer, numbers)
     taken = set(map(id, found.values()))
@@ -133,6 +133,14 @@ def _stored_names(stored: Stored, count: int) -> list[str | None]:
         return [None] * count
     # One that lies outside `subtree=` keeps its name, whose last part may still be found.
     return [(stored.load.renamed(n) or n) if isinstance(n, str) else None for n in names]
+
+
+def _renamed(name: str, holders: list[_Holder], stored: Stored) -> str:
+    """A name within the tree's one model, as `rename=` has changed it in the model's state."""
+    if len(holders) != 1:
+        return name
+    whole = reduce(join, (*holders[0].path, name), "")
+    return name if (new := stored.load.renamed(whole)) in (None, whole) else _in_module(new or "")
 
 
 def _names_in_groups(groups: Sequence[Any], count: int = 0) -> list[str | None]:
@@ -207,7 +215,7 @@ def _by_order_of_model(
     keys: list[Any],
     moments: Any,
 ) -> dict[int, Any]:
-    """For state that was saved without names, as by `torch.save`.
+    """For state that was saved without names, as by `torch.save`, or with none that fit.
 
     If a group lists its parameters in the model's order, it did so too when it was saved, and the
     stored model shows what that order was.
@@ -227,7 +235,7 @@ def _by_order_of_model(
         return {}
     warnings.warn(
         "The model's parameters were saved in another order, and its optimizer without their "
-        "names; each moment goes to the parameter that had its place in the saved model",
+        "present names; each moment goes to the parameter that had its place in the saved model",
         stacklevel=2,
     )
     return dict(enumerate(reordered))
