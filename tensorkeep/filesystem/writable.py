@@ -170,7 +170,8 @@ def _failure() -> _Failure | None:
             raised_at.setdefault(frame, line or 0)
         earlier = earlier.__context__
     is_certain = True
-    for frame, line in traceback.walk_stack(sys._getframe(1).f_back):
+    caller = sys._getframe(1).f_back  # There is none if a library's own thread closes the file.
+    for frame, line in traceback.walk_stack(caller) if caller else ():
         is_contextlib = frame.f_globals is vars(contextlib)
         # An exit stack catches what its callbacks raise, and keeps that to itself until it ends.
         stack = frame.f_locals if is_contextlib else {}

@@ -1,7 +1,6 @@
 import pickle
 import subprocess
 import sys
-import warnings
 
 import fsspec
 import numpy as np
@@ -75,8 +74,8 @@ def test_an_exception_publishes_nothing(register):
     scheme = register(memory.OPS)
     register_with_fsspec(scheme)
     url = f"{scheme}://{scheme}/table.csv.gz"
-    quietly = warnings.catch_warnings(action="error", category=RuntimeWarning)
-    with quietly, pytest.raises(KeyError), fsspec.open(url, "wt", compression="infer") as file:
+    warned = pytest.warns(RuntimeWarning, match="table.csv.gz.*discarded")
+    with warned, pytest.raises(KeyError), fsspec.open(url, "wt", compression="infer") as file:
         file.write("half")
         raise KeyError
     assert not files.exists(url)
