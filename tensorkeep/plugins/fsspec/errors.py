@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tensorkeep import filesystem as fs
 
-from ..network.text import printable
+from ..network.errors import printable
 
 _TRANSIENT = (408, 429, 500, 502, 503, 504)
 # The Hugging Face Hub calls a private repository missing to those who may not see it.

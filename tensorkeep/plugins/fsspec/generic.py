@@ -8,7 +8,8 @@ import errno
 import inspect
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import datetime
 from typing import Any
 
@@ -19,7 +20,6 @@ from fsspec.spec import AbstractBufferedFile
 from tensorkeep import filesystem as fs
 
 from .errors import lacks_container, missing_package, real_cause
-from .loop import outlast_exit
 
 _TIME_FIELDS = ("mtime", "LastModified", "last_modified", "updated")
 
@@ -261,3 +261,25 @@ def table(scheme: str, implementation: Any) -> fs.FilesystemOps:
             append=Writer.append, commit=Writer.commit, abort=Writer.abort
         ),
     )
+
+
+class _LastingExecutor(ThreadPoolExecutor):
+    """Makes a call itself once executors have stopped, which they do before `atexit`."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Future[Any]:
+        try:
+            return super().submit(function, *args, **options)
+        except RuntimeError:
+            future: Future[Any] = Future()
+        try:
+            future.set_result(function(*args, **options))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
+def outlast_exit(client: Any) -> None:
+    """aiohttp leaves looking up hosts and reading .netrc to the executor of the client's loop."""
+    loop = client.loop if client.async_impl else None
+    if loop and not isinstance(getattr(loop, "_default_executor", None), _LastingExecutor):
+        loop.set_default_executor(_LastingExecutor(thread_name_prefix="asyncio"))

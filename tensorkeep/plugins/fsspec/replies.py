@@ -14,7 +14,7 @@ import yarl
 
 from tensorkeep import filesystem as fs
 
-from .loop import outlast_exit
+from .generic import outlast_exit
 
 _Result = TypeVar("_Result")
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-\d+|\*)/(\d+|\*)")

@@ -2,11 +2,10 @@
 
 from tensorkeep import filesystem as fs
 
-from . import copying, objects, parts
-from .appender import Appender
+from . import objects, writer
 from .client import Client
-from .reader import Reader
-from .writer import Writer, write_file
+from .objects import Reader
+from .writer import Appender, Writer, write_file
 
 OPS = fs.FilesystemOps(
     abi_version=1,
@@ -26,11 +25,11 @@ OPS = fs.FilesystemOps(
     list=objects.list_objects,
     delete=objects.delete,
     delete_many=objects.delete_many,
-    copy=copying.copy,
-    rename=copying.rename,
+    copy=writer.copy,
+    rename=writer.rename,
     write_file=write_file,
-    list_uploads=parts.list_uploads,
-    abort_upload=parts.abort_upload,
+    list_uploads=writer.list_uploads,
+    abort_upload=writer.abort_upload,
     new_random_access_file=Reader,
     new_writable_file=Writer,
     new_appendable_file=Appender,

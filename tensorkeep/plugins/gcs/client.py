@@ -15,9 +15,7 @@ from urllib.parse import quote, urlencode
 
 from tensorkeep import filesystem as fs
 
-from ..network.lanes import Lanes
-from ..network.route import Route
-from ..network.transport import Body, Transport
+from ..network.transport import Body, Lanes, Route, Transport
 from .credentials import Credentials
 from .errors import error_for, not_from_gcs
 

@@ -5,7 +5,7 @@ import json
 
 from tensorkeep import filesystem as fs
 
-from ..network.text import printable
+from ..network.errors import printable
 
 
 class UploadDamagedError(ConnectionError):

@@ -9,9 +9,9 @@ def table() -> fs.FilesystemOps:
     """The plugin's entry point. A function, so that it can say when boto3 is missing."""
     if find_spec("boto3") is None:
         raise fs.PluginError("s3:// needs boto3. Install it with: pip install boto3")
-    from . import objects, transfers
+    from . import objects, writer
     from .client import Client
-    from .reader import Reader
+    from .objects import Reader
     from .writer import Appender, Writer
 
     return fs.FilesystemOps(
@@ -30,8 +30,8 @@ def table() -> fs.FilesystemOps:
         delete_many=objects.delete_many,
         list_uploads=objects.list_uploads,
         abort_upload=objects.abort_upload,
-        copy=transfers.copy,
-        write_file=transfers.write_file,
+        copy=writer.copy,
+        write_file=writer.write_file,
         new_random_access_file=Reader,
         new_writable_file=Writer,
         new_appendable_file=Appender,

@@ -1,28 +1,134 @@
-"""One configured endpoint: its options, its connections, and how a request is made."""
+"""boto builds and signs each request, and reads the answer. This carries them.
 
+An object's bytes never pass through boto, whose own connections copy them, time out in the middle
+of a slow upload, and cannot be cancelled. The hook is botocore's documented `before-send` event.
+"""
+
+import base64
 import contextlib
 import errno
+import hashlib
 import os
 import re
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from http.client import HTTPResponse
 from types import FrameType
 from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import boto3
 import botocore.session
 from botocore import UNSIGNED
+from botocore.awsrequest import AWSResponse
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError
+from fastcrc import crc32
 
 from tensorkeep import filesystem as fs
 
-from ..network.lanes import Lanes
-from .carrier import Carrier, Receiver, carrying
-from .checksums import checksum_of, confirm_unchanged
-from .errors import FAILURES, DamagedError, StaleCredentialsError, translate
-from .staging import Budget
+from ..network.multipart import Budget
+from ..network.transport import Lanes, Route, Transport
+from .errors import FAILURES, DamagedError, StaleCredentialsError, check_success, translate
+
+Receiver = Callable[[HTTPResponse], object]
+
+_cargo: ContextVar[tuple[fs.Rope | None, Receiver | None]] = ContextVar("tensorkeep_s3_cargo")
+
+
+@contextlib.contextmanager
+def carrying(content: fs.Rope | None, receive: Receiver | None) -> Iterator[None]:
+    """Within this, a PUT sends `content`, and `receive` gets the reply to a ranged GET.
+
+    Any other request is one that boto makes on the side, for instance to find a bucket's region.
+    """
+    token = _cargo.set((content, receive))
+    try:
+        yield
+    finally:
+        _cargo.reset(token)
+
+
+class Carrier:
+    """The connections of one store. Each bucket and region may have a host of its own."""
+
+    def __init__(self, patience: float) -> None:
+        self.authorities: str | None = None
+        """The CA bundle of the AWS configuration."""
+        self._patience = patience
+        self._transports: dict[str, Transport] = {}
+        self._lock = threading.Lock()
+
+    def send(self, request: Any, event_name: str, **details: object) -> Any:
+        content, receive = _cargo.get()
+        operation = event_name.rpartition(".")[2]
+        url = urlsplit(request.url)
+        origin = f"{url.scheme}://{url.netloc}"
+        if content is not None and request.method == "PUT":
+            body = content.buffers
+        else:
+            body = [request.body] if request.body else []
+        target, headers = request.url.removeprefix(origin), dict(request.headers)
+        with self._transport(origin).exchange(
+            request.method, target, headers, body, patience=self._patience
+        ) as reply:
+            is_success = 200 <= reply.status < 300
+            if is_success and receive and "Range" in headers:
+                check_success(operation, reply.headers)
+                receive(reply)
+                return AWSResponse(request.url, reply.status, {}, _Received(b""))
+            answer = reply.read()
+            if is_success:
+                check_success(operation, reply.headers, answer.strip())
+            return AWSResponse(request.url, reply.status, reply.headers, _Received(answer))
+
+    def close(self) -> None:
+        for transport in self._transports.values():
+            transport.close()
+
+    def _transport(self, origin: str) -> Transport:
+        with self._lock:
+            if origin not in self._transports:
+                route = Route(origin, authorities=self.authorities, trust_variable="AWS_CA_BUNDLE")
+                self._transports[origin] = Transport(route)
+            return self._transports[origin]
+
+
+@dataclass
+class _Received:
+    """A reply's body, in the form in which boto reads one."""
+
+    content: bytes
+
+    def stream(self) -> Iterator[bytes]:
+        yield self.content
+
+
+def checksum_of(data: fs.Rope, algorithm: str) -> dict[str, str]:
+    """The request parameter that has the server verify these bytes."""
+    if algorithm == "md5":
+        md5 = hashlib.md5(usedforsecurity=False)
+        for buffer in data.buffers:
+            md5.update(buffer)
+        return {"ContentMD5": base64.b64encode(md5.digest()).decode()}
+    crc = 0
+    for buffer in data.buffers:
+        crc = crc32.iso_hdlc(buffer, crc)
+    return {"ChecksumCRC32": base64.b64encode(crc.to_bytes(4)).decode()}
+
+
+def confirm_unchanged(data: fs.Rope, parameters: Mapping[str, object]) -> None:
+    """Raise unless `data` still has the checksum in `parameters`, since no retry could succeed."""
+    algorithm = "md5" if "ContentMD5" in parameters else "crc32"
+    if not checksum_of(data, algorithm).items() <= parameters.items():
+        raise RuntimeError(
+            "The data changed while it was being uploaded, so it was not published; "
+            "pause whatever changes it, or write a copy"
+        ) from None
+
 
 MIN_PART, MAX_PART, MAX_PARTS = 5 << 20, 5 << 30, 10_000
 _MAX_KEY_BYTES = 1024

@@ -5,13 +5,14 @@ import errno
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
+from http.client import HTTPResponse
 from typing import Any
 
 from tensorkeep import filesystem as fs
 
+from ..network.download import Download
 from .client import Client, address, split
-from .errors import NoSuchUploadError, refusal
-from .replies import not_from_s3
+from .errors import NoSuchUploadError, RangeError, not_from_s3, refusal
 
 _DIRECTORY = fs.Stat(is_directory=True)
 _DELETE_BATCH = 1000
@@ -163,3 +164,56 @@ def _stat(entry: Mapping[str, Any], size: int) -> fs.Stat:
 def _nanoseconds(moment: datetime | None) -> int | None:
     # Whole seconds, so that a listing agrees with the header that `stat` reads.
     return int(moment.timestamp()) * 10**9 if moment else None
+
+
+class Reader:
+    def __init__(self, client: Client, path: str, *, version: fs.Version | None) -> None:
+        self._client, self._path, self._version = client, path, version
+
+    def read(self, offset: int, out: memoryview) -> int:
+        return self.read_many(offset, [out])
+
+    def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
+        download = Download(offset, buffers)
+        read = _Read(self._client, self._path, self._version, download)
+        self._client.retry.run(read.resume, progress=lambda: download.furthest)
+        return download.filled
+
+
+class _Read:
+    """Even if it starts unpinned, it resumes only the version that it began with."""
+
+    def __init__(
+        self, client: Client, path: str, version: fs.Version | None, download: Download
+    ) -> None:
+        self._client, self._path, self._version, self._download = client, path, version, download
+
+    def resume(self) -> None:
+        while not self._download.is_done:
+            query = address(self._path) | {"Range": self._download.missing}
+            if self._version is not None and self._client.conditional_reads:
+                query["IfMatch"] = str(self._version)
+            try:
+                self._client.attempt("get_object", query, self._receive)
+            except RangeError:
+                self._confirm_end()
+                return
+            except FileNotFoundError:
+                if self._version is None:
+                    raise
+                raise fs.FileChangedError from None
+
+    def _confirm_end(self) -> None:
+        """What ends here may be a shorter successor, or a gateway's page."""
+        current = head(self._client, self._path)
+        if self._version not in (None, current and version_of(current)):
+            raise fs.FileChangedError from None
+        if current and current["ContentLength"] > self._download.position:
+            raise not_from_s3() from None
+
+    def _receive(self, reply: HTTPResponse) -> None:
+        version = version_of({"ETag": reply.getheader("ETag")})
+        if self._version not in (None, version):  # Some stores ignore If-Match.
+            raise fs.FileChangedError
+        self._version = version
+        self._download.receive(reply)

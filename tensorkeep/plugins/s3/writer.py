@@ -1,17 +1,265 @@
-"""Writes that arrive piece by piece."""
+"""One new object on its way to S3, in one request or in parts."""
 
+import contextlib
 import errno
 import io
+import logging
 import math
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from tensorkeep import filesystem as fs
 
-from .client import MAX_PART, MAX_PARTS, Client
-from .staging import Stage
-from .transfers import extend
-from .upload import ABORT_SECONDS, Upload
+from ..network.multipart import Stage
+from .client import MAX_PART, MAX_PARTS, MIN_PART, Client, address, checksum_of
+from .errors import ConflictError, NoSuchUploadError
+from .objects import Reader, abort_upload, head, version_of
+
+ABORT_SECONDS = 3.0
+"""How long cleaning up may hold back the error, or the Ctrl-C, that caused it."""
+_WRITE_ID = "tensorkeep-write"
+_CARRIED_OVER = (
+    *("ContentType", "ContentEncoding", "ContentLanguage", "ContentDisposition", "CacheControl"),
+)
+_log = logging.getLogger("tensorkeep.s3")
+
+
+class Upload:
+    """Either `put`, or `begin`, parts from any thread, and `complete`.
+
+    The object carries a random ID in its metadata, by which we know it after a lost reply.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        path: str,
+        *,
+        if_absent: bool = False,
+        if_version: fs.Version | None = None,
+        source: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`source` is the `head` of an object whose bytes and headers this one takes over."""
+        self.may_have_landed = False
+        self._client, self._path, self._address = client, path, address(path)
+        self._if_absent, self._if_version = if_absent, if_version
+        self._source = source or {}
+        self._write_id = uuid.uuid4().hex
+        # Not every store gives a copied part the CRC that completing the upload would ask for.
+        self._checksum = "md5" if source else client.checksum
+        self._upload_id: str | None = None
+        self._parts: dict[int, dict[str, Any]] = {}
+
+    def put(self, data: fs.Rope) -> None:
+        self._publish("put_object", self._headers() | self._body(data))
+
+    def begin(self) -> None:
+        request = self._address | self._headers()
+        if self._checksum == "crc32":
+            request["ChecksumAlgorithm"] = "CRC32"
+        self._upload_id = self._client.call("create_multipart_upload", **request)["UploadId"]
+
+    def send_part(self, number: int, data: fs.Rope) -> None:
+        body = self._body(data)
+        reply = self._client.call("upload_part", **self._part(number), **body)
+        crc = {name: value for name, value in body.items() if name == "ChecksumCRC32"}
+        self._parts[number] = {"PartNumber": number, "ETag": reply["ETag"], **crc}
+
+    def copy_part(self, number: int, source_path: str, start: int, end: int) -> None:
+        request = self._part(number) | {"CopySourceIfMatch": version_of(self._source)}
+        if end - start < self._source["ContentLength"]:  # A small source may not have a range.
+            request["CopySourceRange"] = f"bytes={start}-{end - 1}"
+        reply = self._client.call("upload_part_copy", **request, CopySource=address(source_path))
+        self._parts[number] = {"PartNumber": number, "ETag": reply["CopyPartResult"]["ETag"]}
+
+    def complete(self) -> None:
+        parts = {"Parts": [self._parts[number] for number in sorted(self._parts)]}
+        request = {"UploadId": self._upload_id, "MultipartUpload": parts}
+        self._publish("complete_multipart_upload", request)
+        self._upload_id = None
+
+    def abort(self) -> None:
+        if self._upload_id is None:
+            return
+        upload, self._upload_id = fs.Upload(self._path, self._upload_id), None
+        # In the background, since the caller's transfer may have been cancelled.
+        request = fs.BackgroundCall(lambda: abort_upload(self._client, upload))
+        with contextlib.suppress(OSError):
+            if request.wait(ABORT_SECONDS):
+                request.result()
+                return
+        request.cancel()
+        _log.warning("An unfinished upload of %r may remain in its bucket", self._path)
+
+    def _publish(self, operation: str, request: dict[str, Any]) -> None:
+        request |= self._address
+        if self._if_absent:
+            request["IfNoneMatch"] = "*"
+        if self._if_version is not None:
+            request["IfMatch"] = self._if_version
+            # The header decides races. This look is for stores that overlook it on a missing key.
+            self._check_condition(head(self._client, self._path))
+
+        def attempt() -> ConflictError | None:
+            try:
+                self._client.attempt(operation, request)
+            except ConflictError as conflict:
+                if self._upload_id is None:
+                    raise
+                return conflict  # It voids the parts, so only a whole new upload can help.
+            except (ConnectionError, TimeoutError):
+                self.may_have_landed = True
+                raise
+            return None
+
+        try:
+            conflict = self._client.retry.run(attempt)
+        except (fs.FileChangedError, FileNotFoundError, NoSuchUploadError) as error:
+            self._settle(error)
+        else:
+            if conflict:
+                self._settle(conflict)
+
+    def _settle(self, failure: OSError) -> None:
+        """Return if the commit that was refused is in fact our own, from an earlier try."""
+        refused = isinstance(failure, fs.FileChangedError)
+        if self.may_have_landed or not refused:
+            current = head(self._client, self._path)
+            metadata = current.get("Metadata", {}) if current else {}
+            if self._write_id in metadata.values():
+                return
+            self._check_condition(current)
+        raise FileExistsError if refused and self._if_absent else failure
+
+    def _check_condition(self, current: Mapping[str, Any] | None) -> None:
+        if self._if_absent and current:
+            raise FileExistsError
+        if self._if_version not in (None, current and version_of(current)):
+            raise fs.FileChangedError
+
+    def _headers(self) -> dict[str, Any]:
+        headers = {name: self._source[name] for name in _CARRIED_OVER if name in self._source}
+        headers |= self._client.object_parameters
+        metadata = self._source.get("Metadata", {}) | headers.get("Metadata", {})
+        metadata = {name.lower(): value for name, value in metadata.items()}
+        return headers | {"Metadata": metadata | {_WRITE_ID: self._write_id}}
+
+    def _part(self, number: int) -> dict[str, Any]:
+        return {**self._address, "UploadId": self._upload_id, "PartNumber": number}
+
+    def _body(self, data: fs.Rope) -> dict[str, Any]:
+        return {"Body": data, "ContentLength": len(data), **checksum_of(data, self._checksum)}
+
+
+_COPY_PART = 64 << 20
+_HEADROOM = 512 << 10  # For the header that comes with a request's worth of data.
+
+
+def part_size_for(size: int, preferred: int) -> int:
+    """The size near `preferred` that splits `size` evenly, so that all parts end together."""
+    if size > MAX_PART * MAX_PARTS:
+        raise OSError(errno.EFBIG, "S3 takes at most 10,000 parts of 5 GiB")
+    count = min(max(round(size / preferred), math.ceil(size / MAX_PART), 1), MAX_PARTS)
+    return max(math.ceil(size / count), MIN_PART)
+
+
+def write_file(
+    client: Client,
+    path: str,
+    buffers: Sequence[memoryview],
+    *,
+    if_absent: bool,
+    if_version: fs.Version | None,
+) -> None:
+    data = fs.Rope(buffers)
+    upload = Upload(client, path, if_absent=if_absent, if_version=if_version)
+    if len(data) <= min(client.request_size + _HEADROOM, MAX_PART):
+        upload.put(data)
+    else:
+        step = part_size_for(len(data), client.part_size)
+        _assemble(client, upload, _sent_parts(upload, data, step))
+
+
+def copy(client: Client, source: str, target: str, *, overwrite: bool) -> None:
+    original = client.call("head_object", **address(source))
+    size = original["ContentLength"]
+    step = part_size_for(size, max(_COPY_PART, client.part_size))
+    if overwrite and size <= step and not client.object_parameters:
+        origin = {"CopySource": address(source), "CopySourceIfMatch": version_of(original)}
+        client.call("copy_object", **address(target), **origin)
+        return
+    # Many stores ignore a condition on a plain copy, yet honour it on an upload.
+    upload = Upload(client, target, if_absent=not overwrite, source=original)
+    if size:
+        _assemble(client, upload, _copied_parts(upload, source, size, step))
+    else:
+        upload.put(fs.Rope())
+
+
+def extend(client: Client, path: str, data: memoryview) -> None:
+    """Replace the object by one with `data` added, starting over if a rival gets in between."""
+
+    def attempt() -> None:
+        original = head(client, path)
+        if original and not data:
+            return
+        version = version_of(original) if original else None
+        upload = Upload(client, path, if_absent=not original, if_version=version, source=original)
+        try:
+            _extend_version(client, upload, path, original, data)
+        except (FileExistsError, fs.FileChangedError, ConnectionError):
+            if upload.may_have_landed:  # Another try might add the bytes twice.
+                raise fs.FileChangedError(
+                    "A reply was lost while another writer changed the file; check whether the "
+                    "last bytes were appended"
+                ) from None
+            raise ConnectionError("Another writer keeps changing the file") from None
+
+    client.retry.run(attempt)
+
+
+def _extend_version(
+    client: Client, upload: Upload, path: str, original: dict[str, Any] | None, data: memoryview
+) -> None:
+    """The server copies the whole parts; what is left over comes here and goes back."""
+    size = original["ContentLength"] if original else 0
+    step = max(client.part_size, math.ceil((size + len(data)) / MAX_PARTS))
+    tail = memoryview(bytearray(size % step))
+    kept = size - len(tail)
+    if original:
+        Reader(client, path, version=version_of(original)).read(kept, tail)
+    rest = fs.Rope([tail, data])
+    if not kept and len(rest) <= step:
+        upload.put(rest)
+    else:
+        copied = _copied_parts(upload, path, kept, step)
+        _assemble(client, upload, copied + _sent_parts(upload, rest, step, len(copied) + 1))
+
+
+def _sent_parts(
+    upload: Upload, data: fs.Rope, step: int, first: int = 1
+) -> list[Callable[[], None]]:
+    starts = enumerate(range(0, len(data), step), first)
+    return [partial(upload.send_part, n, data.cut(at, at + step)) for n, at in starts]
+
+
+def _copied_parts(upload: Upload, source: str, size: int, step: int) -> list[Callable[[], None]]:
+    starts = enumerate(range(0, size, step), 1)
+    return [partial(upload.copy_part, n, source, at, min(at + step, size)) for n, at in starts]
+
+
+def _assemble(client: Client, upload: Upload, parts: list[Callable[[], None]]) -> None:
+    try:
+        upload.begin()
+        fs.run_parallel(lambda part: part(), parts, workers=client.connections)
+        upload.complete()
+    except BaseException:
+        upload.abort()
+        raise
+
 
 # A stream's length is unknown, so late parts grow. From 8 MiB, 10,000 parts then hold 6 TiB.
 _PARTS_BEFORE_GROWTH, _PARTS_PER_DOUBLING = 5000, 500

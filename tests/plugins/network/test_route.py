@@ -4,8 +4,7 @@ from contextlib import closing
 import pytest
 
 from benchmarks.meddler import Exchange, meddling, respond
-from tensorkeep.plugins.network.route import Route
-from tensorkeep.plugins.network.transport import Transport
+from tensorkeep.plugins.network.transport import Route, Transport
 
 
 @pytest.mark.parametrize(

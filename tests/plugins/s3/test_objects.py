@@ -17,7 +17,7 @@ from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
 from tensorkeep.plugins import s3
 from tensorkeep.plugins.s3.client import MAX_PART, MAX_PARTS, MIN_PART
-from tensorkeep.plugins.s3.transfers import part_size_for
+from tensorkeep.plugins.s3.writer import part_size_for
 from tensorkeep.testing.suite.subject import at_once, content, same
 
 LARGE = content(11 << 20)
