@@ -1,25 +1,22 @@
-"""The bridge: any scheme that no plugin claims and fsspec knows, such as https, hf or sftp."""
+"""The bridge: any scheme that no plugin claims and fsspec knows, such as hf, abfs or sftp."""
 
 import fsspec
 
 from tensorkeep import filesystem as fs
 
+from .. import web
 from . import generic
 from .errors import missing_package
-
-_WEB = "fsspec.implementations.http"
 
 
 def table(scheme: str) -> fs.FilesystemOps | None:
     """The table that serves `scheme` through fsspec, or None if fsspec does not know it."""
+    if scheme in ("http", "https"):
+        return web.HTTP if scheme == "http" else web.HTTPS
     if scheme not in fsspec.registry and scheme not in fsspec.available_protocols():
         return None
     try:
         implementation = fsspec.get_filesystem_class(scheme)
     except ImportError as error:
         raise missing_package(scheme, error) from error
-    if any(base.__module__ == _WEB for base in implementation.__mro__):
-        from . import web  # Imports aiohttp, which is slow.
-
-        return web.table(scheme, implementation)
     return generic.table(scheme, implementation)

@@ -38,7 +38,7 @@ class Store:
         url = f"{self._scheme}://{path}"
         name = self._implementation._strip_protocol(url)
         if any(name.count(mark) < path.count(mark) for mark in "?#"):
-            # It took the rest for a query, so deleting or writing "run?1" would destroy "run".
+            # fsspec took the rest for a query, so deleting or writing "run?1" would destroy "run".
             raise OSError(errno.EINVAL, "This filesystem cannot hold a name with '?' or '#'")
         from_url = self._implementation._get_kwargs_from_urls(url)
         idle = self._idle.setdefault(repr(from_url), [])
@@ -51,7 +51,7 @@ class Store:
         except Exception as error:
             if cause := real_cause(error):
                 raise cause from None
-            if isinstance(error, FileNotFoundError):  # After others its connection may be broken.
+            if isinstance(error, FileNotFoundError):  # Any other error may leave it broken.
                 idle.append(client)
             raise
         idle.append(client)
@@ -68,7 +68,8 @@ class Store:
         with self.client(path) as (client, name):
             client.invalidate_cache()
             info = client.info(name)
-            if info["type"] == "file" and info.get("size") is None:  # Or it would read as empty.
+            if info["type"] == "file" and info.get("size") is None:
+                # Taking an unknown size for 0 would make the file read as empty.
                 info = {**info, "size": len(client.cat_file(name))}
             return _describe(info)
 
@@ -92,7 +93,7 @@ class Store:
             except FileNotFoundError as error:
                 if real_cause(error):
                     raise
-                # As on gs:// and s3://, so that a mistyped container is not taken for a new run.
+                # An empty listing would let a mistyped container pass for a new run.
                 if lacks_container(error) or _has_no_container(client, name):
                     reason = "No such container, bucket or revision; create it, or check the name"
                     raise FileNotFoundError(errno.ENOENT, reason) from None
@@ -132,7 +133,7 @@ class Store:
 
     def delete_dir(self, path: str) -> None:
         """fsspec's `rmdir` is not `os.rmdir`: it may delete a whole tree, or a container."""
-        stat = self.stat(path)  # In an object store, it went with its last file.
+        stat = self.stat(path)  # In an object store, a directory vanishes with its last file.
         if stat.is_symlink or not stat.is_directory:
             raise NotADirectoryError(path)
         with self.client(path) as (client, name):
@@ -264,7 +265,7 @@ def table(scheme: str, implementation: Any) -> fs.FilesystemOps:
 
 
 class _LastingExecutor(ThreadPoolExecutor):
-    """Makes a call itself once executors have stopped, which they do before `atexit`."""
+    """Executors stop before `atexit` handlers run, so this one then makes each call itself."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Future[Any]:
         try:
@@ -279,7 +280,7 @@ class _LastingExecutor(ThreadPoolExecutor):
 
 
 def outlast_exit(client: Any) -> None:
-    """aiohttp leaves looking up hosts and reading .netrc to the executor of the client's loop."""
+    """Keep `client` usable for a save at exit. aiohttp looks up hosts in its loop's executor."""
     loop = client.loop if client.async_impl else None
     if loop and not isinstance(getattr(loop, "_default_executor", None), _LastingExecutor):
         loop.set_default_executor(_LastingExecutor(thread_name_prefix="asyncio"))

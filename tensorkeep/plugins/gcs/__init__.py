@@ -5,7 +5,7 @@ from tensorkeep import filesystem as fs
 from . import objects, writer
 from .client import Client
 from .objects import Reader
-from .writer import Appender, Writer, write_file
+from .writer import Appender, Writer
 
 OPS = fs.FilesystemOps(
     abi_version=1,
@@ -20,14 +20,14 @@ OPS = fs.FilesystemOps(
     },
     aliases=("gs", "gcs"),
     init=Client,
-    cleanup=lambda client: client.transport.close(),
+    cleanup=lambda client: client.pool.close(),
     stat=objects.stat,
     list=objects.list_objects,
     delete=objects.delete,
     delete_many=objects.delete_many,
     copy=writer.copy,
     rename=writer.rename,
-    write_file=write_file,
+    write_file=writer.write_file,
     list_uploads=writer.list_uploads,
     abort_upload=writer.abort_upload,
     new_random_access_file=Reader,

@@ -6,7 +6,6 @@ import copy
 import json
 import logging
 import os
-import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from http.client import HTTPResponse
@@ -15,16 +14,17 @@ from urllib.parse import quote, urlencode
 
 from tensorkeep import filesystem as fs
 
-from ..network.transport import Body, Lanes, Route, Transport
+from ..network.errors import unexpected_reply
+from ..network.multipart import CLEANUP_SECONDS, MemoryBudget
+from ..network.transport import Body, ConnectionPool, RequestLimit, Route
 from .credentials import Credentials
-from .errors import error_for, not_from_gcs
+from .errors import error_for
 
 Resource = dict[str, Any]
 """An object's description, as the API gives it."""
 
 _log = logging.getLogger("tensorkeep.gcs")
 _BUFFER_BYTES = 96 << 20
-TIDY_SECONDS = 3.0
 _MAX_ERROR_BYTES = 64 << 10
 
 
@@ -48,13 +48,13 @@ class Client:
         parallel_uploads: bool = True,
         connections: int = CAPABILITIES.concurrency,
     ) -> None:
-        self.lanes = Lanes(connections)
-        """One is held while an object's bytes move."""
+        self.request_limit = RequestLimit(connections)
+        """Counts only the requests that move an object's bytes."""
         emulator = os.environ.get("STORAGE_EMULATOR_HOST", "")
         if not endpoint and emulator not in ("", "default"):
             endpoint, token = emulator, "anon" if token is None else token
         route = Route(endpoint or "https://storage.googleapis.com")
-        self.transport = Transport(route)
+        self.pool = ConnectionPool(route)
         self.root = route.url.path.rstrip("/").removesuffix("/storage/v1")
         """The path at which a gateway serves the API."""
         self.endpoint = f"{route.url.scheme}://{route.host}{self.root}"
@@ -63,9 +63,9 @@ class Client:
         self.retry = retry
         self.capabilities = replace(self.CAPABILITIES, concurrency=connections)
         self.parallel_uploads = parallel_uploads
-        self.allowance = Allowance(_BUFFER_BYTES)
-        self.may_stage: dict[str, bool] = {}
-        """For each bucket asked so far, whether we may keep parts in it."""
+        self.budget = MemoryBudget(_BUFFER_BYTES)
+        self.buckets_with_parts: set[str] = set()
+        """The buckets in which we are known to be allowed to keep parts."""
         self.compose_deletes = False
         """Whether this server has been seen to honour `deleteSourceObjects`."""
         self._credentials = Credentials(token, project, retry.stall_timeout)
@@ -89,11 +89,11 @@ class Client:
         accept: Collection[int] = (),
     ) -> Iterator[HTTPResponse]:
         """One attempt, and a second with a new token after a 401. Raises unless 2xx or accepted."""
-        credentials, patience = self._credentials, self.retry.stall_timeout
+        credentials, timeout = self._credentials, self.retry.stall_timeout
         for renewed in (False, True):
             login = credentials.headers()
             fields = {"User-Agent": "tensorkeep", **login, **(headers or {})}
-            with self.transport.exchange(method, target, fields, body, patience=patience) as reply:
+            with self.pool.request(method, target, fields, body, stall_timeout=timeout) as reply:
                 if 200 <= reply.status < 300 or reply.status in accept:
                     yield reply
                     return
@@ -113,36 +113,18 @@ class Client:
         with self.request(method, self.target(url, **query), headers, body) as reply:
             return decode(reply.read())
 
-    def tidy_up(self, work: Callable[["Client"], object]) -> None:
-        """Run `work` though the transfer may be cancelled, briefly, and only log its failure."""
+    def clean_up(self, work: Callable[["Client"], object]) -> None:
+        """Run `work` even after a cancellation, under a short deadline, and only log a failure."""
         hurried = copy.copy(self)
         hurried.retry = replace(
             self.retry,
-            deadline=min(self.retry.deadline, TIDY_SECONDS),
-            stall_timeout=min(self.retry.stall_timeout, TIDY_SECONDS),
+            deadline=min(self.retry.deadline, CLEANUP_SECONDS),
+            stall_timeout=min(self.retry.stall_timeout, CLEANUP_SECONDS),
         )
         try:
             contextvars.Context().run(work, hurried)
         except OSError as error:
             _log.warning("The remains of an upload could not be removed: %s", error)
-
-
-class Allowance:
-    """The bytes that a store's open writers may hold between them."""
-
-    def __init__(self, size: int) -> None:
-        self._left = size
-        self._lock = threading.RLock()  # A dropped writer gives back from the garbage collector.
-
-    def take(self, size: int) -> bool:
-        with self._lock:
-            granted = size <= self._left
-            self._left -= size if granted else 0
-        return granted
-
-    def give_back(self, size: int) -> None:
-        with self._lock:
-            self._left += size
 
 
 def decode(content: bytes) -> Resource:
@@ -153,4 +135,4 @@ def decode(content: bytes) -> Resource:
             str(document.get("kind")).startswith("storage#") or "generation" in document
         ):
             return document
-    raise not_from_gcs()
+    raise unexpected_reply()

@@ -67,11 +67,11 @@ class Credentials:
                 return AccessToken(token)  # gcsfs would first send it away, to learn its expiry.
         source = "token="
         if token in (None, "google_default") and (named := _default_key_file()):
-            # Left to choose, gcsfs passes over a bad key, to the machine's identity or to none.
+            # Unless told the method, gcsfs skips a bad key and uses the machine's identity or none.
             token, source = "google_default", named
         GoogleCredentials.load_tokens()
         try:
-            # Told of a project other than the credentials' own, gcsfs would turn anonymous.
+            # gcsfs turns anonymous if it is given a project other than the credentials' own.
             project = self.project if token == "cache" else None
             found = GoogleCredentials(project or "", "full_control", token)
         except TransportError:
@@ -106,7 +106,7 @@ class Credentials:
 
 
 def _default_key_file() -> str | None:
-    """Words for the file that holds the default credentials, if the user has set one up."""
+    """How an error should name the file of the default credentials, if the user has one."""
     from google.auth._cloud_sdk import get_application_default_credentials_path
 
     if not (path := os.environ.get(_KEY_VARIABLE)):

@@ -1,4 +1,4 @@
-"""Paths as buckets and object names, and as URLs."""
+"""Naming, describing, listing, deleting and reading objects."""
 
 import base64
 import contextlib
@@ -16,9 +16,9 @@ from fastcrc import crc32
 
 from tensorkeep import filesystem as fs
 
-from ..network.download import Download
+from ..network.download import Download, RangedReader
+from ..network.errors import unexpected_reply
 from .client import Client, Resource
-from .errors import is_web_page, not_from_gcs
 
 PARTS_PREFIX = ".tensorkeep-uploads/"
 """Where, in each bucket, the parts of unfinished uploads wait. Listings leave it out."""
@@ -26,6 +26,12 @@ PARTS_PREFIX = ".tensorkeep-uploads/"
 _BUCKET = re.compile(r"[a-z0-9][\w.-]*", re.ASCII | re.IGNORECASE)
 _FORBIDDEN = re.compile(r"[\r\n\ud800-\udfff]|\A\.\.?\Z")
 _MAX_NAME_BYTES = 1024
+_LISTED = "kind,nextPageToken,prefixes,items(name,size,generation,updated)"
+_DIRECTORY = fs.Stat(is_directory=True)
+_BATCH_CALLS = 100
+_BATCHES_AT_ONCE = 4  # Each counts as 100 writes, of the 1,000 a second that a new bucket takes.
+_DELETED = re.compile(rb"Content-ID: <response-(\d+)>\s+HTTP/1\.1 (?:20[04]|404)\b", re.IGNORECASE)
+_CRC = re.compile(r"crc32c=([^,\s]+)")
 
 
 class Name(NamedTuple):
@@ -60,13 +66,6 @@ def object_name(path: str) -> Name:
     if len(name.key.encode()) > _MAX_NAME_BYTES:
         raise OSError(errno.ENAMETOOLONG, f"An object's name is at most {_MAX_NAME_BYTES} bytes")
     return name
-
-
-_LISTED = "kind,nextPageToken,prefixes,items(name,size,generation,updated)"
-_DIRECTORY = fs.Stat(is_directory=True)
-_BATCH_CALLS = 100
-_BATCHES_AT_ONCE = 4  # Each counts as 100 writes, of the 1,000 a second that a new bucket takes.
-_DELETED = re.compile(rb"Content-ID: <response-(\d+)>\s+HTTP/1\.1 (?:20[04]|404)\b", re.IGNORECASE)
 
 
 def stat(client: Client, path: str) -> fs.Stat:
@@ -127,13 +126,13 @@ def delete(client: Client, path: str) -> None:
 
 
 def _delete(client: Client, name: Name, **query: object) -> None:
-    """GCS confirms with 204. Emulators say 200, but so do gateways, so then a look decides."""
+    """GCS confirms with 204. Both emulators and gateways say 200, so then we check."""
     with client.request("DELETE", client.target(name.url, **query)) as reply:
         reply.read()
     if reply.status != 204:
         with contextlib.suppress(FileNotFoundError):
             client.call("GET", name.url, **query)
-            raise not_from_gcs()
+            raise unexpected_reply()
 
 
 def delete_many(client: Client, paths: Sequence[str]) -> None:
@@ -190,100 +189,53 @@ def encode_crc(crc: int) -> str:
     return base64.b64encode(crc.to_bytes(4)).decode()
 
 
-_CRC = re.compile(r"crc32c=([^,\s]+)")
-
-
-class Reader:
+class Reader(RangedReader):
     def __init__(self, client: Client, path: str, *, version: fs.Version | None) -> None:
-        self._client = client
-        self._name = object_name(path)
-        self._generation = None if version is None else str(version)
+        super().__init__(client.retry, version)
+        self._client, self._name = client, object_name(path)
 
-    def read(self, offset: int, out: memoryview) -> int:
-        return self.read_many(offset, [out])
-
-    def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        download = Download(offset, buffers)
-        read = _Read(self._client, self._name, self._generation, download)
-        self._client.retry.run(read.resume, progress=lambda: download.furthest)
-        return download.filled
-
-
-class _Read:
-    """Keeps to one generation: the pinned one, or else the one that its first byte is from."""
-
-    def __init__(self, client: Client, name: Name, pinned: str | None, download: Download) -> None:
-        self._client, self._name, self._download = client, name, download
-        self._pinned = self._generation = pinned
-
-    def resume(self) -> None:
-        try:
-            while not self._download.is_done and self._fetch():
-                pass
-        except FileNotFoundError:
-            if self._generation is None:
-                raise
-            if self._pinned is None:
-                raise self._start_again("The object was replaced during the read") from None
-            reason = "The object was replaced or deleted since it was opened; open it again"
-            raise fs.FileChangedError(errno.ESTALE, reason) from None
-
-    def _fetch(self) -> bool:
-        """Ask for what is missing. Returns False if that lies past the end of the object."""
+    def _fetch(self, download: Download) -> None:
         client, url = self._client, f"/download{self._name.url}"
-        target = client.target(url, alt="media", generation=self._generation)
-        headers = {
-            "Range": self._download.missing,
-            "Accept-Encoding": "gzip",  # Or an object stored as gzip comes inflated, and whole.
-        }
-        with client.lanes, client.request("GET", target, headers, accept=[416]) as reply:
+        target = client.target(url, alt="media", generation=download.version)
+        # Without Accept-Encoding, an object that is stored as gzip comes inflated, and whole.
+        headers = {"Range": download.range_header, "Accept-Encoding": "gzip"}
+        with client.request_limit, client.request("GET", target, headers, accept=[416]) as reply:
             if reply.status == 416:
-                if is_web_page(reply.read()):
-                    self._confirm_end()
-                return False
-            self._check_identity(reply)
-            size = reply.getheader("X-Goog-Stored-Content-Length")
-            self._download.receive(reply, stated_size=size)
-        self._verify(reply)
-        return True
-
-    def _confirm_end(self) -> None:
-        """What ends here may be a gateway's page."""
-        described = self._client.call("GET", self._name.url, generation=self._generation)
-        if stat_of(described).size > self._download.position:
-            raise not_from_gcs()
-
-    def _check_identity(self, reply: HTTPResponse) -> None:
-        if not _is_an_object(reply):
-            raise not_from_gcs()
-        generation = reply.getheader("X-Goog-Generation", self._generation)
-        if self._generation not in (None, generation):
-            raise FileNotFoundError  # This server ignores the pin.
-        self._generation = generation
-        stored = reply.getheader("X-Goog-Stored-Content-Encoding", "identity")
-        if (stored == "gzip") != (reply.getheader("Content-Encoding") == "gzip"):
-            raise OSError(errno.EIO, "The object was recoded on its way here; check any proxy")
-
-    def _verify(self, reply: HTTPResponse) -> None:
-        """The stored checksum covers a whole object, so only a whole read can use it."""
-        data = self._download.whole_object()
-        stored = _CRC.search(reply.getheader("X-Goog-Hash", ""))
+                reply.read()
+                self._confirm_end(download)
+                return
+            if not _is_an_object(reply):
+                raise unexpected_reply()
+            is_gzip = reply.getheader("X-Goog-Stored-Content-Encoding") == "gzip"
+            if is_gzip != (reply.getheader("Content-Encoding") == "gzip"):
+                raise OSError(errno.EIO, "The object was recoded on its way here; check any proxy")
+            generation = reply.getheader("X-Goog-Generation", download.version)
+            download.receive(reply, generation, reply.getheader("X-Goog-Stored-Content-Length"))
+        # The stored checksum covers the whole object, so only a whole read can be checked.
+        data, stored = download.whole_object(), _CRC.search(reply.getheader("X-Goog-Hash", ""))
         if data and stored and stored[1] != encode_crc(crc32c(data)):
-            raise self._start_again("The bytes that arrived do not have the object's CRC32C")
+            download.start_again(self._version)
+            raise ConnectionError("The bytes that arrived do not have the object's CRC32C")
 
-    def _start_again(self, reason: str) -> ConnectionError:
-        self._download.start_again()
-        self._generation = self._pinned
-        return ConnectionError(reason)
+    def _stat(self, download: Download) -> fs.Stat:
+        return stat_of(self._client.call("GET", self._name.url, generation=download.version))
+
+    def _resume(self, download: Download) -> None:
+        try:
+            super()._resume(download)
+        except fs.FileChangedError:
+            if self._version is not None:
+                raise
+            download.start_again(None)  # An unpinned read may as well return the new generation.
+            raise ConnectionError("The object was replaced during the read") from None
 
 
 def _is_an_object(reply: HTTPResponse) -> bool:
-    """GCS names the generation. An emulator may not, but honours the range.
+    """Whether this is no gateway's page. Emulators name no generation, but honour the range.
 
-    So does a web server with a page from its disk, which it gives away by dating or tagging it.
+    A web server also honours it for a page from its disk, which has an ETag or a date.
     """
     headers = reply.headers
-    if "X-Goog-Generation" in headers:
-        return True
     is_from_disk = "ETag" in headers or "Last-Modified" in headers
-    return reply.status == 206 and not (is_from_disk and headers.get_content_type() == "text/html")
+    is_page = is_from_disk and headers.get_content_type() == "text/html"
+    return "X-Goog-Generation" in headers or (reply.status == 206 and not is_page)

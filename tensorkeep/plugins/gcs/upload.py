@@ -1,152 +1,125 @@
-"""Publishing an object exactly once, even if replies get lost."""
+"""Sending one object over one connection. The server checks its CRC32C before publishing it."""
 
 import errno
 import json
 import re
-import secrets
 import uuid
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from urllib.parse import urlsplit
 
 from tensorkeep import filesystem as fs
 
+from ..network.commit import Commit
+from ..network.errors import ChecksumError, data_changed, unexpected_reply
 from ..network.transport import Body
 from .client import Client, Resource, decode
-from .errors import ThrottledError, UploadDamagedError, not_from_gcs
 from .objects import Name, crc32c, describe, encode_crc
 
-_SIGNATURES = "tensorkeep-writers"
-_SIGNATURES_KEPT = 64
+CHUNK_MULTIPLE = 256 << 10
+"""Every chunk of a session but the last is a multiple of this."""
+MAX_SIMPLE_UPLOAD = 16 << 20
+
+_WRITE_IDS = "tensorkeep-writers"
+_WRITE_IDS_KEPT = 64
 _INHERITED = (
     *("contentType", "contentEncoding", "contentLanguage"),
     *("contentDisposition", "cacheControl", "customTime"),
 )
 
 
-@dataclass
-class Commit:
-    """One new generation of an object, signed in its metadata so that we know it again."""
+class ObjectCommit(Commit):
+    """One new generation of an object."""
 
-    name: Name
-    condition: str | None = None
-    """The generation that it must replace: "0" for none, or None for any."""
-    like: Resource = field(default_factory=dict)
-    """An object whose metadata it takes over, with the signatures of that object's writers."""
-    signature: str = field(default_factory=lambda: secrets.token_hex(8))
-    in_doubt: bool = False
-    """Whether an attempt has failed in a way that leaves open if it landed."""
+    def __init__(
+        self,
+        client: Client,
+        name: Name,
+        *,
+        if_absent: bool = False,
+        if_version: fs.Version | None = None,
+        like: Resource | None = None,
+    ) -> None:
+        """`like` is an object whose metadata it takes over, with that object's write IDs."""
+        super().__init__(client.retry, if_absent, if_version)
+        self.client, self.name, self._like = client, name, like or {}
+
+    @property
+    def precondition(self) -> fs.Version | None:
+        """The value of `ifGenerationMatch`."""
+        return 0 if self.if_absent else self.if_version
 
     @property
     def resource(self) -> Resource:
-        signatures = " ".join([*signatures_on(self.like), self.signature][-_SIGNATURES_KEPT:])
+        write_ids = " ".join([*write_ids_of(self._like), self.write_id][-_WRITE_IDS_KEPT:])
         return {
             "name": self.name.key,
             "contentType": "application/octet-stream",
-            **{key: self.like[key] for key in _INHERITED if key in self.like},
-            "metadata": {**(self.like.get("metadata") or {}), _SIGNATURES: signatures},
+            **{key: self._like[key] for key in _INHERITED if key in self._like},
+            "metadata": {**(self._like.get("metadata") or {}), _WRITE_IDS: write_ids},
         }
 
-    def run(
-        self,
-        client: Client,
-        attempt: Callable[[], Resource],
-        progress: Callable[[], object] | None = None,
-    ) -> Resource:
-        """Repeat `attempt` until it lands. A refusal may be the work of an earlier attempt."""
-
-        def watched() -> Resource:
-            try:
-                return attempt()
-            except (ConnectionError, TimeoutError) as error:
-                self.in_doubt |= not isinstance(error, ThrottledError)
-                raise
-
-        try:
-            return client.retry.run(watched, progress=progress)
-        except (fs.FileChangedError, FileNotFoundError) as refusal:
-            current = describe(client, self.name) if self.in_doubt else None
-            if current and self.signature in signatures_on(current):
-                return current
-            raise self.explain(refusal) from None
-
-    def explain(self, refusal: OSError) -> OSError:
-        if isinstance(refusal, fs.FileChangedError) and self.condition == "0":
-            return FileExistsError(errno.EEXIST, "The object already exists")
-        return refusal
+    def _find_own(self) -> Resource | None:
+        current = describe(self.client, self.name)
+        return current if self.write_id in write_ids_of(current) else None
 
 
-def condition_for(if_absent: bool, if_version: fs.Version | None) -> str | None:
-    if if_absent:
-        return "0"
-    return None if if_version is None else str(if_version)
+def write_ids_of(resource: Resource | None) -> list[str]:
+    """The latest commits that made up an object, oldest first. An append adds to them."""
+    return str(((resource or {}).get("metadata") or {}).get(_WRITE_IDS, "")).split()
 
 
-def signatures_on(resource: Resource) -> list[str]:
-    """The latest commits that made up an object, oldest first."""
-    return str((resource.get("metadata") or {}).get(_SIGNATURES, "")).split()
-
-
-QUANTUM = 256 << 10
-"""Every chunk of a session but the last is a multiple of this."""
-_ONE_REQUEST_BYTES = 16 << 20
-
-
-def upload(client: Client, commit: Commit, data: fs.Rope) -> Resource:
+def upload(commit: ObjectCommit, data: fs.Rope) -> Resource:
     """Publish `data`. One request saves a round trip; if that fails, a session can resume."""
-    session = Session(client, commit, encode_crc(crc32c(data)))
-    optimistic = len(data) <= _ONE_REQUEST_BYTES
+    session = Session(commit, encode_crc(crc32c(data)))
+    in_one_request = len(data) <= MAX_SIMPLE_UPLOAD
 
     def attempt() -> Resource:
-        nonlocal optimistic
+        nonlocal in_one_request
         try:
-            if not optimistic:
+            if not in_one_request:
                 return session.finish(data, 0)
-            optimistic = len(data) <= QUANTUM
-            return _upload_at_once(client, commit, data, session.resource)
-        except UploadDamagedError:
+            in_one_request = len(data) <= CHUNK_MULTIPLE
+            return _upload_at_once(commit, data, session.resource)
+        except ChecksumError:
             if encode_crc(crc32c(data)) == session.crc:
                 raise
-            raise RuntimeError(
-                "The data changed while it was being uploaded, so it was not published; "
-                "pause whatever changes it, or write a copy"
-            ) from None
+            raise data_changed() from None
 
     try:
-        return commit.run(client, attempt, lambda: session.furthest)
+        return commit.run(attempt, lambda: session.furthest)
     except BaseException:
         session.cancel()
         raise
 
 
-def _upload_at_once(client: Client, commit: Commit, data: fs.Rope, resource: Resource) -> Resource:
-    boundary = uuid.uuid4().hex
+def _upload_at_once(commit: ObjectCommit, data: fs.Rope, resource: Resource) -> Resource:
+    client, boundary = commit.client, uuid.uuid4().hex
     opening = (
         f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
         f"{json.dumps(resource)}\r\n--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
     )
     body: Body = [opening.encode(), *data.buffers, f"\r\n--{boundary}--\r\n".encode()]
     headers = {"Content-Type": f"multipart/related; boundary={boundary}"}
-    target = _target(client, commit, "multipart")
-    with client.lanes, client.request("POST", target, headers, body) as reply:
+    target = _target(commit, "multipart")
+    with client.request_limit, client.request("POST", target, headers, body) as reply:
         return decode(reply.read())
 
 
-def _target(client: Client, commit: Commit, kind: str) -> str:
+def _target(commit: ObjectCommit, kind: str) -> str:
     url, key = f"/upload{commit.name.bucket_url}", commit.name.key
-    return client.target(url, uploadType=kind, name=key, ifGenerationMatch=commit.condition)
+    query = {"uploadType": kind, "name": key, "ifGenerationMatch": commit.precondition}
+    return commit.client.target(url, **query)
 
 
 class Session:
     """A resumable upload. Its methods make one attempt, from wherever the server has got to."""
 
-    def __init__(self, client: Client, commit: Commit, crc: str | None = None) -> None:
-        self._client, self._commit = client, commit
+    def __init__(self, commit: ObjectCommit, crc: str | None = None) -> None:
+        self._client, self._commit = commit.client, commit
         self.crc = crc
         """Of the whole object. Needed by `finish`."""
         self.furthest = 0
-        self._target: str | None = None  # A credential in itself, so never shown.
+        self._target: str | None = None  # It is a credential, so no message may show it.
         self._stored: int | None = 0  # None after a failure, until the server has told us.
         self._published: Resource | None = None
 
@@ -166,7 +139,7 @@ class Session:
     def cancel(self) -> None:
         target, self._target = self._target, None
         if target and not self._published:
-            self._client.tidy_up(lambda client: client.retry.run(partial(_cancel, client, target)))
+            self._client.clean_up(lambda client: client.retry.run(partial(_cancel, client, target)))
 
     def _deliver(self, data: fs.Rope, offset: int, *, last: bool) -> None:
         if self._target is None:
@@ -182,24 +155,24 @@ class Session:
                 stored = self._put(chunk, f"{extent}/{end if last else '*'}", last=last)
                 if stored <= before and not self._published:
                     raise ConnectionError("GCS stored none of the bytes that it was sent")
-        except (FileNotFoundError, UploadDamagedError) as error:
+        except (FileNotFoundError, ChecksumError) as error:
             self._target = None
             cause = "was damaged on its way" if isinstance(error, ConnectionError) else "expired"
             if offset:  # The earlier bytes are no longer at hand.
                 raise OSError(errno.EIO, f"The upload {cause}; write the file again") from None
-            if isinstance(error, UploadDamagedError):
+            if isinstance(error, ChecksumError):
                 raise
             raise ConnectionError(f"The upload {cause}") from None
 
     def _start(self) -> None:
         client, body = self._client, [json.dumps(self.resource).encode()]
-        target = _target(client, self._commit, "resumable")
+        target = _target(self._commit, "resumable")
         with client.request("POST", target, {"Content-Type": "application/json"}, body) as reply:
             reply.read()
-        # The host stays ours: behind a gateway, the server does not know its public name.
+        # Only the path is used, since a server behind a gateway does not know its public name.
         location = urlsplit(reply.getheader("Location", ""))
         if not location.query:
-            raise not_from_gcs()
+            raise unexpected_reply()
         path = client.root + location.path.removeprefix(client.root)
         self._target, self._stored = f"{path}?{location.query}", 0
 
@@ -210,7 +183,7 @@ class Session:
         if last:
             headers["X-Goog-Hash"] = f"crc32c={self.crc}"
         request = client.request("PUT", target, headers, chunk.buffers, accept=[308])
-        with client.lanes, request as reply:
+        with client.request_limit, request as reply:
             content = reply.read()
         if reply.status != 308:
             self._published = self._checked(decode(content))

@@ -1,19 +1,18 @@
-"""Large objects as parts: uploaded side by side as hidden objects, then composed into one."""
+"""Writing objects: whole, as a stream, by appending, and by copying on the server."""
 
-import collections
 import contextlib
 import errno
 import itertools
-import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tensorkeep import filesystem as fs
 
-from ..network.multipart import Spool
+from ..network.errors import UploadGoneError
+from ..network.multipart import ObjectWriter, PartLimits, PartUploader, Uploader
 from . import objects
-from .client import TIDY_SECONDS, Client, Resource
+from .client import Client, Resource
 from .objects import (
     PARTS_PREFIX,
     Name,
@@ -24,137 +23,209 @@ from .objects import (
     object_name,
     split,
 )
-from .upload import QUANTUM, Commit, Session, condition_for, signatures_on, upload
+from .upload import CHUNK_MULTIPLE, MAX_SIMPLE_UPLOAD, ObjectCommit, Session, upload, write_ids_of
 
-_MAX_SOURCES = 32
-_MAX_PARTS_AT_ONCE = _MAX_SOURCES**2
+_MAX_SOURCES = 32  # Of one compose request.
+_LARGE_WRITE_BYTES = 64 << 20
 _TARGET = "tensorkeep-target"
 
 
-def may_stage(client: Client, bucket: str) -> bool:
+def write_file(
+    client: Client,
+    path: str,
+    buffers: Sequence[memoryview],
+    *,
+    if_absent: bool,
+    if_version: fs.Version | None,
+) -> None:
+    Writer(client, path, if_absent=if_absent, if_version=if_version).write_whole(buffers)
+
+
+class Writer(ObjectWriter):
+    def __init__(
+        self, client: Client, path: str, *, if_absent: bool, if_version: fs.Version | None
+    ) -> None:
+        super().__init__(
+            client.budget,
+            max_put=MAX_SIMPLE_UPLOAD,
+            first_part=MAX_SIMPLE_UPLOAD + 1,
+            min_in_place=_LARGE_WRITE_BYTES,
+            takes_small_parts=True,
+        )
+        self._client, self._name = client, object_name(path)
+        self._commit = ObjectCommit(client, self._name, if_absent=if_absent, if_version=if_version)
+
+    def _put(self, data: fs.Rope) -> None:
+        upload(self._commit, data)
+
+    def _begin(self) -> Uploader:
+        if self._client.parallel_uploads and _may_keep_parts(self._client, self._name.bucket):
+            return CompositeUploader(self._commit)
+        return ResumableUploader(self._commit)
+
+
+class Appender(Writer):
+    """Sends only the new bytes, and composes them onto the generation that it last saw."""
+
+    def __init__(self, client: Client, path: str) -> None:
+        super().__init__(client, path, if_absent=False, if_version=None)
+        self._base = describe(client, self._name)
+
+    def commit(self) -> None:
+        """Publish the bytes so far. Rival appenders take turns, and none loses a byte."""
+        if self._buffer.size or self._uploader or not self._base:
+            self._client.retry.run(self._extend, progress=lambda: self._base)
+        self.abort()
+
+    def _begin(self) -> Uploader:
+        return CompositeUploader(self._commit)
+
+    def _extend(self) -> None:
+        client, name, base = self._client, self._name, self._base
+        generation = base["generation"] if base else None
+        commit = ObjectCommit(client, name, if_absent=not base, if_version=generation, like=base)
+        try:
+            if not base and not self._uploader:
+                self._base = upload(commit, self._buffer.contents())
+                return
+            parts = self._started()
+            assert isinstance(parts, CompositeUploader)
+            parts.flush(self._buffer.contents())
+            self._buffer.clear()
+            self._base = parts.compose(commit, base)
+        except (FileExistsError, FileNotFoundError, fs.FileChangedError):
+            self._base = current = describe(client, name)
+            if (current["generation"] if current else None) == generation:
+                raise
+            # An object that still lists our base's last commit would list ours, had it landed.
+            has_history = set(write_ids_of(base)[-1:]) & set(write_ids_of(current))
+            if commit.in_doubt and not has_history:
+                reason = "The object was replaced, so it is not known whether the append landed"
+                raise fs.FileChangedError(errno.ESTALE, reason) from None
+            raise ConnectionError("Another writer changed the object first") from None
+
+
+class CompositeUploader(PartUploader):
+    """Uploads each part as a hidden object, and composes them into one."""
+
+    def __init__(self, commit: ObjectCommit) -> None:
+        self._client, self._commit = commit.client, commit
+        limits = PartLimits(
+            size=self._client.capabilities.request_size,
+            max_size=5 << 40,
+            max_count=1 << 20,  # GCS has no limit, since composed objects can be composed again.
+            max_at_once=_MAX_SOURCES**2,
+            concurrency=self._client.capabilities.concurrency,
+        )
+        super().__init__(limits)
+        self._folder = f"{PARTS_PREFIX}{uuid.uuid4().hex}/"
+        self._names = itertools.count()
+        self._stored: dict[int, Resource] = {}
+        self._to_delete: set[Name] = set()  # Every part that may exist.
+
+    def compose(self, commit: ObjectCommit, base: Resource | None = None) -> Resource:
+        """Publish the parts, after `base` if given. They then stay, so that it can be retried."""
+        parts = [self._stored[number] for number in sorted(self._stored)]
+        while len(parts) + bool(base) > _MAX_SOURCES:
+            groups = [parts[at : at + _MAX_SOURCES] for at in range(0, len(parts), _MAX_SOURCES)]
+            parts = fs.run_parallel(
+                lambda group: self._merge(self._new_part(), group),
+                groups,
+                workers=self.limits.concurrency,
+            )
+            self._stored = dict(enumerate(parts, 1))
+        if base:
+            return _compose(commit, [base, *parts], delete_sources=False)
+        return self._merge(commit, parts)
+
+    def _upload_part(self, number: int, data: fs.Rope) -> None:
+        self._stored[number] = upload(self._new_part(), data)
+
+    def _complete(self) -> None:
+        self.compose(self._commit)
+
+    def _discard(self) -> None:
+        names, self._to_delete = sorted(self._to_delete), set()
+        if names:
+            self._client.clean_up(partial(objects.delete_all, names=names))
+
+    def _new_part(self) -> ObjectCommit:
+        bucket, key = self._commit.name
+        name = Name(bucket, f"{self._folder}{next(self._names)}")
+        self._to_delete.add(name)
+        return ObjectCommit(self._client, name, if_absent=True, like={"metadata": {_TARGET: key}})
+
+    def _merge(self, commit: ObjectCommit, parts: Sequence[Resource]) -> Resource:
+        """Compose `parts`, and have the server delete them, which avoids soft deletion's cost."""
+        client = self._client
+        try:
+            merged = _compose(commit, parts, delete_sources=True)
+        except FileNotFoundError:
+            reason = "The upload's parts were deleted before it finished; write the file again"
+            raise UploadGoneError(errno.ECANCELED, reason) from None
+        names = [Name(commit.name.bucket, part["name"]) for part in parts]
+
+        def check_deleted(hurried: Client) -> None:
+            client.compose_deletes = not describe(hurried, names[0])
+
+        if not client.compose_deletes:  # Emulators ignore deleteSourceObjects.
+            client.clean_up(check_deleted)
+        if client.compose_deletes:
+            self._to_delete.difference_update(names)
+        return merged
+
+
+class ResumableUploader(Uploader):
+    """Sends one chunk after another through a session, for a bucket that cannot take parts."""
+
+    def __init__(self, commit: ObjectCommit) -> None:
+        self._commit, self._session = commit, Session(commit)
+        self._offset = self._crc = 0  # Of what the session has stored.
+
+    def send(self, data: fs.Rope) -> fs.Rope:
+        session, chunk = self._session, data.cut(0, len(data) - len(data) % CHUNK_MULTIPLE)
+        try:
+            send = partial(session.send, chunk, self._offset)
+            self._commit.client.retry.run(send, progress=lambda: session.furthest)
+        except fs.FileChangedError as refusal:
+            raise self._commit.explain(refusal) from None
+        self._offset, self._crc = self._offset + len(chunk), crc32c(chunk, self._crc)
+        return data.cut(len(chunk))
+
+    def finish(self, data: fs.Rope) -> None:
+        if not self._offset:
+            upload(self._commit, data)
+            return
+        session = self._session
+        session.crc = encode_crc(crc32c(data, self._crc))
+        self._commit.run(partial(session.finish, data, self._offset), lambda: session.furthest)
+
+    def abort(self) -> None:
+        self._session.cancel()
+
+
+def _compose(commit: ObjectCommit, sources: Sequence[Resource], delete_sources: bool) -> Resource:
+    order = {
+        "sourceObjects": [{"name": s["name"], "generation": s["generation"]} for s in sources],
+        "destination": commit.resource,
+        "deleteSourceObjects": delete_sources,
+    }
+    call = partial(commit.client.call, "POST", f"{commit.name.url}/compose", order)
+    return commit.run(partial(call, ifGenerationMatch=commit.precondition))
+
+
+def _may_keep_parts(client: Client, bucket: str) -> bool:
     """Whether we could remove parts again, which roles confined to a prefix or to creating cannot.
 
     Deleting a name that nobody uses finds out, and changes nothing.
     """
-    if bucket not in client.may_stage:
+    if bucket not in client.buckets_with_parts:
         try:
-            objects.delete_if_present(client, Name(bucket, PARTS_PREFIX + uuid.uuid4().hex))
-            client.may_stage[bucket] = True
+            delete_if_present(client, Name(bucket, PARTS_PREFIX + uuid.uuid4().hex))
         except PermissionError:
-            return False  # Not remembered: the denial may pass.
-    return client.may_stage[bucket]
-
-
-class Parts:
-    """The parts of one object, in order."""
-
-    def __init__(self, client: Client, target: Name) -> None:
-        self._client, self._target = client, target
-        self._folder = f"{PARTS_PREFIX}{uuid.uuid4().hex}/"
-        self._numbers = itertools.count()
-        self._landed: list[Resource] = []
-        self._flying = collections.deque[fs.BackgroundCall[list[Resource]]]()
-        self._litter: set[Name] = set()  # Every part that may exist.
-
-    def __bool__(self) -> bool:
-        return bool(self._landed or self._flying)
-
-    @property
-    def in_flight(self) -> bool:
-        return bool(self._flying)
-
-    def add(self, data: fs.Rope) -> None:
-        """Send `data`, and return once it and all before it have landed."""
-        parts = self._upload(data)
-        self._land_all()
-        self._landed += parts
-
-    def start(self, data: fs.Rope, then: Callable[[], None]) -> None:
-        """Send `data` in the background. `then` is called once its memory is no longer needed."""
-
-        def send() -> list[Resource]:
-            try:
-                return self._upload(data)
-            finally:
-                then()
-
-        self._flying.append(fs.BackgroundCall(send))
-        while self._flying and self._flying[0].wait(0):  # So that a failure shows early.
-            self.land_oldest()
-
-    def land_oldest(self) -> None:
-        """Wait for the earliest data in flight, and raise its failure."""
-        self._landed += self._flying[0].result()
-        self._flying.popleft()
-
-    def publish(self, commit: Commit, head: Resource | None = None) -> Resource:
-        """Compose the parts, behind `head` if given. Parts are used up only without a head."""
-        self._land_all()
-        workers = self._client.capabilities.concurrency
-        while len(landed := self._landed) + bool(head) > _MAX_SOURCES:
-            groups = [landed[at : at + _MAX_SOURCES] for at in range(0, len(landed), _MAX_SOURCES)]
-            self._landed = fs.run_parallel(
-                lambda group: self._merge(self._new_part(), group), groups, workers=workers
-            )
-        if head:
-            return self._compose(commit, [head, *landed], consume=False)
-        return self._merge(commit, landed)
-
-    def discard(self) -> None:
-        for call in self._flying:
-            call.cancel()
-        deadline = time.monotonic() + TIDY_SECONDS
-        while self._flying:  # A part that is on its way could land after the clean-up.
-            self._flying.pop().wait(deadline - time.monotonic())
-        litter, self._litter, self._landed = sorted(self._litter), set(), []
-        if litter:
-            self._client.tidy_up(partial(objects.delete_all, names=litter))
-
-    def _upload(self, data: fs.Rope) -> list[Resource]:
-        limits = self._client.capabilities
-        count = min(round(len(data) / limits.request_size) or bool(data), _MAX_PARTS_AT_ONCE)
-
-        def send(index: int) -> Resource:
-            part = data.cut(len(data) * index // count, len(data) * (index + 1) // count)
-            return upload(self._client, self._new_part(), part)
-
-        return fs.run_parallel(send, range(count), workers=limits.concurrency)
-
-    def _land_all(self) -> None:
-        while self._flying:
-            self.land_oldest()
-
-    def _new_part(self) -> Commit:
-        name = Name(self._target.bucket, f"{self._folder}{next(self._numbers)}")
-        self._litter.add(name)
-        return Commit(name, "0", like={"metadata": {_TARGET: self._target.key}})
-
-    def _merge(self, commit: Commit, parts: Sequence[Resource]) -> Resource:
-        client = self._client
-        try:
-            merged = self._compose(commit, parts, consume=True)
-        except FileNotFoundError:
-            reason = "The upload's parts were deleted before it finished; write the file again"
-            raise OSError(errno.ECANCELED, reason) from None
-        names = [Name(self._target.bucket, part["name"]) for part in parts]
-
-        def learn(hurried: Client) -> None:
-            client.compose_deletes = not objects.describe(hurried, names[0])
-
-        if not client.compose_deletes:
-            client.tidy_up(learn)
-        if client.compose_deletes:
-            self._litter.difference_update(names)
-        return merged
-
-    def _compose(self, commit: Commit, sources: Sequence[Resource], *, consume: bool) -> Resource:
-        order = {
-            "sourceObjects": [{"name": s["name"], "generation": s["generation"]} for s in sources],
-            "destination": commit.resource,
-            "deleteSourceObjects": consume,  # Which also spares them the cost of soft deletion.
-        }
-        call = partial(self._client.call, "POST", f"{commit.name.url}/compose", order)
-        return commit.run(self._client, partial(call, ifGenerationMatch=commit.condition))
+            return False  # A denial is not remembered, since it may pass.
+        client.buckets_with_parts.add(bucket)
+    return True
 
 
 def list_uploads(client: Client, prefix: str) -> Iterator[fs.Upload]:
@@ -186,177 +257,6 @@ def _parts_under(client: Client, folder: Name) -> Iterator[Resource]:
         yield from page.get("items", ())
 
 
-_WORTH_SPLITTING_BYTES = 16 << 20
-_BATCH_BYTES = 64 << 20
-_ALWAYS_HELD_BYTES = 1 << 20  # Even with the store's allowance spent, or parts would be tiny.
-
-
-def write_file(
-    client: Client,
-    path: str,
-    buffers: Sequence[memoryview],
-    *,
-    if_absent: bool,
-    if_version: fs.Version | None,
-) -> None:
-    commit = Commit(object_name(path), condition_for(if_absent, if_version))
-    _write_whole(client, commit, fs.Rope(buffers))
-
-
-def _write_whole(client: Client, commit: Commit, data: fs.Rope) -> None:
-    if len(data) <= _WORTH_SPLITTING_BYTES or not _in_parts(client, commit):
-        upload(client, commit, data)
-        return
-    parts = Parts(client, commit.name)
-    try:
-        parts.add(data)
-        parts.publish(commit)
-    finally:
-        parts.discard()
-
-
-def _in_parts(client: Client, commit: Commit) -> bool:
-    return client.parallel_uploads and may_stage(client, commit.name.bucket)
-
-
-class Writer:
-    """Sends each part in the background while the next fills, or else a session's next chunk."""
-
-    def __init__(
-        self, client: Client, path: str, *, if_absent: bool, if_version: fs.Version | None
-    ) -> None:
-        self._client = client
-        self._commit = Commit(object_name(path), condition_for(if_absent, if_version))
-        self._parts = Parts(client, self._commit.name)
-        self._session: Session | None = None
-        self._sent = self._crc = 0  # Of what the session has stored.
-        self._held = Spool()
-        self._granted = 0
-        self._in_parts: bool | None = None
-
-    def append(self, data: memoryview) -> None:
-        self.append_many([data])
-
-    def append_many(self, buffers: Sequence[memoryview]) -> None:
-        total = len(self._held) + sum(map(len, buffers))
-        while not (fits := self._may_hold(total)):
-            if total >= _BATCH_BYTES or not self._parts.in_flight:
-                break
-            self._parts.land_oldest()
-        if not fits:
-            buffers = self._send(fs.Rope([*self._held.contents().buffers, *buffers])).buffers
-            self._release()
-        for buffer in buffers:
-            self._held.append(buffer)
-        if self._holds_a_part() and self._uses_parts:
-            full, give_back = self._held, partial(self._client.allowance.give_back, self._granted)
-            self._held, self._granted = Spool(), 0
-            self._parts.start(full.contents(), then=give_back)
-
-    def commit(self) -> None:
-        rest, session = self._held.contents(), self._session
-        if session:
-            session.crc = encode_crc(crc32c(rest, self._crc))
-            finish = partial(session.finish, rest, self._sent)
-            self._commit.run(self._client, finish, lambda: session.furthest)
-        elif self._parts:
-            self._parts.add(rest)
-            self._parts.publish(self._commit)
-        else:
-            _write_whole(self._client, self._commit, rest)
-        self.abort()
-
-    def abort(self) -> None:
-        """Let go of all that is not published."""
-        self._release()
-        self._parts.discard()
-        if self._session:
-            self._session.cancel()
-
-    @property
-    def _uses_parts(self) -> bool:
-        # Python 3.11's `cached_property` would hold one lock for all writers over this request.
-        if self._in_parts is None:
-            self._in_parts = _in_parts(self._client, self._commit)
-        return self._in_parts
-
-    def _holds_a_part(self) -> bool:
-        if self._parts:
-            return len(self._held) >= self._client.capabilities.request_size
-        return len(self._held) > _WORTH_SPLITTING_BYTES
-
-    def _may_hold(self, total: int) -> bool:
-        wanted = total - self._granted - (0 if self._parts.in_flight else _ALWAYS_HELD_BYTES)
-        if wanted > 0:
-            if total >= _BATCH_BYTES or not self._client.allowance.take(wanted):
-                return False
-            self._granted += wanted
-        return True
-
-    def _release(self) -> None:
-        self._client.allowance.give_back(self._granted)
-        self._held, self._granted = Spool(), 0
-
-    def _send(self, data: fs.Rope) -> fs.Rope:
-        """Store `data`, but for an end that has to wait, which is returned."""
-        if self._uses_parts:
-            self._parts.add(data)
-            return fs.Rope()
-        session = self._session = self._session or Session(self._client, self._commit)
-        chunk = data.cut(0, len(data) - len(data) % QUANTUM)
-        try:
-            send = partial(session.send, chunk, self._sent)
-            self._client.retry.run(send, progress=lambda: session.furthest)
-        except fs.FileChangedError as refusal:
-            raise self._commit.explain(refusal) from None
-        self._sent, self._crc = self._sent + len(chunk), crc32c(chunk, self._crc)
-        return data.cut(len(chunk))
-
-
-class Appender(Writer):
-    _uses_parts = True
-
-    def __init__(self, client: Client, path: str) -> None:
-        super().__init__(client, path, if_absent=False, if_version=None)
-        self._head = describe(client, self._commit.name)
-
-    def commit(self) -> None:
-        """Publish the bytes so far. Rival appenders take turns, and none loses a byte."""
-        if self._held or self._parts or not self._head:
-            self._client.retry.run(self._extend, progress=lambda: self._head)
-        self.abort()
-
-    def _extend(self) -> None:
-        client, name, head = self._client, self._commit.name, self._head
-        commit = Commit(name, str(head["generation"]) if head else "0", like=head or {})
-        held = self._held.contents()
-        try:
-            if not head and not self._parts:
-                self._head = upload(client, commit, held)
-                return
-            self._parts.add(held)
-            self._release()
-            self._head = self._parts.publish(commit, head)
-        except (FileExistsError, FileNotFoundError, fs.FileChangedError):
-            self._head = describe(client, name)
-            if _generation(self._head) == _generation(head):
-                raise
-            if commit.in_doubt and not _descends(self._head, head):
-                reason = "The object was replaced, so it is not known whether the append landed"
-                raise fs.FileChangedError(errno.ESTALE, reason) from None
-            raise ConnectionError("Another writer changed the object first") from None
-
-
-def _generation(resource: Resource | None) -> object:
-    return resource and resource["generation"]
-
-
-def _descends(current: Resource | None, earlier: Resource | None) -> bool:
-    """Whether `current` lists every commit since `earlier`, so that ours would be among them."""
-    last_seen = signatures_on(earlier or {})[-1:]
-    return any(signature in signatures_on(current or {}) for signature in last_seen)
-
-
 def copy(client: Client, source: str, target: str, *, overwrite: bool) -> None:
     _rewrite(client, object_name(source), object_name(target), overwrite)
 
@@ -375,9 +275,9 @@ def _rewrite(client: Client, source: Name, target: Name, overwrite: bool) -> Res
     original = describe(client, source)
     if original is None:
         raise FileNotFoundError(errno.ENOENT, "No such object")
-    commit = Commit(target, None if overwrite else "0", like=original)
+    commit = ObjectCommit(client, target, if_absent=not overwrite, like=original)
     url = f"{source.url}/rewriteTo{target.url.removeprefix('/storage/v1')}"
-    query = {"sourceGeneration": original["generation"], "ifGenerationMatch": commit.condition}
+    query = {"sourceGeneration": original["generation"], "ifGenerationMatch": commit.precondition}
     step: Resource = {}
 
     def attempt() -> Resource:
@@ -389,5 +289,5 @@ def _rewrite(client: Client, source: Name, target: Name, overwrite: bool) -> Res
                 raise OSError(errno.EIO, "GCS neither finished the copy nor said how to go on")
         return step
 
-    commit.run(client, attempt, lambda: step.get("totalBytesRewritten"))
+    commit.run(attempt, lambda: step.get("totalBytesRewritten"))
     return original

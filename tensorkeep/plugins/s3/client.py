@@ -1,7 +1,8 @@
-"""boto builds and signs each request, and reads the answer. This carries them.
+"""One configured endpoint: its options, and how a request is made.
 
-An object's bytes never pass through boto, whose own connections copy them, time out in the middle
-of a slow upload, and cannot be cancelled. The hook is botocore's documented `before-send` event.
+boto builds and signs each request and parses the reply, but our own connections carry it, through
+botocore's documented `before-send` event. boto's connections would copy an object's bytes, time out
+in the middle of a slow upload, and ignore cancellation.
 """
 
 import base64
@@ -30,106 +31,15 @@ from fastcrc import crc32
 
 from tensorkeep import filesystem as fs
 
-from ..network.multipart import Budget
-from ..network.transport import Lanes, Route, Transport
-from .errors import FAILURES, DamagedError, StaleCredentialsError, check_success, translate
+from ..network.errors import ChecksumError, data_changed
+from ..network.multipart import MemoryBudget, PartLimits
+from ..network.transport import PoolManager, RequestLimit
+from .errors import FAILURES, StaleCredentialsError, check_success, translate
 
 Receiver = Callable[[HTTPResponse], object]
 
-_cargo: ContextVar[tuple[fs.Rope | None, Receiver | None]] = ContextVar("tensorkeep_s3_cargo")
-
-
-@contextlib.contextmanager
-def carrying(content: fs.Rope | None, receive: Receiver | None) -> Iterator[None]:
-    """Within this, a PUT sends `content`, and `receive` gets the reply to a ranged GET.
-
-    Any other request is one that boto makes on the side, for instance to find a bucket's region.
-    """
-    token = _cargo.set((content, receive))
-    try:
-        yield
-    finally:
-        _cargo.reset(token)
-
-
-class Carrier:
-    """The connections of one store. Each bucket and region may have a host of its own."""
-
-    def __init__(self, patience: float) -> None:
-        self.authorities: str | None = None
-        """The CA bundle of the AWS configuration."""
-        self._patience = patience
-        self._transports: dict[str, Transport] = {}
-        self._lock = threading.Lock()
-
-    def send(self, request: Any, event_name: str, **details: object) -> Any:
-        content, receive = _cargo.get()
-        operation = event_name.rpartition(".")[2]
-        url = urlsplit(request.url)
-        origin = f"{url.scheme}://{url.netloc}"
-        if content is not None and request.method == "PUT":
-            body = content.buffers
-        else:
-            body = [request.body] if request.body else []
-        target, headers = request.url.removeprefix(origin), dict(request.headers)
-        with self._transport(origin).exchange(
-            request.method, target, headers, body, patience=self._patience
-        ) as reply:
-            is_success = 200 <= reply.status < 300
-            if is_success and receive and "Range" in headers:
-                check_success(operation, reply.headers)
-                receive(reply)
-                return AWSResponse(request.url, reply.status, {}, _Received(b""))
-            answer = reply.read()
-            if is_success:
-                check_success(operation, reply.headers, answer.strip())
-            return AWSResponse(request.url, reply.status, reply.headers, _Received(answer))
-
-    def close(self) -> None:
-        for transport in self._transports.values():
-            transport.close()
-
-    def _transport(self, origin: str) -> Transport:
-        with self._lock:
-            if origin not in self._transports:
-                route = Route(origin, authorities=self.authorities, trust_variable="AWS_CA_BUNDLE")
-                self._transports[origin] = Transport(route)
-            return self._transports[origin]
-
-
-@dataclass
-class _Received:
-    """A reply's body, in the form in which boto reads one."""
-
-    content: bytes
-
-    def stream(self) -> Iterator[bytes]:
-        yield self.content
-
-
-def checksum_of(data: fs.Rope, algorithm: str) -> dict[str, str]:
-    """The request parameter that has the server verify these bytes."""
-    if algorithm == "md5":
-        md5 = hashlib.md5(usedforsecurity=False)
-        for buffer in data.buffers:
-            md5.update(buffer)
-        return {"ContentMD5": base64.b64encode(md5.digest()).decode()}
-    crc = 0
-    for buffer in data.buffers:
-        crc = crc32.iso_hdlc(buffer, crc)
-    return {"ChecksumCRC32": base64.b64encode(crc.to_bytes(4)).decode()}
-
-
-def confirm_unchanged(data: fs.Rope, parameters: Mapping[str, object]) -> None:
-    """Raise unless `data` still has the checksum in `parameters`, since no retry could succeed."""
-    algorithm = "md5" if "ContentMD5" in parameters else "crc32"
-    if not checksum_of(data, algorithm).items() <= parameters.items():
-        raise RuntimeError(
-            "The data changed while it was being uploaded, so it was not published; "
-            "pause whatever changes it, or write a copy"
-        ) from None
-
-
+_transfer: ContextVar[tuple[fs.Rope | None, Receiver | None]] = ContextVar("tensorkeep_s3_transfer")
+"""The bytes that the call in progress sends, or what receives them. boto sees neither."""
 MIN_PART, MAX_PART, MAX_PARTS = 5 << 20, 5 << 30, 10_000
 _MAX_KEY_BYTES = 1024
 _BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
@@ -173,15 +83,22 @@ class Client:
         self.retry = retry
         self.object_parameters = dict(object_parameters or {})
         self.connections = connections
-        self.part_size = part_size
+        self.part_limits = PartLimits(
+            size=part_size,
+            min_size=MIN_PART,
+            max_size=MAX_PART,
+            max_count=MAX_PARTS,
+            max_at_once=MAX_PARTS,
+            equal_sizes=equal_parts,
+            concurrency=connections,
+        )
         self.request_size = min(2 * part_size, MAX_PART)
         """Splitting less than this would cost more round trips than it saves time."""
-        self.budget = Budget(max_buffered)
+        self.budget = MemoryBudget(max_buffered)
         self.checksum = checksum
         self.conditional_writes = conditional_writes
         self.conditional_reads = conditional_reads
         self.bulk_delete = bulk_delete
-        self.equal_parts = equal_parts
         self._endpoint = endpoint
         self._requester_pays = requester_pays
         self._session_options = {
@@ -201,9 +118,9 @@ class Client:
             s3={"payload_signing_enabled": False}
             | ({"addressing_style": addressing} if addressing else {}),
         )
-        self._lanes = Lanes(connections)
+        self._request_limit = RequestLimit(connections)
         self._renewing = threading.Lock()
-        self._carrier = Carrier(retry.stall_timeout)
+        self._pools = PoolManager(ca_variable="AWS_CA_BUNDLE")  # Each bucket may have its own host.
         if not (
             anonymous or access_key_id or (os.environ.get("AWS_ACCESS_KEY_ID") and not profile)
         ):
@@ -224,7 +141,7 @@ class Client:
         return str(self._boto.meta.endpoint_url)
 
     def close(self) -> None:
-        self._carrier.close()
+        self._pools.close()
 
     def call(self, operation: str, **parameters: Any) -> Any:
         """Make a request that is safe to repeat, under the retry policy."""
@@ -236,19 +153,46 @@ class Client:
         """Make a request once. Its `Body` is a rope, and `receive` takes an object's bytes."""
         parameters = dict(parameters)
         content = parameters.pop("Body", None)
-        with self._lanes, carrying(content, receive):
-            boto = self._boto
+        with self._request_limit:
+            boto, token = self._boto, _transfer.set((content, receive))
             try:
-                return _send(boto, operation, parameters)
-            except DamagedError:
-                if content is not None:
-                    confirm_unchanged(content, parameters)
+                return _call(boto, operation, parameters)
+            except ChecksumError:
+                algorithm = "md5" if "ContentMD5" in parameters else "crc32"
+                if content and not checksum_of(content, algorithm).items() <= parameters.items():
+                    raise data_changed() from None
                 raise
             except StaleCredentialsError:
                 with self._renewing:
                     if self._boto is boto:
                         self._boto = self._connect()
-            return _send(self._boto, operation, parameters)
+                return _call(self._boto, operation, parameters)
+            finally:
+                _transfer.reset(token)
+
+    def _send_request(self, request: Any, event_name: str, **details: object) -> Any:
+        """boto also makes requests on the side, to find a region. Those move no object's bytes."""
+        content, receive = _transfer.get()
+        operation = event_name.rpartition(".")[2]
+        url = urlsplit(request.url)
+        origin = f"{url.scheme}://{url.netloc}"
+        if content is not None and request.method == "PUT":
+            body = content.buffers
+        else:
+            body = [request.body] if request.body else []
+        target, headers = request.url.removeprefix(origin), dict(request.headers)
+        with self._pools.pool_for(origin).request(
+            request.method, target, headers, body, stall_timeout=self.retry.stall_timeout
+        ) as reply:
+            is_success = 200 <= reply.status < 300
+            if is_success and receive and "Range" in headers:
+                check_success(operation, reply.headers)
+                receive(reply)
+                return AWSResponse(request.url, reply.status, {}, _Received(b""))
+            answer = reply.read()
+            if is_success:
+                check_success(operation, reply.headers, answer.strip())
+            return AWSResponse(request.url, reply.status, reply.headers, _Received(answer))
 
     def _connect(self) -> Any:
         try:
@@ -259,13 +203,13 @@ class Client:
         except (BotoCoreError, FileNotFoundError) as error:
             raise translate(error, "connect") from None
         bundle = core.get_config_variable("ca_bundle")
-        self._carrier.authorities = bundle or os.environ.get("REQUESTS_CA_BUNDLE")  # As boto does.
-        boto.meta.events.register("before-send.s3", self._carrier.send)
-        boto.meta.events.register("before-sign.s3", self._adjust)
+        self._pools.ca_bundle = bundle or os.environ.get("REQUESTS_CA_BUNDLE")  # As boto does.
+        boto.meta.events.register("before-send.s3", self._send_request)
+        boto.meta.events.register("before-sign.s3", self._add_headers)
         return boto
 
     def _check_object_parameters(self) -> None:
-        """They must suit an object of any size, and leave its name and checksum to us."""
+        """Each must be valid with and without parts, and leave the name and the checksum to us."""
         shapes = [
             self._boto.meta.service_model.operation_model(operation).input_shape
             for operation in ("PutObject", "CreateMultipartUpload")
@@ -274,12 +218,35 @@ class Client:
             if _NOT_FOR_USERS.match(name) or not all(name in shape.members for shape in shapes):
                 raise ValueError(f"The option object_parameters of s3:// cannot set {name!r}")
 
-    def _adjust(self, request: Any, operation_name: str, **details: object) -> None:
+    def _add_headers(self, request: Any, operation_name: str, **details: object) -> None:
         if self._requester_pays:
             request.headers["x-amz-request-payer"] = "requester"
         if operation_name == "DeleteObjects":  # Older stores insist on this header.
             md5 = checksum_of(fs.Rope([memoryview(request.data)]), "md5")
             request.headers["Content-MD5"] = md5["ContentMD5"]
+
+
+@dataclass
+class _Received:
+    """A reply's body, in the form in which boto reads one."""
+
+    content: bytes
+
+    def stream(self) -> Iterator[bytes]:
+        yield self.content
+
+
+def checksum_of(data: fs.Rope, algorithm: str) -> dict[str, str]:
+    """The request parameter that has the server verify these bytes."""
+    if algorithm == "md5":
+        md5 = hashlib.md5(usedforsecurity=False)
+        for buffer in data.buffers:
+            md5.update(buffer)
+        return {"ContentMD5": base64.b64encode(md5.digest()).decode()}
+    crc = 0
+    for buffer in data.buffers:
+        crc = crc32.iso_hdlc(buffer, crc)
+    return {"ChecksumCRC32": base64.b64encode(crc.to_bytes(4)).decode()}
 
 
 def address(path: str) -> dict[str, str]:
@@ -312,7 +279,7 @@ def _check_settings_files() -> None:
             raise PermissionError(errno.EACCES, f"{variable} names {path!r}, which is not a file")
 
 
-def _send(boto: Any, operation: str, parameters: Mapping[str, Any]) -> Any:
+def _call(boto: Any, operation: str, parameters: Mapping[str, Any]) -> Any:
     try:
         return getattr(boto, operation)(**parameters)
     except FAILURES as error:
@@ -325,7 +292,7 @@ def _send(boto: Any, operation: str, parameters: Mapping[str, Any]) -> Any:
 
 
 def _clear_frames(error: OSError) -> None:
-    """boto keeps `error` in a frame that it leads to, and that cycle would hold our buffers."""
+    """boto keeps `error` in a frame of its own traceback. That cycle would hold our buffers."""
     frame: FrameType | None
     for frame, _ in traceback.walk_tb(error.__traceback__):
         with contextlib.suppress(RuntimeError):  # Up to the first that is still running.

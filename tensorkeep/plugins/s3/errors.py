@@ -11,7 +11,13 @@ from botocore.parsers import ResponseParserError
 
 from tensorkeep import filesystem as fs
 
-from ..network.errors import printable
+from ..network.errors import (
+    ChecksumError,
+    NotAppliedError,
+    UploadGoneError,
+    printable,
+    unexpected_reply,
+)
 
 FAILURES = (boto.ClientError, boto.BotoCoreError, ResponseParserError)
 """What `translate` takes."""
@@ -28,22 +34,20 @@ _NO_CREDENTIALS = (
 )
 _CREDENTIALS_HINT = "check the AWS credentials, or set anonymous=True for a public bucket"
 _SWITCHES_HINT = "this store may need conditional_writes=False, or checksum='md5'"
+# Only the start of the root element's name is required, since several stores misname it.
+_S3_XML = re.compile(
+    rb"[^<]*(<[?!][^<]*)*<([\w.-]+:)?(Error\b|List|Initiate|Create|Put|Upload|Complete|Copy|Delete)"
+)
+_S3_HEADER = re.compile(r"x-amz-(?!cf-|apigw-)|x-goog-", re.IGNORECASE)  # Not Amazon's gateways'.
+_S3_ETAG = re.compile(r'"?[0-9a-f]{32}(-\d+)?"?', re.IGNORECASE)
 
 
 class StaleCredentialsError(PermissionError):
     """Worth one more try, with credentials that are looked up afresh."""
 
 
-class ConflictError(ConnectionError):
+class ConflictError(NotAppliedError):
     """A conditional write collided with another that was under way."""
-
-
-class DamagedError(ConnectionError):
-    """The bytes that arrived do not have the checksum that we declared."""
-
-
-class NoSuchUploadError(OSError):
-    """The multipart upload was completed or aborted."""
 
 
 class RangeError(OSError):
@@ -57,23 +61,23 @@ def translate(error: Exception, operation: str) -> OSError:
         if status == 404 and _is_web_page(reply.get("HTTPHeaders", {})):
             reason = "A web page answered 404 in place of S3; check the endpoint and any proxy"
             return OSError(errno.EIO, reason)
-        if operation == "head_object" and status == 400:  # How expiry looks without a body.
+        if operation == "head_object" and status == 400:  # With no body, expiry is a bare 400.
             status = 401
         return refusal(error.response.get("Error", {}), status)
     if isinstance(error, _NO_CREDENTIALS):
         # A client keeps the outcome of its look-up, even if the metadata service was only late.
         return StaleCredentialsError(f"{error}; {_CREDENTIALS_HINT}")
-    if isinstance(error, FileNotFoundError):  # Passed on, it would mean that the object is missing.
+    if isinstance(error, FileNotFoundError):  # It must not be taken for a missing object.
         return PermissionError(f"The AWS settings name {error.filename!r}, which does not exist")
     if isinstance(error, boto.HTTPClientError | boto.ConnectionError):  # In fetching credentials.
         return ConnectionError(printable(str(error)))
     if isinstance(error, ResponseParserError):
-        return not_from_s3()
+        return unexpected_reply()
     return OSError(errno.EINVAL, printable(str(error)))
 
 
 def _is_web_page(headers: Mapping[str, str]) -> bool:
-    """Judged by the headers, since the reply to a HEAD has nothing else."""
+    """A gateway's 404 says nothing of the object. The reply to a HEAD shows it only by headers."""
     from_s3 = any(name.startswith("x-amz") for name in headers)
     return headers.get("content-type", "").startswith("text/html") and not from_s3
 
@@ -88,7 +92,7 @@ def refusal(details: Mapping[str, Any], status: int) -> OSError:
         return PermissionError(f"{said}; {_CREDENTIALS_HINT}")
     if code == "NoSuchUpload":
         reason = "The upload was aborted on the server; write the file again"
-        return NoSuchUploadError(errno.ECANCELED, reason)
+        return UploadGoneError(errno.ECANCELED, reason)
     if code == "NoSuchBucket":
         return FileNotFoundError("The bucket does not exist; create it, or check the endpoint")
     if code in ("NoSuchKey", "NotFound", "404"):
@@ -98,7 +102,7 @@ def refusal(details: Mapping[str, Any], status: int) -> OSError:
     if code == "ConditionalRequestConflict":
         return ConflictError("Another write to this name was under way; write the file again")
     if code in ("BadDigest", "XAmzContentChecksumMismatch"):
-        return DamagedError(said)
+        return ChecksumError(said)
     if status == 416:
         return RangeError(said)
     if status == 501:
@@ -108,39 +112,26 @@ def refusal(details: Mapping[str, Any], status: int) -> OSError:
     return OSError(errno.ENOSPC if status == 507 else errno.EIO, said)
 
 
-# A deletion is confirmed by its caller, and boto only looks for a region in a HeadBucket.
-_UNCHECKED = ("DeleteObject", "AbortMultipartUpload", "HeadBucket")
-_ANSWERED_IN_HEADERS = ("HeadObject", "GetObject", "PutObject", "UploadPart")
-_ROOT = re.compile(rb"<(?:[\w.-]+:)?(\w+)")
-_S3_ROOT = re.compile(rb"Error$|List|Initiate|Create|Put|Upload|Complete|Copy|Delete")
-_S3_HEADER = re.compile(r"x-amz-(?!cf-|apigw-)|x-goog-", re.IGNORECASE)  # Not Amazon's gateways'.
-_S3_ETAG = re.compile(r'"?[0-9a-f]{32}(-\d+)?"?', re.IGNORECASE)
+def check_success(operation: str, headers: Message, body: bytes = b"") -> None:
+    """Raise, as for an outage, unless a success has S3's ETag or S3's XML.
 
-
-def check_success(operation: str, headers: Message, answer: bytes = b"") -> None:
-    """Raise, as for an outage, unless S3 sent this. `answer` never holds an object's bytes."""
-    if operation in _ANSWERED_IN_HEADERS:
-        is_sound = _is_about_an_object(operation, headers) and (not answer or _is_s3_xml(answer))
-    else:  # S3 sends these 200s before their outcome, so even its own headers prove nothing.
-        is_sound = operation in _UNCHECKED or _is_s3_xml(answer)
+    Gateways and proxies say 200 as well. `body` never holds an object's bytes.
+    """
+    has_xml = bool(_S3_XML.match(body))
+    if operation in ("HeadObject", "GetObject", "PutObject", "UploadPart"):
+        is_sound = _names_an_object(operation, headers) and (has_xml or not body)
+    else:
+        # S3 sends the headers of these before it knows the outcome, so only the body counts.
+        # A deletion has none, and `objects._remove` confirms it. HeadBucket only finds a region.
+        is_sound = has_xml or operation in ("DeleteObject", "AbortMultipartUpload", "HeadBucket")
     if not is_sound:
-        raise not_from_s3()
+        raise unexpected_reply()
 
 
-def not_from_s3() -> ConnectionError:
-    return ConnectionError("The reply was not one that S3 sends; check the endpoint and any proxy")
-
-
-def _is_about_an_object(operation: str, headers: Message) -> bool:
+def _names_an_object(operation: str, headers: Message) -> bool:
     etag = headers.get("ETag", "")
     if any(map(_S3_HEADER.match, headers)):
-        return bool(etag) or operation == "HeadObject"  # Some stores give a directory none.
-    if _S3_ETAG.fullmatch(etag):
-        return True
-    # An ETag of any other form could as well be a web server's.
-    return bool(etag) and not etag.startswith("W/") and headers.get_content_type() != "text/html"
-
-
-def _is_s3_xml(answer: bytes) -> bool:
-    root = _ROOT.search(answer)
-    return bool(root and _S3_ROOT.match(root[1]))
+        return bool(etag) or operation == "HeadObject"  # Some stores give a directory no ETag.
+    # R2 sends no x-amz header. A web server's page has an ETag too, though not in S3's form.
+    is_page = etag.startswith("W/") or headers.get_content_type() == "text/html"
+    return bool(_S3_ETAG.fullmatch(etag) or (etag and not is_page))

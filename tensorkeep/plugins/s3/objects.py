@@ -1,4 +1,4 @@
-"""Finding, listing and deleting objects and unfinished uploads."""
+"""Describing, listing, deleting and reading objects, and finding unfinished uploads."""
 
 import contextlib
 import errno
@@ -10,9 +10,10 @@ from typing import Any
 
 from tensorkeep import filesystem as fs
 
-from ..network.download import Download
+from ..network.download import Download, RangedReader
+from ..network.errors import UploadGoneError, unexpected_reply
 from .client import Client, address, split
-from .errors import NoSuchUploadError, RangeError, not_from_s3, refusal
+from .errors import RangeError, refusal
 
 _DIRECTORY = fs.Stat(is_directory=True)
 _DELETE_BATCH = 1000
@@ -37,7 +38,7 @@ def version_of(entry: Mapping[str, Any]) -> str:
 def stat(client: Client, path: str) -> fs.Stat:
     if "/" in path:
         reply = client.call("head_object", **address(path))
-        return _stat(reply, reply["ContentLength"])
+        return _stat_of(reply, reply["ContentLength"])
     if path:
         client.call("list_objects_v2", Bucket=split(path)[0], MaxKeys=1)
     return _DIRECTORY
@@ -51,7 +52,7 @@ def list_objects(client: Client, prefix: str, *, recursive: bool) -> Iterator[tu
     query = {"Bucket": bucket, "Prefix": key} | ({} if recursive else {"Delimiter": "/"})
     for page in _pages(client, "list_objects_v2", query, "ContinuationToken"):
         for entry in page.get("Contents", ()):
-            yield f"{bucket}/{entry['Key']}", _stat(entry, entry["Size"])
+            yield f"{bucket}/{entry['Key']}", _stat_of(entry, entry["Size"])
         for entry in page.get("CommonPrefixes", ()):
             yield f"{bucket}/{entry['Prefix']}", _DIRECTORY
 
@@ -71,13 +72,13 @@ def delete(client: Client, path: str) -> None:
 
 
 def _remove(client: Client, operation: str, probe: str, subject: Mapping[str, str]) -> None:
-    """S3 confirms with 204. Some stores say 200, but so do gateways, so then `probe` decides."""
+    """S3 confirms with 204. Some stores say 200, as gateways do, so then `probe` checks."""
 
     def attempt() -> None:
         if client.attempt(operation, subject)["ResponseMetadata"]["HTTPStatusCode"] != 204:
-            with contextlib.suppress(FileNotFoundError, NoSuchUploadError):
+            with contextlib.suppress(FileNotFoundError, UploadGoneError):
                 client.attempt(probe, subject)
-                raise not_from_s3()
+                raise unexpected_reply()
 
     client.retry.run(attempt)
 
@@ -139,7 +140,7 @@ def list_uploads(client: Client, prefix: str) -> Iterator[fs.Upload]:
 
 def abort_upload(client: Client, upload: fs.Upload) -> None:
     subject = address(upload.path) | {"UploadId": upload.id}
-    with contextlib.suppress(NoSuchUploadError):
+    with contextlib.suppress(UploadGoneError):
         _remove(client, "abort_multipart_upload", "list_parts", subject)
 
 
@@ -156,7 +157,7 @@ def _pages(client: Client, operation: str, query: dict[str, str], *markers: str)
         query = onward
 
 
-def _stat(entry: Mapping[str, Any], size: int) -> fs.Stat:
+def _stat_of(entry: Mapping[str, Any], size: int) -> fs.Stat:
     version = version_of(entry) if entry.get("ETag") else None
     return fs.Stat(size=size, version=version, mtime_ns=_nanoseconds(entry.get("LastModified")))
 
@@ -166,54 +167,23 @@ def _nanoseconds(moment: datetime | None) -> int | None:
     return int(moment.timestamp()) * 10**9 if moment else None
 
 
-class Reader:
+class Reader(RangedReader):
     def __init__(self, client: Client, path: str, *, version: fs.Version | None) -> None:
-        self._client, self._path, self._version = client, path, version
+        super().__init__(client.retry, version)
+        self._client, self._path = client, path
 
-    def read(self, offset: int, out: memoryview) -> int:
-        return self.read_many(offset, [out])
+    def _fetch(self, download: Download) -> None:
+        def receive(reply: HTTPResponse) -> None:
+            download.receive(reply, version_of({"ETag": reply.getheader("ETag")}))
 
-    def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
-        download = Download(offset, buffers)
-        read = _Read(self._client, self._path, self._version, download)
-        self._client.retry.run(read.resume, progress=lambda: download.furthest)
-        return download.filled
+        query = address(self._path) | {"Range": download.range_header}
+        if download.version is not None and self._client.conditional_reads:
+            query["IfMatch"] = download.version
+        try:
+            self._client.attempt("get_object", query, receive)
+        except RangeError:
+            self._confirm_end(download)
 
-
-class _Read:
-    """Even if it starts unpinned, it resumes only the version that it began with."""
-
-    def __init__(
-        self, client: Client, path: str, version: fs.Version | None, download: Download
-    ) -> None:
-        self._client, self._path, self._version, self._download = client, path, version, download
-
-    def resume(self) -> None:
-        while not self._download.is_done:
-            query = address(self._path) | {"Range": self._download.missing}
-            if self._version is not None and self._client.conditional_reads:
-                query["IfMatch"] = str(self._version)
-            try:
-                self._client.attempt("get_object", query, self._receive)
-            except RangeError:
-                self._confirm_end()
-                return
-            except FileNotFoundError:
-                if self._version is None:
-                    raise
-                raise fs.FileChangedError from None
-
-    def _confirm_end(self) -> None:
-        """What ends here may be a shorter successor, or a gateway's page."""
-        current = head(self._client, self._path)
-        if self._version not in (None, current and version_of(current)):
-            raise fs.FileChangedError from None
-        if current and current["ContentLength"] > self._download.position:
-            raise not_from_s3() from None
-
-    def _receive(self, reply: HTTPResponse) -> None:
-        version = version_of({"ETag": reply.getheader("ETag")})
-        if self._version not in (None, version):  # Some stores ignore If-Match.
-            raise fs.FileChangedError
-        self._version = version
-        self._download.receive(reply)
+    def _stat(self, download: Download) -> fs.Stat:
+        reply = self._client.attempt("head_object", address(self._path))
+        return _stat_of(reply, reply["ContentLength"])

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from benchmarks.meddler import Exchange, meddling, respond
-from tensorkeep.plugins.network.transport import Route, Transport
+from tensorkeep.plugins.network.transport import ConnectionPool, Route
 
 
 @pytest.mark.parametrize(
@@ -31,8 +31,8 @@ def proxy(monkeypatch):
 
 
 def get(endpoint):
-    transport = Transport(Route(endpoint))
-    with closing(transport), transport.exchange("GET", "/x", {}, (), patience=30) as reply:
+    pool = ConnectionPool(Route(endpoint))
+    with closing(pool), pool.request("GET", "/x", {}, stall_timeout=30) as reply:
         return reply.read()
 
 

@@ -17,7 +17,6 @@ from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
 from tensorkeep.plugins import s3
 from tensorkeep.plugins.s3.client import MAX_PART, MAX_PARTS, MIN_PART
-from tensorkeep.plugins.s3.writer import part_size_for
 from tensorkeep.testing.suite.subject import at_once, content, same
 
 LARGE = content(11 << 20)
@@ -73,8 +72,8 @@ def test_an_overlong_key_is_refused_without_a_request(bucket, proxy):
 
 
 @pytest.mark.parametrize("size", [1, MIN_PART + 1, 13 << 20, 100 << 30, MAX_PART * MAX_PARTS])
-def test_part_sizes_stay_within_the_limits_of_s3(size):
-    part = part_size_for(size, 8 << 20)
+def test_part_sizes_stay_within_the_limits_of_s3(bucket, size):
+    part = (bucket / "file").store.handle.part_limits.even_size(size, 8 << 20)
     assert MIN_PART <= part <= MAX_PART
     assert part * MAX_PARTS >= size
 

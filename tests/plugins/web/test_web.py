@@ -1,3 +1,4 @@
+import gzip
 import io
 import os
 import random
@@ -8,6 +9,7 @@ import pytest
 import safetensors.numpy
 
 import tensorkeep
+from benchmarks.meddler import Exchange, Reply, meddling
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
 from tensorkeep.filesystem.store import Caching
@@ -153,7 +155,7 @@ def test_spaces_and_other_scripts_are_escaped(server):
     assert fs.read_bytes(f"{server.url}/a é") == b"found"
 
 
-def test_options_go_to_fsspec(server):
+def test_configured_headers_are_sent(server):
     tensorkeep.configure(server.url, headers={"Authorization": "Bearer abc"})
     assert fs.exists(f"{server.url}/data")
     assert server.requests[-1]["Authorization"] == "Bearer abc"
@@ -187,4 +189,100 @@ def test_a_forked_child_reads_on(any_server):
             finally:
                 os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
+        assert read(reader, 0, len(DATA)) == DATA
+
+
+@pytest.fixture
+def elsewhere():
+    with WebServer() as server:
+        server.files["/data"] = DATA
+        yield server
+
+
+@pytest.mark.parametrize("source", ["headers", "URL", "netrc"])
+def test_credentials_follow_a_redirect_only_within_their_origin(
+    server, elsewhere, source, tmp_path, monkeypatch
+):
+    (tmp_path / "netrc").write_text("machine 127.0.0.1 login me password p@ss")
+    monkeypatch.setenv("NETRC", str(tmp_path / ("netrc" if source == "netrc" else "none")))
+    root = server.url.replace("//", "//me:p%40ss@") if source == "URL" else server.url
+    login = "Basic bWU6cEBzcw=="
+    headers = {"authorization": login, "X-Api-Key": "key"} if source == "headers" else {}
+    tensorkeep.configure(server.url, headers=headers)
+    server.files |= {"/a/first": "second", "/a/second": f"{elsewhere.url}/third"}
+    elsewhere.files["/third"] = f"{server.url}/data"
+    assert fs.stat(f"{root}/a/first").size == len(DATA)
+    assert [request["Authorization"] for request in server.requests] == [login, login, None]
+    (foreign,) = elsewhere.requests
+    assert (foreign["Authorization"], foreign["X-Api-Key"]) == (None, None)
+
+
+@pytest.mark.parametrize(
+    "location", ["/loop?sig=hunter2", "file:///etc/passwd", "http://[/?sig=hunter2", "http://:1"]
+)
+def test_a_redirect_that_leads_nowhere_is_an_error(server, location):
+    server.files["/loop?sig=hunter2"] = server.files["/file"] = location
+    with pytest.raises(OSError, match="redirect") as caught:
+        fs.read_bytes(f"{server.url}/file")
+    assert not isinstance(caught.value, FileNotFoundError)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_header_with_a_line_break_is_refused_and_not_shown(server):
+    with pytest.raises(ValueError, match="Authorization") as caught:
+        tensorkeep.configure(server.url, headers={"Authorization": "Bearer hunter2\n"})
+        fs.exists(f"{server.url}/data")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_server_that_does_not_speak_tls_is_not_retried(server):
+    url = server.url.replace("http", "https")
+    tensorkeep.configure(url, retry=fs.RetryPolicy(deadline=0))
+    with pytest.raises(OSError, match=str(server.server_port)) as caught:
+        fs.exists(f"{url}/data")
+    assert not isinstance(caught.value, TimeoutError)
+
+
+@pytest.fixture
+def proxy(server):
+    with meddling(server.url) as proxy:
+        retry = fs.RetryPolicy(initial_delay=0.001, stall_timeout=1)
+        tensorkeep.configure(proxy.endpoint, retry=retry)
+        yield proxy
+
+
+def test_one_connection_serves_redirects_misses_and_reads(server, proxy):
+    ports = set()
+    proxy.on("GET", "", lambda x: (ports.add(x.client_address[1]), x.answer(x.forward())))
+    server.files["/moved"] = "/data"
+    assert not fs.exists(f"{proxy.endpoint}/missing")
+    assert fs.read_bytes(f"{proxy.endpoint}/moved") == DATA
+    assert len(ports) == 1
+
+
+def test_a_file_that_is_compressed_unasked_is_inflated(proxy):
+    reply = Reply(200, [("Content-Encoding", "gzip")], gzip.compress(DATA))
+    proxy.on("GET", "", lambda exchange: exchange.answer(reply))
+    assert fs.read_bytes(f"{proxy.endpoint}/data") == DATA
+
+
+def test_silence_does_not_end_a_body_of_no_stated_length(proxy):
+    def send(size, ending):
+        def action(exchange):
+            exchange.wfile.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n" + DATA[:size])
+            ending(exchange)
+
+        return action
+
+    proxy.on("GET", "", send(1000, Exchange.go_silent), times=1)
+    proxy.on("GET", "", send(None, lambda exchange: setattr(exchange, "close_connection", True)))
+    assert fs.stat(f"{proxy.endpoint}/data").size == len(DATA)
+
+
+def test_a_broken_download_is_whole_though_the_server_now_sends_ranges(server):
+    server.ranges, server.longest_range = False, 1000
+    with locate(f"{server.url}/data").open(None, Caching.REFRESH) as reader:
+        server.faults = ["cut"]
+        assert read(reader, 0, 10) == DATA[:10]
+        server.ranges = True  # As a CDN does, once it has cached the file.
         assert read(reader, 0, len(DATA)) == DATA

@@ -1,0 +1,61 @@
+"""Publishing an object exactly once, even if replies get lost."""
+
+import errno
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from tensorkeep import filesystem as fs
+
+from .errors import NotAppliedError, UploadGoneError
+
+Description = dict[str, Any]
+"""What a store says about an object, in the store's own terms."""
+
+
+class Commit(ABC):
+    """The request that publishes an object, with its condition.
+
+    If its reply is lost and it is repeated, the object that it published makes the condition fail,
+    just as a rival's would. Equal bytes do not tell the two apart, since a rival may write the
+    same. So the plugin stores `write_id` in the object's metadata, and we look for that.
+    """
+
+    def __init__(self, retry: fs.RetryPolicy, if_absent: bool, if_version: fs.Version | None):
+        self.if_absent, self.if_version = if_absent, if_version
+        self.write_id = secrets.token_hex(8)
+        self.in_doubt = False
+        """Whether an attempt has failed in a way that leaves open if it landed."""
+        self._retry = retry
+
+    @abstractmethod
+    def _find_own(self) -> Description | None:
+        """The object that is stored now, if it carries `write_id`."""
+
+    def run(
+        self, attempt: Callable[[], Description], progress: Callable[[], object] | None = None
+    ) -> Description:
+        """Repeat `attempt` until it lands. It raises `FileChangedError` if its condition fails."""
+
+        def watched() -> Description:
+            try:
+                return attempt()
+            except (ConnectionError, TimeoutError) as error:
+                self.in_doubt |= not isinstance(error, NotAppliedError)
+                raise
+
+        try:
+            return self._retry.run(watched, progress=progress)
+        except (fs.FileChangedError, FileNotFoundError, UploadGoneError) as refusal:
+            # A proxy may have repeated the request unknown to us, and so used up the parts.
+            may_be_ours = self.in_doubt or isinstance(refusal, UploadGoneError)
+            if may_be_ours and (own := self._find_own()):
+                return own
+            raise self.explain(refusal) from None
+
+    def explain(self, refusal: OSError) -> OSError:
+        """Stores answer 412 to either condition, while our callers tell the two apart."""
+        if isinstance(refusal, fs.FileChangedError) and self.if_absent:
+            return FileExistsError(errno.EEXIST, "The object already exists")
+        return refusal
