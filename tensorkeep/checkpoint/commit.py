@@ -5,6 +5,8 @@ import errno
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import msgspec
+
 from ..filesystem import FileChangedError, Stat, run_parallel
 from ..filesystem.errors import unsupported
 from ..filesystem.location import Location
@@ -13,7 +15,7 @@ from . import attempts, manifest
 from .errors import CorruptCheckpointError, NewerFormatError
 from .manager.guarding import spare_runs
 from .manifest_file import ManifestFile
-from .pieces import Shard, digest
+from .pieces import Shard
 from .presence import find_surely
 from .sending import begins_with
 from .writing import delete_quietly
@@ -46,9 +48,16 @@ def lost(location: Location, *, overwrite: bool) -> OSError:
     return FileChangedError(errno.ESTALE, reason, str(location))
 
 
+class _PartShards(msgspec.Struct):
+    shards: list[Shard]
+
+
 def shards_of(encoded: Sequence[memoryview]) -> list[Shard]:
+    """The shards of a manifest that this save has encoded, and which needs no checking."""
     _, _, *parts = encoded
-    return [shard for part in parts for shard in manifest.Part(part, digest(part)).shards]
+    return [
+        shard for part in parts for shard in msgspec.msgpack.decode(part, type=_PartShards).shards
+    ]
 
 
 class Attempt:
@@ -98,8 +107,7 @@ class Attempt:
         limits = self.directory.capabilities
         if not (limits.local and limits.real_directories):
             return False
-        shards = [self.directory / shard.name for shard in shards_of(buffers)]
-        return not all(run_parallel(find_surely, shards, workers=limits.concurrency))
+        return not all(find_surely(self.directory / shard.name) for shard in shards_of(buffers))
 
     def _look(self) -> tuple[Stat | None, Stat | None]:
         """What stands under the manifest's name and the directory's. A run's names are refused."""
