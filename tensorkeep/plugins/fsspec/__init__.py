@@ -4,15 +4,12 @@ import fsspec
 
 from tensorkeep import filesystem as fs
 
-from .. import web
 from . import generic
 from .errors import missing_package
 
 
 def table(scheme: str) -> fs.FilesystemOps | None:
     """The table that serves `scheme` through fsspec, or None if fsspec does not know it."""
-    if scheme in ("http", "https"):
-        return web.HTTP if scheme == "http" else web.HTTPS
     if scheme not in fsspec.registry and scheme not in fsspec.available_protocols():
         return None
     try:
