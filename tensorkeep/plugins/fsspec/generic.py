@@ -137,6 +137,7 @@ class Store:
         if stat.is_symlink or not stat.is_directory:
             raise NotADirectoryError(path)
         with self.client(path) as (client, name):
+            client.invalidate_cache()  # An old listing may show as empty what no longer is.
             listing = client.ls(name, detail=True)
             is_top = "/" not in path.strip("/") or "/" not in name.rstrip("/")
             # pyarrow answers with the directory itself if a file vanishes while it lists, so

@@ -111,6 +111,8 @@ def _default_key_file() -> str | None:
 
     if not (path := os.environ.get(_KEY_VARIABLE)):
         path = get_application_default_credentials_path()
+        if os.path.islink(path) and not os.path.exists(path):
+            raise PermissionError(errno.EACCES, f"The GCS key file {path!r} is a broken link")
         return repr(path) if os.path.exists(path) else None
     if os.path.exists(path):
         return f"{path!r}, which {_KEY_VARIABLE} names"

@@ -121,10 +121,8 @@ class Client:
         self._request_limit = RequestLimit(connections)
         self._renewing = threading.Lock()
         self._pools = PoolManager(ca_variable="AWS_CA_BUNDLE")  # Each bucket may have its own host.
-        if not (
-            anonymous or access_key_id or (os.environ.get("AWS_ACCESS_KEY_ID") and not profile)
-        ):
-            _check_settings_files()
+        has_keys = access_key_id or (os.environ.get("AWS_ACCESS_KEY_ID") and not profile)
+        self._uses_settings_files = not (anonymous or has_keys)
         self._boto = self._connect()
         self._check_object_parameters()
 
@@ -195,6 +193,8 @@ class Client:
             return AWSResponse(request.url, reply.status, reply.headers, _Received(answer))
 
     def _connect(self) -> Any:
+        if self._uses_settings_files:
+            _check_settings_files()
         try:
             core = botocore.session.get_session()
             core.register_component("data_loader", _models)
@@ -272,11 +272,11 @@ def _require(option: str, valid: object, expected: str) -> None:
 
 
 def _check_settings_files() -> None:
-    """boto passes over a file that is missing, and would go on to use the machine's own role."""
+    """boto passes over a file that it cannot read, and would go on to use the machine's role."""
     for variable in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE"):
         path = os.path.expanduser(os.path.expandvars(os.environ.get(variable, "")))
-        if path and (os.path.isdir(path) or not os.path.exists(path)):
-            raise PermissionError(errno.EACCES, f"{variable} names {path!r}, which is not a file")
+        if path and (os.path.isdir(path) or not os.access(path, os.R_OK)):
+            raise PermissionError(errno.EACCES, f"{variable} names {path!r}, which cannot be read")
 
 
 def _call(boto: Any, operation: str, parameters: Mapping[str, Any]) -> Any:

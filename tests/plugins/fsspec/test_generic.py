@@ -138,6 +138,31 @@ def test_a_recursive_rmdir_gets_only_empty_folders(through, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_cached_listing_does_not_prove_a_folder_empty(through, tmp_path):
+    class Remembering(Hadoop):
+        listings = None
+
+        def invalidate_cache(self, path=None):
+            self.listings = None
+
+        def ls(self, path, **options):
+            if self.listings is None:
+                self.listings = super().ls(path, **options)
+            return self.listings
+
+        def info(self, path, **options):
+            """Leaves a listing in the cache, as a call from another thread may."""
+            self.ls(path, detail=True)
+            (tmp_path / "folder/file").write_bytes(b"kept")
+            return super().info(path, **options)
+
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(OSError) as refusal:
+        locate(f"{through(Remembering)}/folder").run("delete_dir")
+    assert refusal.value.errno == errno.ENOTEMPTY
+    assert (tmp_path / "folder/file").read_bytes() == b"kept"
+
+
 def test_retiring_a_step_on_hadoop_spares_the_users_files(through):
     root = through(Hadoop)
     manager = tensorkeep.CheckpointManager(root, keep_last=1, incremental=True)
