@@ -13,6 +13,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from http.client import HTTPResponse
@@ -21,7 +22,7 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 from tensorkeep import filesystem as fs
 
-from .network.download import Download, RangedReader, extent_of, file_changed
+from .network.download import READER_OPS, Download, RangedReader, extent_of, file_changed
 from .network.sockets import WrongAddressError
 from .network.transport import PoolManager, basic_login
 
@@ -325,9 +326,7 @@ def _table(scheme: str) -> fs.FilesystemOps:
         delete_dir=_read_only,
         new_random_access_file=Reader,
         new_writable_file=_read_only,
-        random_access_file=fs.RandomAccessFileOps(
-            read=Reader.read, read_many=Reader.read_many, close=Reader.close
-        ),
+        random_access_file=replace(READER_OPS, close=Reader.close),
         writable_file=fs.WritableFileOps(append=_read_only, commit=_read_only, abort=_read_only),
     )
 

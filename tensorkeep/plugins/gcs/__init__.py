@@ -2,6 +2,8 @@
 
 from tensorkeep import filesystem as fs
 
+from ..network.download import READER_OPS
+from ..network.multipart import WRITER_OPS, write_file_with
 from . import objects, writer
 from .client import Client
 from .objects import Reader
@@ -27,18 +29,12 @@ OPS = fs.FilesystemOps(
     delete_many=objects.delete_many,
     copy=writer.copy,
     rename=writer.rename,
-    write_file=writer.write_file,
+    write_file=write_file_with(Writer),
     list_uploads=writer.list_uploads,
     abort_upload=writer.abort_upload,
     new_random_access_file=Reader,
     new_writable_file=Writer,
     new_appendable_file=Appender,
-    random_access_file=fs.RandomAccessFileOps(read=Reader.read, read_many=Reader.read_many),
-    writable_file=fs.WritableFileOps(
-        append=Writer.append,
-        append_many=Writer.append_many,
-        commit=lambda file: file.commit(),  # Either kind of writer.
-        abort=Writer.abort,
-        flush=Appender.commit,
-    ),
+    random_access_file=READER_OPS,
+    writable_file=WRITER_OPS,
 )

@@ -4,6 +4,7 @@ import errno
 import json
 import re
 import uuid
+from dataclasses import dataclass
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -11,11 +12,12 @@ from tensorkeep import filesystem as fs
 
 from ..network.commit import Commit
 from ..network.errors import ChecksumError, data_changed, unexpected_reply
+from ..network.multipart import Uploader
 from ..network.transport import Body
 from .client import Client, Resource, decode
 from .objects import Name, crc32c, describe, encode_crc
 
-CHUNK_MULTIPLE = 256 << 10
+_CHUNK_MULTIPLE = 256 << 10
 """Every chunk of a session but the last is a multiple of this."""
 MAX_SIMPLE_UPLOAD = 16 << 20
 
@@ -27,21 +29,12 @@ _INHERITED = (
 )
 
 
+@dataclass
 class ObjectCommit(Commit):
     """One new generation of an object."""
 
-    def __init__(
-        self,
-        client: Client,
-        name: Name,
-        *,
-        if_absent: bool = False,
-        if_version: fs.Version | None = None,
-        like: Resource | None = None,
-    ) -> None:
-        """`like` is an object whose metadata it takes over, with that object's write IDs."""
-        super().__init__(client.retry, if_absent, if_version)
-        self.client, self.name, self._like = client, name, like or {}
+    client: Client
+    name: Name
 
     @property
     def precondition(self) -> fs.Version | None:
@@ -50,46 +43,31 @@ class ObjectCommit(Commit):
 
     @property
     def resource(self) -> Resource:
-        write_ids = " ".join([*write_ids_of(self._like), self.write_id][-_WRITE_IDS_KEPT:])
+        write_ids = " ".join([*write_ids_of(self.like), self.write_id][-_WRITE_IDS_KEPT:])
         return {
             "name": self.name.key,
             "contentType": "application/octet-stream",
-            **{key: self._like[key] for key in _INHERITED if key in self._like},
-            "metadata": {**(self._like.get("metadata") or {}), _WRITE_IDS: write_ids},
+            **{key: self.like[key] for key in _INHERITED if key in self.like},
+            "metadata": {**(self.like.get("metadata") or {}), _WRITE_IDS: write_ids},
         }
 
     def _find_own(self) -> Resource | None:
-        current = describe(self.client, self.name)
+        current = describe(self.client, self.name) or {}
         return current if self.write_id in write_ids_of(current) else None
 
 
-def write_ids_of(resource: Resource | None) -> list[str]:
+def write_ids_of(resource: Resource) -> list[str]:
     """The latest commits that made up an object, oldest first. An append adds to them."""
-    return str(((resource or {}).get("metadata") or {}).get(_WRITE_IDS, "")).split()
+    return str((resource.get("metadata") or {}).get(_WRITE_IDS, "")).split()
 
 
 def upload(commit: ObjectCommit, data: fs.Rope) -> Resource:
-    """Publish `data`. One request saves a round trip; if that fails, a session can resume."""
-    session = Session(commit, encode_crc(crc32c(data)))
-    in_one_request = len(data) <= MAX_SIMPLE_UPLOAD
-
-    def attempt() -> Resource:
-        nonlocal in_one_request
-        try:
-            if not in_one_request:
-                return session.finish(data, 0)
-            in_one_request = len(data) <= CHUNK_MULTIPLE
-            return _upload_at_once(commit, data, session.resource)
-        except ChecksumError:
-            if encode_crc(crc32c(data)) == session.crc:
-                raise
-            raise data_changed() from None
-
+    """Publish `data` as the whole object."""
+    uploader = ResumableUploader(commit)
     try:
-        return commit.run(attempt, lambda: session.furthest)
-    except BaseException:
-        session.cancel()
-        raise
+        return uploader.finish(data)
+    finally:
+        uploader.abort()
 
 
 def _upload_at_once(commit: ObjectCommit, data: fs.Rope, resource: Resource) -> Resource:
@@ -111,40 +89,62 @@ def _target(commit: ObjectCommit, kind: str) -> str:
     return commit.client.target(url, **query)
 
 
-class Session:
-    """A resumable upload. Its methods make one attempt, from wherever the server has got to."""
+class ResumableUploader(Uploader):
+    """Sends one chunk after another through a session, which resumes where it broke off."""
 
-    def __init__(self, commit: ObjectCommit, crc: str | None = None) -> None:
+    def __init__(self, commit: ObjectCommit) -> None:
         self._client, self._commit = commit.client, commit
-        self.crc = crc
-        """Of the whole object. Needed by `finish`."""
-        self.furthest = 0
+        self._offset = self._crc = 0  # Of the bytes that `send` has stored.
+        self._checksum: str | None = None  # Of the whole object, once its end is at hand.
         self._target: str | None = None  # It is a credential, so no message may show it.
         self._stored: int | None = 0  # None after a failure, until the server has told us.
-        self._published: Resource | None = None
+        self._furthest = 0
+        self._published: Resource = {}
 
-    @property
-    def resource(self) -> Resource:
-        return self._commit.resource | ({"crc32c": self.crc} if self.crc else {})
+    def send(self, data: fs.Rope) -> fs.Rope:
+        chunk = data.cut(0, len(data) - len(data) % _CHUNK_MULTIPLE)
+        try:
+            attempt = partial(self._deliver, chunk, last=False)
+            self._client.retry.run(attempt, progress=lambda: self._furthest)
+        except fs.FileChangedError as refusal:
+            raise self._commit.explain(refusal) from None
+        self._offset, self._crc = self._offset + len(chunk), crc32c(chunk, self._crc)
+        return data.cut(len(chunk))
 
-    def send(self, data: fs.Rope, offset: int) -> None:
-        """Store `data`, which belongs at `offset` and is not the end."""
-        self._deliver(data, offset, last=False)
+    def finish(self, data: fs.Rope) -> Resource:
+        """A small object tries one request, which saves a round trip, before it gets a session."""
+        self._checksum = encode_crc(crc32c(data, self._crc))
+        in_one_request = not self._offset and len(data) <= MAX_SIMPLE_UPLOAD
 
-    def finish(self, data: fs.Rope, offset: int) -> Resource:
-        self._deliver(data, offset, last=True)
-        assert self._published is not None
+        def attempt() -> Resource:
+            nonlocal in_one_request
+            try:
+                if not in_one_request:
+                    return self._deliver(data, last=True)
+                in_one_request = len(data) <= _CHUNK_MULTIPLE
+                return _upload_at_once(self._commit, data, self._resource)
+            except ChecksumError:
+                if encode_crc(crc32c(data)) == self._checksum:
+                    raise
+                raise data_changed() from None
+
+        self._published = self._commit.run(attempt, lambda: self._furthest)
         return self._published
 
-    def cancel(self) -> None:
+    def abort(self) -> None:
         target, self._target = self._target, None
         if target and not self._published:
             self._client.clean_up(lambda client: client.retry.run(partial(_cancel, client, target)))
 
-    def _deliver(self, data: fs.Rope, offset: int, *, last: bool) -> None:
+    @property
+    def _resource(self) -> Resource:
+        return self._commit.resource | ({"crc32c": self._checksum} if self._checksum else {})
+
+    def _deliver(self, data: fs.Rope, *, last: bool) -> Resource:
+        """One attempt to store `data`, from wherever the server has got to."""
         if self._target is None:
             self._start()
-        end = offset + len(data)
+        offset, end = self._offset, self._offset + len(data)
         try:
             stored = self._put(fs.Rope(), "*/*") if self._stored is None else self._stored
             while not self._published and (last or stored < end):
@@ -163,9 +163,10 @@ class Session:
             if isinstance(error, ChecksumError):
                 raise
             raise ConnectionError(f"The upload {cause}") from None
+        return self._published
 
     def _start(self) -> None:
-        client, body = self._client, [json.dumps(self.resource).encode()]
+        client, body = self._client, [json.dumps(self._resource).encode()]
         target = _target(self._commit, "resumable")
         with client.request("POST", target, {"Content-Type": "application/json"}, body) as reply:
             reply.read()
@@ -181,7 +182,7 @@ class Session:
         client, target, self._stored = self._client, self._target or "", None
         headers = {"Content-Range": f"bytes {extent}"}
         if last:
-            headers["X-Goog-Hash"] = f"crc32c={self.crc}"
+            headers["X-Goog-Hash"] = f"crc32c={self._checksum}"
         request = client.request("PUT", target, headers, chunk.buffers, accept=[308])
         with client.request_limit, request as reply:
             content = reply.read()
@@ -189,11 +190,11 @@ class Session:
             self._published = self._checked(decode(content))
         held = re.fullmatch(r"bytes=0-(\d+)", reply.getheader("Range", ""))
         self._stored = int(held[1]) + 1 if held else 0
-        self.furthest = max(self.furthest, self._stored)
+        self._furthest = max(self._furthest, self._stored)
         return self._stored
 
     def _checked(self, published: Resource) -> Resource:
-        if self.crc is None or published.get("crc32c", self.crc) != self.crc:
+        if self._checksum is None or published.get("crc32c", self._checksum) != self._checksum:
             raise OSError(errno.EIO, "The server published an incomplete upload; write it again")
         return published
 

@@ -16,29 +16,22 @@ from .client import Client, Resource
 from .objects import (
     PARTS_PREFIX,
     Name,
-    crc32c,
     delete_if_present,
     describe,
-    encode_crc,
     object_name,
     split,
 )
-from .upload import CHUNK_MULTIPLE, MAX_SIMPLE_UPLOAD, ObjectCommit, Session, upload, write_ids_of
+from .upload import (
+    MAX_SIMPLE_UPLOAD,
+    ObjectCommit,
+    ResumableUploader,
+    upload,
+    write_ids_of,
+)
 
 _MAX_SOURCES = 32  # Of one compose request.
 _LARGE_WRITE_BYTES = 64 << 20
 _TARGET = "tensorkeep-target"
-
-
-def write_file(
-    client: Client,
-    path: str,
-    buffers: Sequence[memoryview],
-    *,
-    if_absent: bool,
-    if_version: fs.Version | None,
-) -> None:
-    Writer(client, path, if_absent=if_absent, if_version=if_version).write_whole(buffers)
 
 
 class Writer(ObjectWriter):
@@ -69,7 +62,7 @@ class Appender(Writer):
 
     def __init__(self, client: Client, path: str) -> None:
         super().__init__(client, path, if_absent=False, if_version=None)
-        self._base = describe(client, self._name)
+        self._base = describe(client, self._name) or {}
 
     def commit(self) -> None:
         """Publish the bytes so far. Rival appenders take turns, and none loses a byte."""
@@ -82,7 +75,7 @@ class Appender(Writer):
 
     def _extend(self) -> None:
         client, name, base = self._client, self._name, self._base
-        generation = base["generation"] if base else None
+        generation = base.get("generation")
         commit = ObjectCommit(client, name, if_absent=not base, if_version=generation, like=base)
         try:
             if not base and not self._uploader:
@@ -94,8 +87,8 @@ class Appender(Writer):
             self._buffer.clear()
             self._base = parts.compose(commit, base)
         except (FileExistsError, FileNotFoundError, fs.FileChangedError):
-            self._base = current = describe(client, name)
-            if (current["generation"] if current else None) == generation:
+            self._base = current = describe(client, name) or {}
+            if current.get("generation") == generation:
                 raise
             # An object that still lists our base's last commit would list ours, had it landed.
             has_history = set(write_ids_of(base)[-1:]) & set(write_ids_of(current))
@@ -173,35 +166,6 @@ class CompositeUploader(PartUploader):
         if client.compose_deletes:
             self._to_delete.difference_update(names)
         return merged
-
-
-class ResumableUploader(Uploader):
-    """Sends one chunk after another through a session, for a bucket that cannot take parts."""
-
-    def __init__(self, commit: ObjectCommit) -> None:
-        self._commit, self._session = commit, Session(commit)
-        self._offset = self._crc = 0  # Of what the session has stored.
-
-    def send(self, data: fs.Rope) -> fs.Rope:
-        session, chunk = self._session, data.cut(0, len(data) - len(data) % CHUNK_MULTIPLE)
-        try:
-            send = partial(session.send, chunk, self._offset)
-            self._commit.client.retry.run(send, progress=lambda: session.furthest)
-        except fs.FileChangedError as refusal:
-            raise self._commit.explain(refusal) from None
-        self._offset, self._crc = self._offset + len(chunk), crc32c(chunk, self._crc)
-        return data.cut(len(chunk))
-
-    def finish(self, data: fs.Rope) -> None:
-        if not self._offset:
-            upload(self._commit, data)
-            return
-        session = self._session
-        session.crc = encode_crc(crc32c(data, self._crc))
-        self._commit.run(partial(session.finish, data, self._offset), lambda: session.furthest)
-
-    def abort(self) -> None:
-        self._session.cancel()
 
 
 def _compose(commit: ObjectCommit, sources: Sequence[Resource], delete_sources: bool) -> Resource:

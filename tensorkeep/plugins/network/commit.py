@@ -4,6 +4,7 @@ import errno
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from tensorkeep import filesystem as fs
@@ -14,6 +15,7 @@ Description = dict[str, Any]
 """What a store says about an object, in the store's own terms."""
 
 
+@dataclass
 class Commit(ABC):
     """The request that publishes an object, with its condition.
 
@@ -22,12 +24,16 @@ class Commit(ABC):
     same. So the plugin stores `write_id` in the object's metadata, and we look for that.
     """
 
-    def __init__(self, retry: fs.RetryPolicy, if_absent: bool, if_version: fs.Version | None):
-        self.if_absent, self.if_version = if_absent, if_version
-        self.write_id = secrets.token_hex(8)
-        self.in_doubt = False
-        """Whether an attempt has failed in a way that leaves open if it landed."""
-        self._retry = retry
+    client: Any
+    """The plugin's store, whose `retry` is the policy in force."""
+    _: KW_ONLY
+    if_absent: bool = False
+    if_version: fs.Version | None = None
+    like: Description = field(default_factory=dict)
+    """The object that this one copies or extends, and whose metadata it takes over."""
+    write_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    in_doubt: bool = False
+    """Whether an attempt has failed in a way that leaves open if it landed."""
 
     @abstractmethod
     def _find_own(self) -> Description | None:
@@ -45,8 +51,9 @@ class Commit(ABC):
                 self.in_doubt |= not isinstance(error, NotAppliedError)
                 raise
 
+        retry: fs.RetryPolicy = self.client.retry
         try:
-            return self._retry.run(watched, progress=progress)
+            return retry.run(watched, progress=progress)
         except (fs.FileChangedError, FileNotFoundError, UploadGoneError) as refusal:
             # A proxy may have repeated the request unknown to us, and so used up the parts.
             may_be_ours = self.in_doubt or isinstance(refusal, UploadGoneError)

@@ -123,6 +123,9 @@ class RangedReader(ABC):
         download.size = current.size
 
 
+READER_OPS = fs.RandomAccessFileOps(read=RangedReader.read, read_many=RangedReader.read_many)
+
+
 def file_changed() -> fs.FileChangedError:
     reason = "The file was replaced or deleted since it was opened; open it again"
     return fs.FileChangedError(errno.ESTALE, reason)

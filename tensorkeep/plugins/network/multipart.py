@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from tensorkeep import filesystem as fs
 
@@ -147,7 +148,7 @@ class Uploader(ABC):
         """Store `data` before returning. Returns its end, if that is too short to be sent yet."""
 
     @abstractmethod
-    def finish(self, data: fs.Rope) -> None:
+    def finish(self, data: fs.Rope) -> object:
         """Store the last bytes, and publish the object."""
 
     @abstractmethod
@@ -293,9 +294,6 @@ class ObjectWriter(ABC):
         finally:
             self.abort()
 
-    def append(self, data: memoryview) -> None:
-        self.append_many([data])
-
     def append_many(self, buffers: Sequence[memoryview]) -> None:
         data, at = fs.Rope(buffers), 0
         if self._buffer.size + len(data) >= self._min_in_place:
@@ -369,3 +367,22 @@ class ObjectWriter(ABC):
         rest = self._started().send(fs.Rope([*self._buffer.contents().buffers, *data.buffers]))
         self._buffer.clear()
         return rest
+
+
+def write_file_with(writer: Callable[..., ObjectWriter]) -> Callable[..., None]:
+    """The `write_file` op of a plugin whose `new_writable_file` is `writer`."""
+
+    def write_file(store: Any, path: str, buffers: Sequence[memoryview], **condition: Any) -> None:
+        writer(store, path, **condition).write_whole(buffers)
+
+    return write_file
+
+
+# Each op looks its method up on the file, which may be a writer or an appender.
+WRITER_OPS = fs.WritableFileOps(
+    append=lambda file, data: file.append_many([data]),
+    append_many=lambda file, buffers: file.append_many(buffers),
+    commit=lambda file: file.commit(),
+    abort=lambda file: file.abort(),
+    flush=lambda file: file.commit(),
+)

@@ -4,6 +4,9 @@ from importlib.util import find_spec
 
 from tensorkeep import filesystem as fs
 
+from ..network.download import READER_OPS
+from ..network.multipart import WRITER_OPS, write_file_with
+
 
 def table() -> fs.FilesystemOps:
     """The plugin's entry point. A function, so that it can say when boto3 is missing."""
@@ -31,16 +34,10 @@ def table() -> fs.FilesystemOps:
         list_uploads=objects.list_uploads,
         abort_upload=objects.abort_upload,
         copy=writer.copy,
-        write_file=writer.write_file,
+        write_file=write_file_with(Writer),
         new_random_access_file=Reader,
         new_writable_file=Writer,
         new_appendable_file=Appender,
-        random_access_file=fs.RandomAccessFileOps(read=Reader.read, read_many=Reader.read_many),
-        writable_file=fs.WritableFileOps(
-            append=lambda file, data: file.append_many([data]),  # Either kind of writer.
-            append_many=lambda file, buffers: file.append_many(buffers),
-            commit=lambda file: file.commit(),
-            abort=lambda file: file.abort(),
-            flush=Appender.commit,
-        ),
+        random_access_file=READER_OPS,
+        writable_file=WRITER_OPS,
     )

@@ -5,7 +5,8 @@ import errno
 import io
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -27,23 +28,17 @@ _HEADROOM = 512 << 10  # A shard of `request_size` bytes and its header still go
 _log = logging.getLogger("tensorkeep.s3")
 
 
+@dataclass
 class ObjectCommit(Commit):
     """One new version of an object."""
 
-    def __init__(
-        self,
-        client: Client,
-        path: str,
-        *,
-        if_absent: bool = False,
-        if_version: fs.Version | None = None,
-        like: Mapping[str, Any] | None = None,
-    ) -> None:
-        """`like` is the `head` of the object that this one copies or extends."""
-        super().__init__(client.retry, if_absent, if_version)
-        self.client, self.path, self.address, self.like = client, path, address(path), like or {}
+    client: Client
+    path: str
+
+    def __post_init__(self) -> None:
+        self.address = address(self.path)
         # Not every store gives a copied part the CRC that completing the upload would ask for.
-        self.checksum = "md5" if like else client.checksum
+        self.checksum = "md5" if self.like else self.client.checksum
 
     def headers(self) -> dict[str, Any]:
         headers = {name: self.like[name] for name in _INHERITED if name in self.like}
@@ -177,17 +172,6 @@ class Writer(ObjectWriter):
         return MultipartUploader(self._commit)
 
 
-def write_file(
-    client: Client,
-    path: str,
-    buffers: Sequence[memoryview],
-    *,
-    if_absent: bool,
-    if_version: fs.Version | None,
-) -> None:
-    Writer(client, path, if_absent=if_absent, if_version=if_version).write_whole(buffers)
-
-
 def copy(client: Client, source: str, target: str, *, overwrite: bool) -> None:
     original = client.call("head_object", **address(source))
     size, limits = original["ContentLength"], client.part_limits
@@ -235,7 +219,7 @@ def _extend(client: Client, path: str, data: memoryview) -> None:
     """Replace the object by one with `data` added, starting over if a rival gets in between."""
 
     def attempt() -> None:
-        original = head(client, path)
+        original = head(client, path) or {}
         if original and not data:
             return
         size, version = (original["ContentLength"], version_of(original)) if original else (0, None)

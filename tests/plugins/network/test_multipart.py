@@ -56,7 +56,7 @@ def test_any_mix_of_writes_makes_parts_that_the_store_allows(budget, equal_sizes
     writer = Writer(MemoryBudget(budget), equal_sizes=equal_sizes)
     sizes = [5, 3 * MIB - 1, 17 * MIB + 3, MIB // 2, 2 * MIB + 1, 7]
     for size in sizes:
-        writer.append(memoryview(bytes(size)))
+        writer.append_many([memoryview(bytes(size))])
     writer.commit()
     *parts, last = writer.store.published
     assert sum(parts) + last == sum(sizes)
@@ -68,7 +68,7 @@ def test_a_long_stream_does_not_run_out_of_part_numbers(first_write):
     writer = Writer(MemoryBudget(64 * MIB))
     writer.append_many([ZEROS] * first_write)
     for _ in range(100):
-        writer.append(ZEROS)
+        writer.append_many([ZEROS])
     writer.commit()
     assert sum(writer.store.published) == (first_write + 100) * MIB
 
@@ -92,7 +92,7 @@ def test_a_stuck_part_does_not_hold_up_a_stream_that_has_filled_its_budget():
 
     writer.store.before_part = before_part
     for _ in range(12):
-        writer.append(ZEROS)
+        writer.append_many([ZEROS])
     writer.commit()
     assert (waits, writer.store.published) == ([True], [2 * MIB] * 6)
 
