@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkeep.checkpoint import manifest
-from tensorkeep.checkpoint.formats import open_source
-from tensorkeep.checkpoint.pieces import DIGEST_SIZE, MIN_CHUNK_SIZE, Piece, Shard
-from tensorkeep.checkpoint.read_plan import Planner
-from tensorkeep.checkpoint.sharding.plan import holding_of, plan
-from tensorkeep.checkpoint.source import Fill
+from tensorkeep.checkpoint.foreign.detect import open_source
+from tensorkeep.checkpoint.format import manifest
+from tensorkeep.checkpoint.format.pieces import DIGEST_SIZE, MIN_CHUNK_SIZE, Piece, Shard
+from tensorkeep.checkpoint.load.plan import Planner
+from tensorkeep.checkpoint.load.source import Fill
+from tensorkeep.checkpoint.save.plan import holding_of, plan
 from tensorkeep.filesystem.location import locate
 from tensorkeep.runtime.table import Block, HostTensor, Spec
 from tensorkeep.runtime.tree import flat_tree

@@ -7,13 +7,11 @@ from .process.imports import import_module as _import_module
 
 if TYPE_CHECKING:
     from .cache import CacheConfig
-    from .checkpoint.background import save_async
-    from .checkpoint.errors import CorruptCheckpointError
+    from .checkpoint.api import load, save, save_async
+    from .checkpoint.format.errors import CorruptCheckpointError
     from .checkpoint.lazy import Checkpoint, LazyTensor, open_checkpoint
-    from .checkpoint.loading import load
-    from .checkpoint.manager.manager import CheckpointManager
-    from .checkpoint.manager.restoring import Restored
-    from .checkpoint.saving import save
+    from .checkpoint.run.manager import CheckpointManager
+    from .checkpoint.run.restore import Restored
     from .filesystem import FileChangedError, PluginError, RetryPolicy
     from .filesystem.config import configure
     from .filesystem.counters import metrics
@@ -44,16 +42,16 @@ __all__ = [
 _HOMES = {
     "CacheConfig": "cache",
     "Checkpoint": "checkpoint.lazy",
-    "CheckpointManager": "checkpoint.manager.manager",
-    "Restored": "checkpoint.manager.restoring",
-    "save_async": "checkpoint.background",
-    "CorruptCheckpointError": "checkpoint.errors",
+    "CheckpointManager": "checkpoint.run.manager",
+    "Restored": "checkpoint.run.restore",
+    "save_async": "checkpoint.api",
+    "CorruptCheckpointError": "checkpoint.format.errors",
     "LazyTensor": "checkpoint.lazy",
-    "load": "checkpoint.loading",
+    "load": "checkpoint.api",
     "open_checkpoint": "checkpoint.lazy",
     "PerRank": "runtime.ranks",
     "register_codec": "runtime.codecs",
-    "save": "checkpoint.saving",
+    "save": "checkpoint.api",
     "FileChangedError": "filesystem",
     "PluginError": "filesystem",
     "RetryPolicy": "filesystem",

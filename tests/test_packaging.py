@@ -64,7 +64,7 @@ def test_saving_locally_imports_no_cloud_client_and_no_framework(tmp_path):
         "tensorflow",
         "torch",
     }
-    assert "tensorkeep.checkpoint.saving" in imported
+    assert "tensorkeep.checkpoint.api" in imported
     assert not imported & heavy
 
 

@@ -13,11 +13,11 @@ from ..filesystem.uri import URI
 from ..process.properties import cached_property
 from ..runtime.dtypes import RAGGED, Array, byte_size, item_size
 from ..runtime.table import Shape, Spec
-from .formats import open_source
-from .indexing import Picks
-from .pieces import MIN_CHUNK_SIZE, chunk_size_for
-from .placement import Placement
-from .source import ReadOptions, Source
+from .foreign.detect import open_source
+from .format.pieces import MIN_CHUNK_SIZE, chunk_size_for
+from .load.slices import Picks
+from .load.source import ReadOptions, Source
+from .load.targets import Placement
 
 _CACHED_READ_BYTES = 4 << 20  # Anything larger is unlikely to be read twice.
 _MAX_COSTLY_BOXES = 16

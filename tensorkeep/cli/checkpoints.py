@@ -5,9 +5,9 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
-from ..checkpoint.formats.opening import find_file
-from ..checkpoint.manager.inspecting import is_run
+from ..checkpoint.foreign.opening import find_file
 from ..checkpoint.progress import Meter
+from ..checkpoint.run.inspecting import is_run
 from ..filesystem.location import Location
 from ..runtime.dtypes import RAGGED, byte_size
 from ..runtime.selection import Selection

@@ -3,8 +3,8 @@
 import time
 
 from ..cache.units import parse_duration
-from ..checkpoint.garbage import DEFAULT_MIN_AGE, collect, is_shard
-from ..checkpoint.manager.deleting import UPLOADS, Garbage
+from ..checkpoint.run.gc import DEFAULT_MIN_AGE, collect, is_shard
+from ..checkpoint.run.sweep import UPLOADS, Garbage
 from ..filesystem import Upload
 from ..filesystem.location import Location, locate
 from ..filesystem.uri import as_prefix

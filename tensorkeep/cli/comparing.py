@@ -4,7 +4,7 @@ import math
 from itertools import chain
 from typing import Any
 
-from ..checkpoint.formats import open_source
+from ..checkpoint.foreign.detect import open_source
 from ..checkpoint.tools.comparing import Change, Comparison, compare_entries, compare_sources
 from ..checkpoint.tools.outline import named_values, names_in, no_match
 from ..filesystem.location import locate

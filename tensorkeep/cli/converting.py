@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..checkpoint.formats import open_source
+from ..checkpoint.foreign.detect import open_source
 from ..checkpoint.tools import converting
 from ..filesystem.location import locate
 from ..runtime.dtypes import floating_name

@@ -6,12 +6,12 @@ import io
 import os
 import re
 
-from ..checkpoint.formats import format_for
-from ..checkpoint.formats.files import names_weights
-from ..checkpoint.formats.folders import find_entry
-from ..checkpoint.formats.opening import find_file
-from ..checkpoint.manager import names
-from ..checkpoint.manifest import POOL
+from ..checkpoint.foreign.detect import format_for
+from ..checkpoint.foreign.files import names_weights
+from ..checkpoint.foreign.folders import find_entry
+from ..checkpoint.foreign.opening import find_file
+from ..checkpoint.format.manifest import POOL
+from ..checkpoint.run import names
 from ..filesystem.location import Location
 from ..filesystem.uri import as_prefix
 from .checkpoints import holds_run

@@ -43,7 +43,7 @@ class Status(enum.IntEnum):
 
 
 def report(error: Exception) -> Status:
-    from ..checkpoint.errors import CorruptCheckpointError
+    from ..checkpoint.format.errors import CorruptCheckpointError
 
     if isinstance(error, BrokenPipeError) and error.filename is None:  # A store's names its URI.
         return Status.CLOSED_PIPE

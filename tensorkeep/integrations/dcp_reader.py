@@ -8,11 +8,11 @@ import torch
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 
-from ..checkpoint.formats import open_source
-from ..checkpoint.formats.native import NativeSource
-from ..checkpoint.placement import Placement
-from ..checkpoint.source import Fill, ReadOptions, Source
-from ..checkpoint.versions import changed
+from ..checkpoint.foreign.detect import open_source
+from ..checkpoint.load.native import NativeSource
+from ..checkpoint.load.source import Fill, ReadOptions, Source
+from ..checkpoint.load.targets import Placement
+from ..checkpoint.load.versions import changed
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
 from ..runtime.adapters.torch_memory import DTYPES, identity_of, memory_of

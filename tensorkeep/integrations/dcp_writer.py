@@ -12,16 +12,15 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from ..checkpoint import manifest
-from ..checkpoint.boxes import Box, tiles
-from ..checkpoint.commit import Attempt
-from ..checkpoint.header import METADATA_KEY
-from ..checkpoint.manifest import Layout
-from ..checkpoint.payloads import payload
-from ..checkpoint.pieces import Piece
-from ..checkpoint.sharding.agreement import rewrite
-from ..checkpoint.sharding.replicas import Claim, are_replicas, fingerprints, not_replicas
-from ..checkpoint.writing import ShardWriter, delete_quietly
+from ..checkpoint.format import manifest
+from ..checkpoint.format.boxes import Box, tiles
+from ..checkpoint.format.header import METADATA_KEY
+from ..checkpoint.format.manifest import Layout
+from ..checkpoint.format.pieces import Piece
+from ..checkpoint.save.agreement import Claim, are_replicas, fingerprints, not_replicas, rewrite
+from ..checkpoint.save.commit import Attempt
+from ..checkpoint.save.payloads import payload
+from ..checkpoint.save.shards import ShardWriter, delete_quietly
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
 from ..runtime.adapters.torch import to_host

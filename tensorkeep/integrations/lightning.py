@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..checkpoint.errors import CorruptCheckpointError
-from ..checkpoint.loading import load
-from ..checkpoint.manifest_file import ManifestFile
-from ..checkpoint.saving import save
+from ..checkpoint.api import load, save
+from ..checkpoint.format.errors import CorruptCheckpointError
+from ..checkpoint.load.manifest_file import ManifestFile
 from ..filesystem.files import is_link
 from ..filesystem.location import locate
 from ..filesystem.store import Caching

@@ -15,8 +15,8 @@ import pytest
 
 import tensorkeep
 from tensorkeep import CheckpointManager
-from tensorkeep.checkpoint import snapshot
-from tensorkeep.checkpoint.source import Contents
+from tensorkeep.checkpoint.save import stage as snapshot
+from tensorkeep.checkpoint.save.payloads import Contents
 from tensorkeep.filesystem.parallel import sleep
 from tensorkeep.runtime.table import Block, HostTensor, Spec
 from tensorkeep.testing import Faults, Pause

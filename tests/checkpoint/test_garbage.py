@@ -5,7 +5,7 @@ import pytest
 import tensorkeep
 from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.garbage import collect
+from tensorkeep.checkpoint.run.gc import collect
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, Pause, SimulatedCrash
 from tests.support.runs import (

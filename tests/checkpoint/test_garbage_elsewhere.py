@@ -11,8 +11,8 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint import attempts
-from tensorkeep.checkpoint.garbage import collect
+from tensorkeep.checkpoint.format import attempts
+from tensorkeep.checkpoint.run.gc import collect
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, Pause, SimulatedCrash
 from tensorkeep.testing.faults import serve
@@ -71,7 +71,7 @@ def ids_of_the_first_release(base):
     """Those begin with a hash of the version to replace, or with zeros, and have no kind."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attempts, "new_id", lambda *_, **__: f"{base}-{os.urandom(10).hex()}")
-        patch.setattr("tensorkeep.checkpoint.commit.Attempt._listed_shards", lambda _: {})
+        patch.setattr("tensorkeep.checkpoint.save.commit.Attempt._listed_shards", lambda _: {})
         yield
 
 

@@ -8,8 +8,8 @@ import pytest
 import safetensors.numpy
 
 import tensorkeep
-from tensorkeep.checkpoint.boxes import boxes_of_range
-from tensorkeep.checkpoint.indexing import Picks
+from tensorkeep.checkpoint.format.boxes import boxes_of_range
+from tensorkeep.checkpoint.load.slices import Picks
 from tests.support.formats import in_small_requests
 from tests.support.trees import assert_same
 

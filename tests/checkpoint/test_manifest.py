@@ -8,7 +8,8 @@ import pytest
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint import limits, manifest_file
+from tensorkeep.checkpoint.format import limits
+from tensorkeep.checkpoint.load import manifest_file
 from tensorkeep.testing.faults import Faults
 from tests.support.manifests import preamble, sealed, unsealed
 from tests.support.trees import assert_same, manifest_in

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorkeep
-from tensorkeep.checkpoint import manifest
+from tensorkeep.checkpoint.format import manifest
 
 CAPPED = """
 import resource, sys

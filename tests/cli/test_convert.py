@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.formats import WRITERS, open_source
-from tensorkeep.checkpoint.source import Contents
+from tensorkeep.checkpoint.foreign.detect import WRITERS, open_source
+from tensorkeep.checkpoint.save.payloads import Contents
 from tensorkeep.checkpoint.tools import comparing, paging
 from tensorkeep.filesystem.location import locate
 from tensorkeep.runtime.table import HostTensor, Spec

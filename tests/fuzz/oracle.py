@@ -10,7 +10,7 @@ import numpy as np
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.errors import NewerFormatError
+from tensorkeep.checkpoint.format.errors import NewerFormatError
 from tensorkeep.plugins import memory
 from tests.support.trees import assert_same
 

@@ -20,9 +20,9 @@ from xxhash import xxh3_128_digest as digest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint import manifest
-from tensorkeep.checkpoint.boxes import Box
-from tensorkeep.checkpoint.pieces import Piece, Shard, digests_of
+from tensorkeep.checkpoint.format import manifest
+from tensorkeep.checkpoint.format.boxes import Box
+from tensorkeep.checkpoint.format.pieces import Piece, Shard, digests_of
 from tensorkeep.runtime.flatten import flatten
 from tensorkeep.runtime.table import Spec
 from tests.fuzz.choices import Choices

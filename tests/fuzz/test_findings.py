@@ -11,9 +11,9 @@ import pytest
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep.cache.units import parse_duration, parse_size
-from tensorkeep.checkpoint import manifest
-from tensorkeep.checkpoint.formats import bundle_index
-from tensorkeep.checkpoint.manager import index_format
+from tensorkeep.checkpoint.foreign import bundle_index
+from tensorkeep.checkpoint.format import manifest
+from tensorkeep.checkpoint.run import index_format
 from tensorkeep.runtime.flatten import flatten
 from tests.fuzz.oracle import ROOT, read_every_way, stored
 from tests.fuzz.ours import with_tree

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tensorkeep import CorruptCheckpointError
-from tensorkeep.checkpoint.read_plan import Planner
+from tensorkeep.checkpoint.load.plan import Planner
 from tests.fuzz.targets import TARGETS
 
 RUNS = 80

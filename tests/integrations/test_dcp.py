@@ -1,4 +1,4 @@
-"""DCP's own `save` and `load` in one process. Several ranks are in tests/checkpoint/sharding."""
+"""DCP's own `save` and `load` in one process. Several ranks are in tests/checkpoint/ranks."""
 
 import pytest
 

@@ -7,11 +7,14 @@ import threading
 import zlib
 from pathlib import Path
 
-from tensorkeep.checkpoint import attempts, commit, garbage, reading
-from tensorkeep.checkpoint.manager import destination
-from tensorkeep.checkpoint.manager.deleting import Garbage
-from tensorkeep.checkpoint.manager.index import Holdings
-from tensorkeep.checkpoint.manifest import NAME
+from tensorkeep.checkpoint.format import attempts
+from tensorkeep.checkpoint.format.manifest import NAME
+from tensorkeep.checkpoint.load import fetch as reading
+from tensorkeep.checkpoint.run import committer as destination
+from tensorkeep.checkpoint.run import gc as garbage
+from tensorkeep.checkpoint.run.index import Holdings
+from tensorkeep.checkpoint.run.sweep import Garbage
+from tensorkeep.checkpoint.save import commit
 from tensorkeep.filesystem.location import Location
 from tensorkeep.plugins.gcs import client, errors
 from tensorkeep.plugins.local import locking, staging

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import tensorkeep
-from tensorkeep.checkpoint.manifest import NAME
+from tensorkeep.checkpoint.format.manifest import NAME
 from tensorkeep.cli.collecting import gc
 from tensorkeep.filesystem.location import locate
 from tensorkeep.filesystem.store import Caching

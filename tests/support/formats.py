@@ -11,9 +11,9 @@ import safetensors.numpy
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.formats import open_source
+from tensorkeep.checkpoint.foreign.detect import open_source
+from tensorkeep.checkpoint.load.source import Fill, ReadOptions
 from tensorkeep.checkpoint.progress import Meter
-from tensorkeep.checkpoint.source import Fill, ReadOptions
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing.faults import serve
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 import tensorkeep
-from tensorkeep.checkpoint.manager.inspecting import list_steps
-from tensorkeep.checkpoint.manifest_file import ManifestFile
+from tensorkeep.checkpoint.load.manifest_file import ManifestFile
+from tensorkeep.checkpoint.run.inspecting import list_steps
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing.faults import serve
 from tests.support.trees import assert_same, flip_bit, shards_in

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from ...runtime.dtypes import Array, byte_size
 from ...runtime.selection import Selection
 from ...runtime.table import Spec
+from ..load.source import ReadOptions, Source
 from ..progress import Meter
-from ..source import ReadOptions, Source
 from .damage import check_files
 from .numbers import Difference, compare, merge_differences
 from .outline import named_tensors, named_values

@@ -8,10 +8,11 @@ from ...runtime.names import Leaves
 from ...runtime.scope import Scope
 from ...runtime.table import HostTensor, Spec
 from ...runtime.tree import Node
-from ..formats import WRITERS
-from ..placement import Placement
+from ..foreign.detect import WRITERS
+from ..load.source import Source
+from ..load.targets import Placement
 from ..progress import Meter
-from ..source import Contents, Source
+from ..save.payloads import Contents
 from .outline import compacted, no_match
 from .paging import Pager
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from msgspec import Struct
 
-from ..errors import CorruptCheckpointError
-from ..reading import PieceSource, Users
-from ..source import Fill, ReadOptions, Source
+from ..format.errors import CorruptCheckpointError
+from ..load.fetch import PieceSource, Users
+from ..load.source import Fill, ReadOptions, Source
 
 
 class Damage(Struct):

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...filesystem.parallel import check_cancelled
 from ...runtime.dtypes import Array, cast, dtype_named, item_size
-from ..boxes import Box
-from ..source import Source
+from ..format.boxes import Box
+from ..load.source import Source
 from .streaming import batches, read_slabs
 
 _PAGES_BYTES = 64 << 20  # For the pages of all threads together; and again for oversize pages.

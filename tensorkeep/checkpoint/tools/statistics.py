@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from ...runtime.dtypes import Array, dtype_named
+from ..load.source import Fill, ReadOptions, Source
 from ..progress import Meter
-from ..source import Fill, ReadOptions, Source
 from .numbers import Statistics, is_numeric, merge_statistics, summarize
 from .streaming import Sink, strips
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from ...runtime.dtypes import RAGGED, Array, byte_size, dtype_named, item_size
 from ...runtime.table import Shape, Spec
-from ..boxes import Box
-from ..source import Fill, ReadOptions, Source
+from ..format.boxes import Box
+from ..load.source import Fill, ReadOptions, Source
 
 _Result = TypeVar("_Result")
 _STRIP_ELEMENTS = 1 << 16

@@ -10,15 +10,15 @@ from ...filesystem import FileChangedError
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...runtime.dtypes import byte_size
-from ..errors import CorruptCheckpointError
-from ..formats import open_source
-from ..formats.files import open_file
-from ..formats.huggingface import listed_shards
-from ..formats.native import NativeSource
-from ..formats.opening import find_file
-from ..manager.run import Run
+from ..foreign.detect import open_source
+from ..foreign.files import open_file
+from ..foreign.huggingface import listed_shards
+from ..foreign.opening import find_file
+from ..format.errors import CorruptCheckpointError
+from ..load.native import NativeSource
+from ..load.source import ReadOptions, Source
 from ..progress import Meter
-from ..source import ReadOptions, Source
+from ..run.run import Run
 from .damage import Damage, merged
 
 

@@ -9,7 +9,7 @@ import pytest
 import tensorkeep
 
 from ... import filesystem as fs
-from ...checkpoint.garbage import collect
+from ...checkpoint.run.gc import collect
 from ...filesystem.location import locate
 from .checkpoints import state_at, step_of
 from .subject import Subject

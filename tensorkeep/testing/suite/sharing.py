@@ -12,7 +12,7 @@ import pytest
 
 import tensorkeep
 
-from ...checkpoint.garbage import collect
+from ...checkpoint.run.gc import collect
 from ...filesystem import FileChangedError
 from ...filesystem.location import locate
 from ..faults import Faults

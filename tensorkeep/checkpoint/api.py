@@ -1,0 +1,149 @@
+"""The public calls that save and load: their arguments, and the choice of a format."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from ..filesystem.location import Location, locate
+from ..filesystem.uri import URI
+from ..runtime.renaming import Rename
+from ..runtime.scope import Scope
+from .foreign.detect import WRITERS, format_for, open_source
+from .load.pipeline import restore
+from .load.source import ReadOptions
+from .load.targets import Placement
+from .progress import Meter, Progress, metering
+from .ranks.team import Team
+from .save import background as lane
+from .save.commit import Destination
+from .save.payloads import Contents
+from .save.pipeline import Enlistment, write_folder, write_to
+
+
+def save(
+    uri: URI,
+    state: Any,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    overwrite: bool = True,
+    format: str | None = None,
+    progress: Progress = False,
+    collective: bool = False,
+    from_rank0: str | Iterable[str] = (),
+) -> None:
+    """Store `state`, a tensor or any tree of tensors and plain values, all or nothing.
+
+    When this returns the checkpoint is durable. Until then, readers get the previous one. If
+    `state` holds tensors that are spread over several ranks, every rank must make this call.
+
+    Args:
+        uri: A folder, or a name ending in `.safetensors` for one standard file.
+        metadata: Small values that `open_checkpoint` gives without reading any tensor.
+        overwrite: If False, raise `FileExistsError` where a checkpoint exists. Of several writers
+            exactly one wins.
+        format: Overrides the format that the name implies.
+        progress: True for a bar on standard error, or a function of (bytes done, bytes in all).
+        collective: True if every rank makes this call with the same plain tensors, as under DDP.
+            They then share the writing.
+        from_rank0: Patterns, as for `select`, over the values that may differ between ranks and
+            of which rank 0's are to be kept.
+    """
+    with Enlistment(state, collective=collective, from_rank0=from_rank0) as enlistment:
+        location = locate(uri)
+        contents = enlistment.take_apart(location, metadata)
+        format = format_for(location, format)
+    team = enlistment.join()
+
+    def store() -> None:
+        team.meet()  # As `save_async` does, which another rank may have called.
+        with metering(progress, "Saving") as meter:
+            write(location, format, contents, team=team, overwrite=overwrite, meter=meter)
+
+    lane.PLAIN.run(location, store, team)
+
+
+def write(
+    location: Location,
+    format: str,
+    contents: Contents,
+    *,
+    team: Team,
+    overwrite: bool,
+    meter: Meter | None = None,
+) -> None:
+    if team.size == 1:
+        WRITERS[format](location, contents, overwrite=overwrite, meter=meter)
+    elif WRITERS[format] is write_folder:
+        destination = Destination(location, overwrite=overwrite)
+        write_to(destination, contents, meter=meter, team=team)
+    else:
+        raise ValueError(
+            f"Cannot save to {location}: several ranks cannot write the {format} format; save to "
+            "a folder in the default format, and convert that"
+        )
+
+
+def save_async(
+    uri: URI,
+    state: Any,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    overwrite: bool = True,
+    format: str | None = None,
+    collective: bool = False,
+    from_rank0: str | Iterable[str] = (),
+) -> Future[None]:
+    """Like `save`, but returns as soon as it has a snapshot, and `state` may change again.
+
+    One save is in flight at a time: this first waits for the previous one, and if that failed and
+    nobody has asked its future, this stores `state` and then raises the failure. The process waits
+    for the save before it exits. A collective save also waits until every rank has its snapshot.
+    """
+    with Enlistment(state, collective=collective, from_rank0=from_rank0) as enlistment:
+        location = locate(uri)
+        contents = enlistment.take_apart(location, metadata)
+        format = format_for(location, format)
+    team = enlistment.join()
+    store = partial(write, location, format, team=team, overwrite=overwrite)
+    return lane.PLAIN.submit(location, contents, store, team, may_recur=True)
+
+
+def load(
+    uri: URI,
+    *,
+    framework: str | None = None,
+    subtree: str | None = None,
+    rename: Rename | None = None,
+    select: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    dtype: Any = None,
+    device: Any = None,
+    into: Any = None,
+    strict: bool = True,
+    verify: bool = True,
+    progress: Progress = False,
+) -> Any:
+    """The state that was saved at `uri`, with the same structure and the same kinds of tensor.
+
+    Args:
+        framework: Whose tensors to return: "numpy", "torch", "jax", "tensorflow", or another's.
+        subtree: The name of the part to load. All other names are then relative to it.
+        rename: A dict of old prefixes and new ones, or a function from a stored name to a new one.
+        select: fnmatch patterns over the new names, in which `*` crosses `/`. Other dict entries
+            are left out, and other list items are None.
+        exclude: Patterns likewise, for names that are neither loaded nor required.
+        dtype: Casts the floating-point tensors, and no others.
+        device: Where to place the tensors, as their framework names it.
+        into: A tree like the saved one. Its tensors and modules are filled in place, and the rest
+            is replaced. Names and shapes are checked before anything changes.
+        strict: If False, `into` may have entries that the checkpoint lacks, and lack some. A
+            warning names them.
+        verify: If False, skip the checksums, to salvage what is left of a damaged checkpoint.
+        progress: True for a bar on standard error, or a function of (bytes done, bytes in all).
+    """
+    placement = Placement(framework, dtype, device)
+    scope = Scope.of(subtree=subtree, rename=rename, select=select, exclude=exclude)
+    with open_source(locate(uri)) as source, metering(progress, "Loading") as meter:
+        options = ReadOptions(verify=verify, thorough=scope.is_whole, meter=meter)
+        return restore(source, options, placement, scope, into=into, strict=strict)

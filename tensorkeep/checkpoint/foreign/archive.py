@@ -1,0 +1,139 @@
+"""Zip archives, the container of .npz and torch.save files: where each member's bytes lie."""
+
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from itertools import pairwise
+
+from msgspec import Struct
+
+from ...filesystem import Stat, run_parallel
+from ...filesystem.location import Location
+from ...filesystem.store import Caching
+from ..format.errors import CUT_SHORT
+from ..format.pieces import Shard
+from ..load.versions import read_exactly
+from .crc import CRC32
+from .extent_source import Inflater
+from .extents import Extent
+from .opening import MalformedError, UnsupportedError, as_file
+
+START_BYTES = 2 << 10
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_MAX_DESCRIPTOR = 24  # What may follow a member's bytes.
+_MAX_DEFLATE_RATIO = 1032
+_MAX_GAP = 32 << 10
+
+
+class Member(Struct, gc=False):
+    name: str
+    extent: Extent
+    start: bytes
+    """Its first bytes, if they were asked for."""
+
+
+class Archive:
+    """The members of an archive, found not to overlap, and to be no larger than it can hold."""
+
+    def __init__(self, location: Location, stat: Stat, caching: Caching) -> None:
+        self.location, self.stat, self._caching = location, stat, caching
+        self.shard = Shard(location.name, stat.size, 0, b"")
+        with as_file(location, stat, caching) as file:
+            try:
+                with zipfile.ZipFile(file) as directory:
+                    entries, end = directory.infolist(), directory.start_dir
+            except (zipfile.BadZipFile, NotImplementedError, OSError, OverflowError, ValueError):
+                raise MalformedError(
+                    f"the list of contents at its end is missing or garbled, {CUT_SHORT}"
+                ) from None
+        self._entries = sorted(entries, key=lambda entry: entry.header_offset)
+        bounds = [*(entry.header_offset for entry in self._entries), end]
+        if bounds[0] or end > stat.size or any(a >= b for a, b in pairwise(bounds)):
+            raise MalformedError("its members overlap, or are not where it says")
+        self._has_crcs = any(entry.CRC for entry in entries)  # torch.save can leave them out.
+        self._spans = list(pairwise(bounds))
+        self.names = [entry.filename for entry in self._entries]
+        if len(set(self.names)) < len(self.names):
+            raise UnsupportedError("it has two members of one name, as after appending to it")
+
+    def members(self, *, with_starts: bool) -> list[Member]:
+        """Reads the small header that precedes each member."""
+        reach = 2 * START_BYTES if with_starts else 0
+        wanted = [
+            (begin, min(begin + _LOCAL_HEADER.size + 4 * len(name) + reach, end))
+            for name, (begin, end) in zip(self.names, self._spans, strict=True)
+        ]
+        rows = zip(self._entries, self._spans, self._read_ranges(wanted), strict=True)
+        return [self._member(entry, end, head, with_starts) for entry, (_, end), head in rows]
+
+    def read(self, member: Member, limit: int) -> bytes:
+        """All of a member, verified."""
+        extent = member.extent
+        if extent.size > limit:
+            raise UnsupportedError(
+                f"{member.name!r:.200} takes {extent.size:,} bytes, and the limit is {limit:,}"
+            )
+        with self.location.open(self.stat, self._caching) as reader:
+            if extent.deflated:
+                window = self.location.capabilities.request_size
+                try:
+                    stream = Inflater(reader, extent.offset, extent.deflated[0], window)
+                    data = stream.read(extent.size)
+                except zlib.error:
+                    raise MalformedError(f"{member.name!r:.200} does not decompress") from None
+            else:
+                data = bytes(read_exactly(reader, extent.offset, extent.size))
+        if extent.crc not in (None, CRC32.of(data)):
+            raise MalformedError(f"{member.name!r:.200} does not match the checksum")
+        return data
+
+    def _member(
+        self, entry: zipfile.ZipInfo, end: int, head: memoryview, with_start: bool
+    ) -> Member:
+        name = f"{entry.filename!r:.200}"
+        if entry.flag_bits & 1 or entry.compress_type not in (0, zipfile.ZIP_DEFLATED):
+            raise UnsupportedError(f"{name} is encrypted, or compressed other than by deflate")
+        if len(head) < _LOCAL_HEADER.size:
+            raise MalformedError(f"{name} overlaps another member")
+        magic, name_size, extra_size = _LOCAL_HEADER.unpack_from(head)
+        spelling = entry.orig_filename.encode("utf-8" if entry.flag_bits & 0x800 else "cp437")
+        if magic != b"PK\3\4" or head[_LOCAL_HEADER.size :][:name_size] != spelling:
+            raise MalformedError(f"{name} is not where its list of contents says")
+        skip, packed = _LOCAL_HEADER.size + name_size + extra_size, entry.compress_size
+        offset = entry.header_offset + skip
+        if not 0 <= end - offset - packed <= _MAX_DESCRIPTOR:
+            raise MalformedError(f"{name} overlaps another member, or is followed by a gap")
+        ratio = _MAX_DEFLATE_RATIO if entry.compress_type else 1
+        if entry.file_size > packed * ratio or (ratio == 1 and entry.file_size < packed):
+            raise MalformedError(f"{name} cannot hold {entry.file_size:,} bytes in {packed:,}")
+        crc = entry.CRC if self._has_crcs else None
+        deflated = (packed, 0) if entry.compress_type else None
+        extent = Extent(self.shard, offset, entry.file_size, crc, deflated=deflated)
+        start = bytes(head[skip : skip + packed]) if with_start else b""
+        if start and deflated:
+            try:
+                start = zlib.decompressobj(-zlib.MAX_WBITS).decompress(start, START_BYTES)
+            except zlib.error:
+                raise MalformedError(f"{name} does not decompress") from None
+        return Member(entry.filename, extent, start[:START_BYTES])
+
+    def _read_ranges(self, ranges: list[tuple[int, int]]) -> Iterator[memoryview]:
+        """Ascending ranges, in parallel, with neighbours in one request."""
+        limits = self.location.capabilities
+        groups: list[list[tuple[int, int]]] = []
+        for begin, end in ranges:
+            is_near = groups and begin - groups[-1][-1][1] <= _MAX_GAP
+            if not (is_near and end - groups[-1][0][0] <= limits.request_size):
+                groups.append([])
+            groups[-1].append((begin, end))
+        with self.location.open(self.stat, self._caching) as reader:
+
+            def read(group: list[tuple[int, int]]) -> list[bytes]:
+                base = group[0][0]
+                data = read_exactly(reader, base, group[-1][1] - base)
+                return [bytes(data[begin - base : end - base]) for begin, end in group]
+
+            results = run_parallel(read, groups, workers=limits.concurrency)
+        return (memoryview(data) for group in results for data in group)

@@ -1,0 +1,275 @@
+"""Reading extents in parallel, a window at a time, and verifying their CRCs."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import numpy as np
+from msgspec import Struct
+
+from ...filesystem import run_parallel
+from ...filesystem.handles import Reader
+from ...filesystem.store import Caching
+from ...process.properties import cached_property
+from ...runtime.dtypes import bytes_of, item_size
+from ..format.pieces import Piece, UnreadableError
+from ..load.fetch import PieceSource, Users
+from ..load.plan import Found, Planner, Run
+from ..load.source import Fill, ReadOptions
+from ..load.versions import read_exactly
+from .crc import CRC32
+from .extents import Extent, Stored, Target
+from .opening import MAX_INFLATION, check_expansion, check_refusals
+
+_WINDOW_BUDGET = 128 << 20  # For all windows in flight together.
+_MIN_WINDOW = 1 << 20
+_SMALL = 64 << 10  # Its CRC takes less time than keeping track of a window would.
+_NOTHING = memoryview(b"")
+
+_item_size = lru_cache(item_size)
+
+
+class _Job(Struct, gc=False):
+    """One pass over one extent."""
+
+    extent: Extent
+    targets: list[Target]
+    step: int
+    crcs: dict[int, int] | None
+    """Of each window read so far, by where it begins. None if nothing is being verified."""
+    problem: str | None = None
+    gathered: memoryview = _NOTHING
+    """The bytes from `gathered_at` on, for the targets that are decoded all at once."""
+    gathered_at: int = 0
+
+    def gather_for(self, parts: list[Stored]) -> None:
+        """They share one buffer, since each of a matrix's columns spans nearly all of it."""
+        if parts:
+            self.gathered_at = min(part.begin for part in parts)
+            end = max(part.begin + part.size for part in parts)
+            self.gathered = np.empty(end - self.gathered_at, np.uint8).data
+
+    def gather(self, at: int, data: memoryview) -> None:
+        at -= self.gathered_at
+        begin, end = max(at, 0), min(at + len(data), len(self.gathered))
+        if begin < end:
+            self.gathered[begin:end] = data[begin - at : end - at]
+
+
+class ExtentSource(PieceSource):
+    """A format that says where its tensors are `stored`, and leaves reading them to this."""
+
+    cheap_slices = False
+    crc = CRC32
+    stored: list[Sequence[Stored]]
+    """For each tensor, the parts that tile it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # With the CRC of each window of a sound extent, later slices need only their own windows.
+        self._sound: dict[Extent, dict[int, int]] = {}
+
+    def check(self, tensors: Sequence[int]) -> None:
+        self._prepare(tensors, ReadOptions())
+        check_expansion(self, tensors, self.inflated_bytes(tensors), lambda: self.stored_bytes)
+
+    def inflated_bytes(self, tensors: Sequence[int]) -> int:
+        """How many bytes are decompressed to read these tensors."""
+        extents = {part.extent for n in tensors for part in self.stored[n] if part.extent.deflated}
+        return sum(extent.size for extent in extents)
+
+    @cached_property
+    def stored_bytes(self) -> int:
+        """How many bytes of values its files can account for."""
+        extents = {part.extent for parts in self.stored for part in parts}
+        inflated = [min(e.size, MAX_INFLATION * e.deflated[0]) for e in extents if e.deflated]
+        return sum(shard.size for shard in {extent.shard for extent in extents}) + sum(inflated)
+
+    def find(self, fills: Sequence[Fill]) -> list[Found]:
+        return [
+            (fill, self._piece(fill.tensor, stored), stored.box)
+            for fill in fills
+            for stored in self.stored[fill.tensor]
+        ]
+
+    def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:
+        users = self._prepare([fill.tensor for fill in fills], options)
+        wanted: dict[Extent, list[Target]] = {}
+        for fill in self._read_simple(fills, options):
+            for part in self.stored[fill.tensor]:
+                is_needed = part.box is None or part.box.overlap(fill.box)
+                if is_needed and part.extent.shard in self.stats:  # Else it has been reported.
+                    target = Target(fill, self.specs[fill.tensor], part)
+                    wanted.setdefault(part.extent, []).append(target)
+        # Even for a small slice, whose caller checks nothing, all that a view spans is gathered.
+        deflated = (t for extent, targets in wanted.items() if extent.deflated for t in targets)
+        if gathering := [target.fill.tensor for target in deflated if target.stored.decode]:
+            self.check(gathering)
+        if failed := self._pass(wanted, users, options):
+            afresh = replace(options, caching=Caching.REFRESH, meter=None)
+            for job in self._pass({job.extent: job.targets for job in failed}, users, afresh):
+                affected = [target.fill.tensor for target in job.targets]
+                options.report(self._damage(job.extent.shard, str(job.problem), affected))
+
+    def _read_simple(self, fills: Sequence[Fill], options: ReadOptions) -> list[Fill]:
+        """Read what needs no windows as plain pieces. Returns the rest, and any that failed.
+
+        That is what has no CRC to verify, and small tensors, whose CRC is taken where they land.
+        """
+        simple, rest, unverified = [], [], []
+        for fill in fills:
+            parts = self.stored[fill.tensor]
+            extent = parts[0].extent if len(parts) == 1 and parts[0].is_plain else None
+            if extent is None or extent.deflated or extent.shard not in self.stats:
+                rest.append(fill)
+            elif extent.crc is None or not options.verify:
+                simple.append(fill)
+            elif extent.size <= _SMALL and parts[0].lands_in(fill, self.specs[fill.tensor]):
+                simple.append(fill)
+                unverified.append(fill)
+            else:
+                rest.append(fill)
+        if simple:
+            super().read(simple, options)
+        for fill in unverified:
+            extent = self.stored[fill.tensor][0].extent
+            if self.crc.of(bytes_of(fill.out), extent.seed) != extent.crc:  # type: ignore[arg-type]
+                rest.append(fill)
+        return rest
+
+    def _prepare(self, tensors: Sequence[int], options: ReadOptions) -> Users:
+        check_refusals(self, tensors)
+        stored = self.stored
+        users = Users(self._piece(tensor, part) for tensor in tensors for part in stored[tensor])
+        shards = dict.fromkeys([part.extent.shard for tensor in tensors for part in stored[tensor]])
+        self.look_at(shards, users, options)
+        return users
+
+    def _piece(self, tensor: int, stored: Stored) -> Piece:
+        extent, width = stored.extent, _item_size(self.specs[tensor].dtype)
+        return Piece(tensor, extent.shard, extent.offset + stored.begin, stored.size, width, b"")
+
+    @cached_property
+    def _window(self) -> int:
+        limits = self.location.capabilities
+        return min(limits.request_size, max(_WINDOW_BUDGET // limits.concurrency, _MIN_WINDOW))
+
+    def _pass(
+        self, wanted: dict[Extent, list[Target]], users: Users, options: ReadOptions
+    ) -> list[_Job]:
+        """Read each extent once, however many tensors share it. Returns the jobs that failed."""
+        limits, window = self.location.capabilities, self._window
+        planner = Planner(limits, sum([extent.size for extent in wanted]))
+        jobs, deflated = [], []
+        for extent, targets in wanted.items():
+            step = max(window - window % extent.unit, extent.unit)
+            job = _Job(
+                extent, targets, step, {} if options.verify and extent.crc is not None else None
+            )
+            jobs.append(job)
+            job.gather_for([target.stored for target in targets if target.stored.decode])
+            if extent.deflated:
+                deflated.append(job)
+            else:
+                # A second pass uses new memory, since two of the user's targets may share theirs.
+                planner.add_runs(self._runs(job, options.caching is not Caching.REFRESH))
+        if requests := planner.requests():
+            self.serve(requests, users, options)
+        if deflated:
+            if options.meter:
+                options.meter.expect(sum(job.extent.size for job in deflated))
+            deflated.sort(key=lambda job: -job.extent.size)
+            run_parallel(partial(self._inflate, options), deflated, workers=limits.concurrency)
+        for job in jobs:
+            job.problem = job.problem or self._finish(job, options.verify)
+        return [job for job in jobs if job.problem]
+
+    def _runs(self, job: _Job, may_go_direct: bool) -> Iterator[Run]:
+        extent, targets, step = job.extent, job.targets, job.step
+        first, out = targets[0], None
+        if may_go_direct and len(targets) == 1 and first.stored.lands_in(first.fill, first.spec):
+            out = bytes_of(first.fill.out)  # type: ignore[arg-type]
+        starts: Sequence[int] = range(0, extent.size, step)
+        if out is None and (job.crcs is None or extent in self._sound):
+            spans = [target.span() for target in targets]
+            starts = sorted({at for a, b in spans for at in range(a - a % step, b, step)})
+        for at in starts:
+            size = min(step, extent.size - at)
+            piece = Piece(first.fill.tensor, extent.shard, extent.offset + at, size, size, b"")
+            if out is None:
+                yield Run(piece, None, partial(self._take, job, targets, at))
+            else:
+                yield Run(piece, out[at : at + size], partial(self._take, job, (), at))
+
+    def _take(self, job: _Job, targets: Sequence[Target], at: int, data: memoryview) -> None:
+        if job.crcs is not None:
+            job.crcs[at] = self.crc.of(data)
+        job.gather(at, data)
+        for target in targets:
+            if not target.stored.decode:
+                target.take(at, data)
+
+    def _inflate(self, options: ReadOptions, job: _Job) -> None:
+        extent = job.extent
+        assert extent.deflated
+        packed, skip = extent.deflated
+        with self._reader(extent.shard, options.caching) as reader:
+            stream = Inflater(reader, extent.offset, packed, self._window)
+            try:
+                stream.read(skip)
+                for at in range(0, extent.size, job.step):
+                    data = stream.read(min(job.step, extent.size - at))
+                    self._take(job, job.targets, at, memoryview(data))
+                    if options.meter:
+                        options.meter.advance(len(data))
+            except zlib.error as error:
+                job.problem = f"its compressed bytes are invalid ({error})"
+
+    def _finish(self, job: _Job, verify: bool) -> str | None:
+        """Verify what a job has read and decode what it has gathered, or say what is wrong."""
+        if job.crcs is not None and not self._is_sound(job.extent, job.crcs, job.step):
+            return "its bytes do not match the checksum"
+        for target in job.targets:
+            if (stored := target.stored).decode:
+                data = job.gathered[stored.begin - job.gathered_at :][: stored.size]
+                try:
+                    values = stored.decode(data, verify)
+                except UnreadableError as error:
+                    return str(error)
+                target.fill.put(target.box, values.reshape(target.box.shape))
+        return None
+
+    def _is_sound(self, extent: Extent, crcs: dict[int, int], step: int) -> bool:
+        if known := self._sound.get(extent):
+            return crcs.items() <= known.items()
+        total = extent.seed
+        for at in range(0, extent.size, step):
+            if at not in crcs:  # The request failed, and that has been reported.
+                return True
+            total = self.crc.join(total, crcs[at], min(step, extent.size - at))
+        if total == extent.crc and len(crcs) > 1:
+            self._sound[extent] = crcs
+        return total == extent.crc
+
+
+class Inflater:
+    """The output of a deflate stream in a file, never more of it at once than is asked for."""
+
+    def __init__(self, reader: Reader, offset: int, size: int, window: int) -> None:
+        self._input = (
+            read_exactly(reader, offset + at, min(window, size - at))
+            for at in range(0, size, window)
+        )
+        self._stream = zlib.decompressobj(-zlib.MAX_WBITS)
+
+    def read(self, size: int) -> bytes:
+        """Exactly `size` bytes, or `zlib.error`."""
+        parts = []
+        while size:
+            data = self._stream.unconsumed_tail or next(self._input, b"")
+            parts.append(self._stream.decompress(data, size))
+            size -= len(parts[-1])
+            if size and (self._stream.eof or not (data or parts[-1])):
+                raise zlib.error("they end too soon")
+        return b"".join(parts)

@@ -1,0 +1,143 @@
+"""Finding the file to open in another tool's folder, or saying why there is none."""
+
+import errno
+import io
+import os
+import re
+
+from ...filesystem import Stat, run_parallel
+from ...filesystem.location import Location
+from ..format import manifest
+from .files import names_weights
+from .model_names import best_models, is_shard
+from .opening import find_file
+
+# In order of preference. They are asked for by name, since some stores cannot list.
+_USUAL = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "variables/variables.index",
+    "checkpoint",
+)
+# Where a store cannot list, these are asked for too.
+_LESS_USUAL = (
+    "diffusion_pytorch_model.safetensors",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.bin",
+    *(
+        name
+        for stem in ("model", "diffusion_pytorch_model")
+        for name in (f"{stem}.fp16.safetensors", f"{stem}.safetensors.index.fp16.json")
+    ),
+)
+_OUR_SHARD = re.compile(r"[0-9a-f]{8}-[0-9a-f]{20}-.*\.safetensors")
+_STEP = re.compile(r"step_(\d+)")
+_NAMES_SHOWN = 4
+
+
+def find_entry(location: Location) -> tuple[Location, Stat]:
+    """The file by which to open a folder or a TensorFlow prefix. Or `FileNotFoundError`."""
+    if entry := _first_found([location / name for name in _USUAL]):
+        return entry
+    denial = None
+    if location.name not in ("", location.path.rstrip("/")):  # A bucket has nothing beside it.
+        try:
+            if entry := _first_found([location.parent / f"{location.name}.index"]):
+                return entry
+        except PermissionError as error:  # Access may be limited to the folder.
+            denial = error
+    try:
+        children = _children(location)
+    except io.UnsupportedOperation:
+        if entry := _first_found([location / name for name in _LESS_USUAL]):
+            return entry
+        raise location.error(
+            errno.ENOENT,
+            "There is no checkpoint here under any usual name, and this store cannot be listed; "
+            "name the file itself",
+        ) from None
+    if denial and not children:
+        raise denial
+    files = sorted(name for name, stat in children.items() if _is_visible_file(name, stat))
+    if any(map(_OUR_SHARD.fullmatch, files)):
+        raise unfinished(location)
+    names = best_models(files) or _bundles(files)
+    if len(names) > 1:
+        raise ValueError(f"{location} holds several checkpoints; name one of {_some(names)}")
+    if names and (entry := _first_found([location / names[0]])):
+        return entry
+    raise location.error(errno.ENOENT, _why_none(location, children, files))
+
+
+def _bundles(files: list[str]) -> list[str]:
+    """TensorFlow's indexes. Search libraries use the suffix too, but keep no data beside theirs."""
+    prefixes = {name.rpartition(".data-")[0] for name in files}
+    return [
+        name
+        for name in files
+        if name.endswith(".index") and name.removesuffix(".index") in prefixes
+    ]
+
+
+def _first_found(candidates: list[Location]) -> tuple[Location, Stat] | None:
+    limits = candidates[0].capabilities
+    stats = run_parallel(find_file, candidates, workers=1 if limits.local else limits.concurrency)
+    return next(((file, stat) for file, stat in zip(candidates, stats, strict=True) if stat), None)
+
+
+def _children(location: Location) -> dict[str, Stat]:
+    try:
+        return dict(location.children())
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+
+
+def unfinished(folder: Location) -> OSError:
+    reason = f"There are shards here but no {manifest.NAME}: no save to this folder finished"
+    return folder.error(errno.ENOENT, reason)
+
+
+def _is_visible_file(name: str, stat: Stat) -> bool:
+    return not stat.is_directory and not name.startswith(".")
+
+
+def _why_none(location: Location, children: dict[str, Stat], files: list[str]) -> str:
+    if steps := [match for name in children if (match := _STEP.fullmatch(name))]:
+        last = max(steps, key=lambda match: int(match[1]))
+        reason = f"This is a run of steps, not one checkpoint; name a step, such as {last[0]!r}"
+        is_padded = last[1] != str(int(last[1]))  # And so no manager's.
+        return reason if is_padded else reason + ", or use CheckpointManager(uri).restore()"
+    if shards := list(filter(is_shard, files)):
+        return (
+            f"There are shards here ({_some(shards)}) but their index is missing, as after an "
+            "interrupted download or export"
+        )
+    if weights := list(filter(names_weights, files)):
+        return f"This folder is not itself a checkpoint; name one of its files: {_some(weights)}"
+    if children:
+        return f"There is no checkpoint here, only {_some(sorted(children))}"
+    return f"There is no checkpoint here: {_why_empty(location)}"
+
+
+def _why_empty(location: Location) -> str:
+    if location.capabilities.real_directories:
+        entry = location.find()  # A file, if a save has just put one here.
+        return "the folder is empty" if entry and entry.is_directory else "the path does not exist"
+    top = location
+    while "/" in top.path.strip("/"):
+        top = top.parent
+    try:
+        top.stat_entry()
+    except FileNotFoundError as error:
+        if error.strerror != os.strerror(errno.ENOENT):  # The store has a word for it.
+            return str(error.strerror)
+    except PermissionError:  # Access may be limited to a prefix.
+        pass
+    return "the path does not exist"
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
+    return ", ".join(f"{name!r:.100}" for name in names[:_NAMES_SHOWN]) + more

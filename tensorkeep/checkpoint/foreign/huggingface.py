@@ -1,0 +1,239 @@
+"""Hugging Face's sharded folders: files of whole tensors, and a JSON index of which has which."""
+
+from collections.abc import Callable, Container, Sequence
+from dataclasses import replace
+from functools import partial
+
+import msgspec
+
+from ...filesystem import Stat, run_parallel
+from ...filesystem.location import Location
+from ...filesystem.store import Caching
+from ...runtime import tree
+from ...runtime.dtypes import byte_size
+from ...runtime.names import Leaves
+from ...runtime.table import Spec
+from ...runtime.tree import Node
+from ..format import limits
+from ..format.errors import CorruptCheckpointError
+from ..load.source import Fill, ReadOptions, Source
+from ..progress import Meter
+from .extent_source import ExtentSource
+from .folders import find_entry
+from .model_names import is_index
+from .opening import (
+    MalformedError,
+    UnsupportedError,
+    check_expansion,
+    check_refusals,
+    find_file,
+    insist,
+    read_text,
+    stays_inside,
+)
+
+INDEX_NAME = "model.safetensors.index.json"
+
+_MAX_SHARDS = 20_000
+_FILES_AT_ONCE = 2  # Each is moved in parallel itself. A second hides the pause between two.
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str] | None = None
+
+
+class ShardedFolder(Source):
+    """Opened by its index, and a function that opens one shard. It loads as one flat dict."""
+
+    format = "huggingface"
+
+    def __init__(
+        self, index: Location, stat: Stat, open_shard: Callable[[Location, Stat], Source]
+    ) -> None:
+        self.location = index.parent
+        homes = insist(index, stat, partial(_read_index, index, stat))
+        files = sorted(set(homes.values()))
+        shards = self._open_shards(index, files, homes, open_shard)
+        self._shards = list(shards.values())
+        held = {file: _entries(shard, homes) for file, shard in shards.items()}
+        if absent := [name for name, file in homes.items() if name not in held[file]]:
+            problem = f"it lacks tensors that {index.name} says it has"
+            raise CorruptCheckpointError(self.location / homes[absent[0]], problem, absent)
+        for file in files:  # Like transformers, take what the index forgot.
+            homes |= {name: file for name in held[file] if name not in homes}
+        numbers: dict[tuple[Source, int], int] = {}
+        nodes = [
+            _renumbered(held[file][name], shards[file], numbers) for name, file in homes.items()
+        ]
+        self.tree, self._places = ["dict", list(homes), nodes], list(numbers)
+        self.specs = [_as_numpy(shard.specs[tensor]) for shard, tensor in self._places]
+        self.refusals = {
+            number: shard.refusals[tensor]
+            for number, (shard, tensor) in enumerate(self._places)
+            if tensor in shard.refusals
+        }
+        self.metadata = self._shards[0].metadata
+        self.checksummed = all(shard.checksummed for shard in self._shards)
+        self.cheap_slices = all(shard.cheap_slices for shard in self._shards)
+
+    def check(self, tensors: Sequence[int]) -> None:
+        check_refusals(self, tensors)
+        wanted: dict[Source, list[int]] = {}
+        for shard, tensor in map(self._places.__getitem__, tensors):
+            wanted.setdefault(shard, []).append(tensor)
+        inflated = sum(
+            shard.inflated_bytes(own)
+            for shard, own in wanted.items()
+            if isinstance(shard, ExtentSource)
+        )
+        check_expansion(self, tensors, inflated, lambda: sum(map(_stored_bytes, self._shards)))
+        for shard, own in wanted.items():
+            shard.check(own)
+
+    def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:
+        wanted: dict[Source, list[Fill]] = {}
+        for fill in fills:
+            shard, tensor = self._places[fill.tensor]
+            wanted.setdefault(shard, []).append(Fill(tensor, fill.out, fill.start))
+        sizes = [
+            sum(byte_size(shard.specs[fill.tensor].dtype, fill.box.shape) for fill in own)
+            for shard, own in wanted.items()
+        ]
+        jobs = list(zip(wanted, shares_of(options.meter, sizes), strict=True))
+
+        def read(job: tuple[Source, Meter | None]) -> None:
+            job[0].read(wanted[job[0]], replace(options, meter=job[1]))
+
+        run_parallel(
+            read, jobs, workers=min(_FILES_AT_ONCE, self.location.capabilities.concurrency)
+        )
+
+    def fingerprint(self, tensor: int) -> bytes | None:
+        shard, own = self._places[tensor]
+        return shard.fingerprint(own)
+
+    def close(self) -> None:
+        for shard in self._shards:
+            shard.close()
+
+    def _open_shards(
+        self,
+        index: Location,
+        files: list[str],
+        homes: dict[str, str],
+        open_shard: Callable[[Location, Stat], Source],
+    ) -> dict[str, Source]:
+        locations = [self.location / file for file in files]
+        workers = self.location.capabilities.concurrency
+        stats = run_parallel(find_file, locations, workers=workers)
+        if missing := [file for file, stat in zip(files, stats, strict=True) if stat is None]:
+            lost = set(missing)
+            others = f", like {len(missing) - 1} more of {len(files)}" if missing[1:] else ""
+            raise CorruptCheckpointError(
+                self.location / missing[0],
+                f"this shard is missing{others}, though {index.name} names it",
+                [name for name, file in homes.items() if file in lost],
+            )
+        pairs = list(zip(locations, filter(None, stats), strict=True))
+        counts: list[int] = []
+
+        def open_counted(pair: tuple[Location, Stat]) -> Source:
+            # Links can give one large shard any number of names, so the limit is on the sum.
+            counts.append(len((shard := open_shard(*pair)).leaves.names))
+            if sum(counts) > limits.MAX_TENSORS:
+                raise ValueError(
+                    f"{index} cannot be loaded: its shards have more than {limits.MAX_TENSORS:,} "
+                    "tensors, which is the limit"
+                )
+            return shard
+
+        return dict(zip(files, run_parallel(open_counted, pairs, workers=workers), strict=True))
+
+
+def _entries(shard: Source, listed: Container[str]) -> dict[str, Node]:
+    """A shard's tensors by name. What the index lists stays whole, as a quantized weight must."""
+    entries = dict(zip(shard.leaves.names, shard.leaves.nodes, strict=True))
+    for key, node in zip(*tree.children(shard.tree) or ((), ()), strict=True):
+        if type(node) is not int and key in listed:
+            for part in Leaves(["dict", [key], [node]]).names:
+                entries.pop(part, None)
+            entries[key] = node
+    return entries
+
+
+def _renumbered(node: Node, shard: Source, numbers: dict[tuple[Source, int], int]) -> Node:
+    """A node of `shard`, with the folder's `numbers` for its tensors, which it adds if new."""
+    if type(node) is int:
+        return numbers.setdefault((shard, node), len(numbers))
+    if tree.is_codec(node):
+        return [*node[:-1], _renumbered(node[-1], shard, numbers)]
+    if items := tree.items_of(node):
+        return [*node[:-1], [_renumbered(item, shard, numbers) for item in items]]
+    return node
+
+
+def _as_numpy(spec: Spec) -> Spec:
+    """A folder loads as NumPy arrays even if we exported it, and know whose its tensors were."""
+    return spec if spec.kind.startswith("numpy") else Spec(spec.dtype, spec.shape)
+
+
+def _stored_bytes(shard: Source) -> int:
+    if isinstance(shard, ExtentSource):
+        return shard.stored_bytes
+    return sum(byte_size(spec.dtype, spec.shape) for spec in shard.specs)
+
+
+def listed_shards(location: Location) -> list[tuple[Location, list[str]]]:
+    """Each shard and its tensors' names, if `location` is a sound index or the folder of one."""
+    try:
+        index, stat = (location, found) if (found := find_file(location)) else find_entry(location)
+        if not is_index(index.name):
+            return []
+        homes = insist(index, stat, partial(_read_index, index, stat))
+    except (FileNotFoundError, PermissionError, ValueError, CorruptCheckpointError):
+        return []
+    files: dict[str, list[str]] = {}
+    for name, file in homes.items():
+        files.setdefault(file, []).append(name)
+    return [(index.parent / file, files[file]) for file in sorted(files)]
+
+
+def _read_index(location: Location, stat: Stat, caching: Caching) -> dict[str, str]:
+    try:
+        index = msgspec.json.decode(read_text(location, stat, caching), type=_Index)
+    except (msgspec.DecodeError, RecursionError) as error:
+        # Only its name says that the file was meant to be one, and is not some other JSON.
+        kind = MalformedError if is_index(location.name) else UnsupportedError
+        raise kind(f"it is not a JSON index of shards ({error})") from None
+    if not index.weight_map:
+        raise UnsupportedError(
+            "it has no weight_map, so it is no index of a model's shards; name the model's folder"
+        )
+    homes = {name: file.removeprefix("./") for name, file in index.weight_map.items()}
+    files = dict.fromkeys(homes.values())
+    if len(files) > _MAX_SHARDS:
+        raise UnsupportedError(f"it names {len(files):,} shards, and the limit is {_MAX_SHARDS:,}")
+    for file in files:
+        if not stays_inside(file):
+            raise MalformedError(f"it names {file!r:.200}, which is outside its folder")
+    return homes
+
+
+def shares_of(meter: Meter | None, sizes: list[int]) -> Sequence[Meter | None]:
+    """A meter for each part of a transfer, so that the whole has its total from the start."""
+    if meter is None:
+        return [None] * len(sizes)
+    meter.expect(sum(sizes))
+
+    def share(size: int) -> Meter:
+        counted = 0
+
+        def report(done: int, total: int) -> None:
+            nonlocal counted
+            now = size * done // max(total, 1)
+            meter.advance(now - counted)
+            counted = now
+
+        return Meter(report)
+
+    return list(map(share, sizes))

@@ -1,0 +1,140 @@
+"""Single .safetensors files: anyone's, and ours, with a tree and checksums in their metadata."""
+
+import errno
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+
+from ...filesystem import FileChangedError, Stat, run_parallel
+from ...filesystem.location import Conditions, Location
+from ...filesystem.store import Caching
+from ...runtime import tree
+from ...runtime.dtypes import item_size
+from ...runtime.flatten import flatten_metadata
+from ...runtime.names import Leaves
+from ..format import header
+from ..format.errors import NewerFormatError
+from ..format.pieces import Piece, Shard, digest
+from ..load.plan import Found
+from ..load.source import Fill
+from ..load.versions import read_exactly
+from ..progress import Meter
+from ..run.guarding import spare_runs
+from ..save.commit import lost, refuse_unsafe
+from ..save.payloads import Contents, aligned, digests_of_all, whole_payloads
+from ..save.sending import begins_with, send_hashed
+from ..save.shards import plan_shards
+from . import single_file as seal
+from .opening import MalformedError, OneFileSource, check_refusals
+
+SUFFIX = ".safetensors"
+FIRST_READ_BYTES = 64 << 10
+
+_MAX_HASHING_THREADS = 8
+
+
+def write(location: Location, contents: Contents, *, overwrite: bool, meter: Meter | None) -> None:
+    spare_runs(location, is_file=True)
+    seen = location.find(Caching.REFRESH)
+    if seen and seen.is_directory:
+        raise location.error(errno.EISDIR)
+    refuse_unsafe(location, seen, overwrite=overwrite)
+    conditions = location.if_still(seen)  # This also refuses a pipe, a device or a broken link.
+    file = Outgoing(location, contents)
+    # A request can arrive after it was given up and sent again, and must not undo a later save.
+    # A local write cannot, so there the last of two writers simply wins. A symbolic link keeps its
+    # condition, without which the write would go through it and change the file that it leads to.
+    is_fenced = not (overwrite and location.capabilities.local) or bool(seen and seen.is_symlink)
+    try:
+        file.send(conditions if is_fenced else Conditions(), meter)
+    except (FileExistsError, FileChangedError):
+        # Ranks that all save the same state to one name have all got what they asked for.
+        if not (overwrite and begins_with(location, memoryview(file.head))):
+            raise lost(location, overwrite=overwrite) from None
+
+
+class Outgoing:
+    """A file that is ready to be sent. Its header holds the checksums, so they are taken first."""
+
+    def __init__(self, location: Location, contents: Contents, nonce: str | None = None) -> None:
+        """With a `nonce`, its header differs from that of any other file of the same contents."""
+        self._location, limits = location, location.capabilities
+        leaves = Leaves(contents.tree)  # Other readers know no ties, so each name gets its bytes.
+        self._payloads = aligned(whole_payloads(contents, leaves.nodes, leaves.names))
+        groups = plan_shards(self._payloads, limits)
+        hashed = run_parallel(
+            digests_of_all, groups, workers=min(limits.concurrency, _MAX_HASHING_THREADS)
+        )
+        self._digests = list(chain.from_iterable(hashed))
+        self.head = seal.sealed_header(contents, self._payloads, self._digests, nonce)
+
+    def send(self, conditions: Conditions, meter: Meter | None) -> None:
+        if meter:
+            meter.expect(sum(payload.size for payload in self._payloads))
+        send_hashed(self._location, self.head, self._payloads, self._digests, meter, conditions)
+
+
+class SafetensorsFile(OneFileSource):
+    format = "safetensors"
+    is_shard = False
+    """Whether it is a part of one of our folders, and no model by itself."""
+
+    def __init__(self, location: Location, stat: Stat, start: bytes, caching: Caching) -> None:
+        """`start` is the first bytes of the file."""
+        super().__init__(location, stat)
+        self._copies: list[Piece] = []
+        with _parsing():
+            size = header.header_size(start, stat.size)
+        head = start[:size]
+        if len(head) < size:
+            with location.open(stat, caching) as reader:
+                head += read_exactly(reader, len(head), size - len(head))
+        self.checksummed = seal.is_sealed(head)
+        with _parsing():
+            if self.checksummed:
+                found = seal.unseal(head, self.shard, location)
+                self.tree, self.metadata, self.specs, self._pieces, self._copies = found
+            else:
+                self._parse_plain(head)
+
+    def check(self, tensors: Sequence[int]) -> None:
+        check_refusals(self, tensors)
+
+    def find(self, fills: Sequence[Fill]) -> list[Found]:
+        if self.refusals:
+            check_refusals(self, [fill.tensor for fill in fills])
+        pieces = self._pieces
+        return [(fill, pieces[fill.tensor], None) for fill in fills]
+
+    def unused_pieces(self, shards: Iterable[Shard]) -> Iterator[Piece]:
+        return iter(self._copies)
+
+    def fingerprint(self, tensor: int) -> bytes | None:
+        return digest(self._pieces[tensor].digests) if self.checksummed else None
+
+    def _parse_plain(self, head: bytes) -> None:
+        table, base = header.decode(head), len(head)
+        table.check_size(self.shard.size - base)
+        self.is_shard = header.SHARD_KEY in table.metadata
+        self.tree, self.specs = tree.flat_tree(table.names), table.specs
+        self.refusals = table.refusals
+        theirs = {key: text for key, text in table.metadata.items() if not seal.is_reserved(key)}
+        self.metadata = flatten_metadata(theirs)
+        widths = {spec: item_size(spec.dtype) for spec in set(table.specs)}
+        self._pieces = [
+            Piece(n, self.shard, base + begin, end - begin, widths[spec], b"")
+            for n, (spec, (begin, end)) in enumerate(zip(table.specs, table.offsets, strict=True))
+        ]
+
+
+@contextmanager
+def _parsing() -> Iterator[None]:
+    """Do no I/O inside: a store may raise a `ValueError` too."""
+    try:
+        yield
+    except NewerFormatError:
+        raise
+    except header.CutShortError as error:
+        raise MalformedError(*error.args) from None
+    except ValueError as error:
+        raise MalformedError(str(error)) from None

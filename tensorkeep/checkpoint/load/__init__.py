@@ -1,0 +1,1 @@
+"""A load: open, plan, fetch, place. `pipeline` has it on one page."""

@@ -1,0 +1,208 @@
+"""Our own format, as a source: a folder with one manifest and some shards."""
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from ...filesystem.files import is_link
+from ...filesystem.location import Location
+from ...process.properties import cached_property
+from ...runtime.dtypes import RAGGED, Array, byte_size, item_size
+from ...runtime.table import Spec
+from ..format import manifest
+from ..format.boxes import Box, tiles
+from ..format.errors import CorruptCheckpointError, parsing
+from ..format.manifest import Layout, Part
+from ..format.pieces import Piece, Shard, digest
+from .fetch import PieceSource, Users
+from .manifest_file import ManifestFile
+from .plan import Found
+from .source import Fill, ReadOptions
+
+
+class Rows(NamedTuple):
+    """One piece for each of several tensors, all from one part and all holding the same box."""
+
+    positions: Array
+    """Which of the tensors that were asked for."""
+    box: Box | None
+    """None for the whole tensor."""
+    part: Part
+    rows: Array
+
+
+class _Query(NamedTuple):
+    positions: Array
+    box: Box | None
+    part: int
+    ordinal: int
+    """How many pieces of the same tensor come earlier in the part."""
+    needs: Array
+    """What the pieces must satisfy: rows of (size, element size), with 0 for a ragged dtype."""
+
+
+class Lookup:
+    """Fetches only the parts that it needs, and checks only the pieces that it finds."""
+
+    def __init__(self, file: ManifestFile) -> None:
+        self._file = file
+        self.layout_numbers = np.frombuffer(file.head.tensors, "<u4")
+        self._tilings: dict[int, _Tiling] = {}
+
+    def find(self, tensors: Sequence[int], boxes: Mapping[int, Box] = {}) -> list[Rows]:
+        """The pieces of `tensors`; at the positions in `boxes`, only those that may touch it."""
+        indices = np.array(tensors, np.int64)
+        with parsing(self._file.location):
+            queries = list(self._queries(self.layout_numbers[indices], boxes))
+        parts = self._file.parts(query.part for query in queries)
+        with parsing(self._file.location):
+            return [_answer(query, parts[query.part], indices) for query in queries]
+
+    def _queries(self, numbers: Array, boxes: Mapping[int, Box]) -> Iterator[_Query]:
+        head = self._file.head
+        used, which = np.unique(numbers, return_inverse=True)
+        layouts = [head.layouts[number] for number in used.tolist()]
+        homes = np.array([_home(layout, len(head.parts)) for layout in layouts], np.int64)[which]
+        needs = np.array([_needs(layout.dtype, layout.shape) for layout in layouts], np.int64)
+        for part in set(homes.tolist()) - {-1}:
+            positions = np.flatnonzero(homes == part)
+            yield _Query(positions, None, part, 0, needs[which[positions]])
+        alike: dict[tuple[int, Box | None], list[int]] = {}
+        for position in np.flatnonzero(homes < 0).tolist():
+            alike.setdefault((int(numbers[position]), boxes.get(position)), []).append(position)
+        for (number, box), group in alike.items():
+            if number not in self._tilings:
+                self._tilings[number] = _Tiling(head.layouts[number], len(head.parts))
+            yield from self._tilings[number].queries(np.array(group), box)
+
+
+class _Tiling:
+    """The boxes of a split layout, known to hold each element exactly once."""
+
+    def __init__(self, layout: Layout, part_count: int) -> None:
+        rank = len(layout.shape)
+        if len(layout.boxes) % (8 + 16 * rank):
+            raise ValueError("the boxes of a tensor disagree with its shape")
+        rows = np.frombuffer(layout.boxes, "<i8").reshape(-1, 1 + 2 * rank)
+        self._dtype = layout.dtype
+        self._parts, self._starts, self._shapes = rows[:, 0], *np.hsplit(rows[:, 1:], [rank])
+        if not tiles(layout.shape, self._starts, self._shapes):
+            raise ValueError("the pieces of a tensor overlap or leave a gap")
+        if ((self._parts < 0) | (self._parts >= part_count)).any():
+            raise ValueError("a piece belongs to no part")
+        order = np.argsort(self._parts, kind="stable")
+        by_part = self._parts[order]
+        self._ordinals = np.empty_like(order)
+        self._ordinals[order] = np.arange(len(order)) - np.searchsorted(by_part, by_part)
+
+    def queries(self, positions: Array, wanted: Box | None) -> Iterator[_Query]:
+        for piece in range(len(self._parts)) if wanted is None else self._touching(wanted):
+            box = Box(tuple(self._starts[piece].tolist()), tuple(self._shapes[piece].tolist()))
+            part, ordinal = int(self._parts[piece]), int(self._ordinals[piece])
+            yield _Query(positions, box, part, ordinal, np.array([_needs(self._dtype, box.shape)]))
+
+    def _touching(self, box: Box) -> list[int]:
+        start = np.array(box.start, np.int64)
+        ends = np.minimum(self._starts + self._shapes, start + np.array(box.shape, np.int64))
+        return np.flatnonzero((np.maximum(self._starts, start) < ends).all(axis=1)).tolist()
+
+
+def _home(layout: Layout, part_count: int) -> int:
+    """The part that holds a tensor whole, or -1."""
+    rank = len(layout.shape)
+    part = int.from_bytes(layout.boxes[:8], "little")
+    is_whole = layout.boxes[8:] == struct.pack(f"<{8 * rank}x{rank}q", *layout.shape)
+    return part if is_whole and len(layout.boxes) >= 8 and part < part_count else -1
+
+
+def _needs(dtype: str, shape: tuple[int, ...]) -> tuple[int, int]:
+    return byte_size(dtype, shape), 0 if dtype in RAGGED else item_size(dtype)
+
+
+def _answer(query: _Query, part: Part, indices: Array) -> Rows:
+    rows = part.rows(indices[query.positions], query.ordinal)
+    sizes, widths = query.needs.T
+    is_exact = (part.size[rows] == sizes) & (part.chunk_size[rows] % np.maximum(widths, 1) == 0)
+    if not np.where(widths, is_exact, part.size[rows] >= sizes).all():
+        raise ValueError("the size of a piece disagrees with its shape")
+    return Rows(query.positions, query.box, part, rows)
+
+
+# Up to this much memory is reserved on the word of a remote manifest, which spares a round trip.
+# None of it is touched until bytes arrive.
+_RESERVED_ON_TRUST = 1 << 30
+
+
+class NativeSource(PieceSource):
+    format = "tensorkeep"
+    checksummed = True
+
+    def __init__(self, directory: Location, file: ManifestFile) -> None:
+        super().__init__()
+        self.location, self.file = directory, file
+        self.tree, self.metadata = file.head.tree, file.head.metadata
+        self._lookup = Lookup(file)
+        specs = [Spec(layout.dtype, layout.shape, layout.kind) for layout in file.head.layouts]
+        self.specs = list(map(specs.__getitem__, self._lookup.layout_numbers.tolist()))
+
+    def shard_location(self, shard: Shard) -> Location:
+        return (self._pool if shard.pooled else self.location) / shard.name
+
+    def confirm_unchanged(self) -> None:
+        self.file.confirm_unchanged()
+
+    def find(self, fills: Sequence[Fill]) -> list[Found]:
+        found: list[Found] = []
+        boxes = {at: fill.box for at, fill in enumerate(fills) if fill.start is not None}
+        for positions, box, part, rows in self._lookup.find([f.tensor for f in fills], boxes):
+            found += zip(map(fills.__getitem__, positions.tolist()), part.pieces(rows), repeat(box))
+        return found
+
+    def pieces_of(self, tensors: Sequence[int]) -> list[list[tuple[Box | None, Piece]]]:
+        """For each tensor, its pieces, each with its box unless it is the whole."""
+        pieces: list[list[tuple[Box | None, Piece]]] = [[] for _ in tensors]
+        for positions, box, part, rows in self._lookup.find(tensors):
+            for position, piece in zip(positions.tolist(), part.pieces(rows), strict=True):
+                pieces[position].append((box, piece))
+        return pieces
+
+    def check(self, tensors: Sequence[int]) -> None:
+        found = self._lookup.find(tensors)
+        shards = {
+            part.shards[n] for *_, part, rows in found for n in set(part.shard[rows].tolist())
+        }
+        size = sum(sum(part.size[rows].tolist()) for *_, part, rows in found)
+        if size > sum({(shard.name, shard.pooled): shard.size for shard in shards}.values()):
+            raise CorruptCheckpointError(self.file.location, "its tensors exceed their shards")
+        if size > _RESERVED_ON_TRUST or self.location.capabilities.local:
+            pieces = (piece for *_, part, rows in found for piece in part.pieces(rows))
+            self.look_at(shards, Users(pieces), ReadOptions())
+
+    def fingerprint(self, tensor: int) -> bytes:
+        return self.fingerprints([tensor])[0]
+
+    def fingerprints(self, tensors: Sequence[int]) -> list[bytes]:
+        return [
+            digest(pieces[0][1].digests)
+            if len(pieces) == 1
+            else digest(b"".join(repr(box).encode() + piece.digests for box, piece in pieces))
+            for pieces in self.pieces_of(tensors)
+        ]
+
+    @cached_property
+    def _pool(self) -> Location:
+        step = self.location
+        if is_link(step) and (step / ".." / manifest.POOL).find():  # Beside the link's target.
+            return step / ".." / manifest.POOL
+        return step.parent / manifest.POOL
+
+    def _damage(self, shard: Shard, problem: str, tensors: Sequence[int]) -> CorruptCheckpointError:
+        if shard.pooled and not any(self._pool.entries(recursive=False)):
+            problem += (
+                f" with all of {manifest.POOL}, so this incremental step may have been taken out "
+                "of its run, which can be copied only as a whole"
+            )
+        return super()._damage(shard, problem, tensors)

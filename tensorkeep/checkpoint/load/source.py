@@ -1,0 +1,149 @@
+"""What every format offers once it is open, and what every format is given to write."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from msgspec import Struct
+
+from ...filesystem.location import Location
+from ...filesystem.store import Caching
+from ...process.properties import cached_property
+from ...runtime.dtypes import Array, cast, dtype_named
+from ...runtime.names import Leaves
+from ...runtime.table import Shape, Spec, Writable
+from ...runtime.tree import Node, build
+from ..format.boxes import Box
+from ..format.errors import CorruptCheckpointError
+from ..progress import Meter
+
+
+class Fill(Struct, gc=False):
+    """One tensor to read, or one box of it, and where its values go. They are cast if need be."""
+
+    tensor: int
+    out: Writable
+    start: Shape | None = None
+    """Where `out` lies in the tensor. None if it is the whole."""
+
+    @property
+    def box(self) -> Box:
+        shape = tuple(self.out.shape)
+        return Box.whole(shape) if self.start is None else Box(self.start, shape)
+
+    def put(self, box: Box, values: Array) -> None:
+        """Given the `values` of `box`, copy out those that this fill wants."""
+        if (common := box.overlap(self.box)) is None:
+            return
+        values, out = common.within(box).view(values), self.out
+        target = common.within(self.box)
+        if isinstance(out, np.ndarray) and np.can_cast(values.dtype, out.dtype, "unsafe"):
+            target.view(out)[...] = values
+        else:
+            out[target.slices] = cast(values, out.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    caching: Caching = Caching.BULK
+    verify: bool = True
+    thorough: bool = False
+    """Also verify the stored bytes that belong to no tensor, such as the headers of shards."""
+    meter: Meter | None = None
+    on_damage: Callable[[CorruptCheckpointError], object] | None = None
+    """Takes each finding in place of raising it, so that reading goes on."""
+
+    def report(self, damage: CorruptCheckpointError) -> None:
+        if self.on_damage is None:
+            raise damage
+        self.on_damage(damage)
+
+
+class Source(ABC):
+    """One version of a checkpoint in any format. Thread-safe, and usable after a fork."""
+
+    format: str
+    checksummed: bool
+    cheap_slices = True
+    """Whether reading a box costs about its size. If not, read each tensor whole and once."""
+    location: Location
+    tree: Node
+    metadata: Node
+    specs: Sequence[Spec]
+    """Indexed as the tree's tensors are."""
+    refusals: Mapping[int, str] = {}
+    """Why a value cannot be loaded. It stands in the tree as a tensor, and blocks no other."""
+
+    @abstractmethod
+    def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:
+        """Complete every fill, or raise. Nothing touches an `out` once this has returned."""
+
+    def check(self, tensors: Sequence[int]) -> None:  # noqa: B027
+        """Raise unless stored bytes back these tensors' sizes. It precedes allocating for them."""
+
+    def fingerprint(self, tensor: int) -> bytes | None:
+        """Equal, for two tensors of one dtype and shape, only if their values are."""
+        return None
+
+    def fingerprints(self, tensors: Sequence[int]) -> Sequence[bytes | None]:
+        """`fingerprint` of each, for a format that finds many faster than one at a time."""
+        return list(map(self.fingerprint, tensors))
+
+    def close(self) -> None:  # noqa: B027
+        """Release any open files."""
+
+    @cached_property
+    def leaves(self) -> Leaves:
+        return Leaves(self.tree)
+
+    def names_of(self, tensors: Sequence[int]) -> list[str]:
+        """Every name that these tensors go by."""
+        wanted, leaves = set(tensors), self.leaves
+        return [n for n, at in zip(leaves.names, leaves.nodes, strict=True) if at in wanted]
+
+    def build(self, node: Node, tensors: Mapping[int, Any] = {}) -> Any:
+        """The value of the tree, of a selection from it, or of the metadata."""
+        with self._naming_failures():
+            return build(node, tensors)
+
+    def dtype_named(self, name: str) -> np.dtype[Any]:
+        """One of its dtypes, which may be another processor's."""
+        with self._naming_failures():
+            return dtype_named(name)
+
+    def read_whole(self, tensors: Sequence[int], options: ReadOptions) -> list[Array]:
+        """Each tensor in a new array of its own."""
+        self.check(tensors)
+        specs = [self.specs[tensor] for tensor in tensors]
+        arrays = [np.empty(spec.shape, dtype_named(spec.dtype)) for spec in specs]
+        self.read(list(map(Fill, tensors, arrays)), options)
+        return arrays
+
+    def verify(self, tensors: Sequence[int], options: ReadOptions) -> None:
+        """Read every byte of these tensors, and keep none."""
+        self.read([Fill(tensor, _Nowhere(self.specs[tensor])) for tensor in tensors], options)
+
+    @contextmanager
+    def _naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Cannot load {self.location}: {error}") from error.__cause__
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Nowhere:
+    def __init__(self, spec: Spec) -> None:
+        self.shape = spec.shape
+        self.dtype: np.dtype[np.generic] = dtype_named(spec.dtype)
+
+    def __setitem__(self, index: tuple[slice, ...], values: Array, /) -> None:
+        pass

@@ -1,0 +1,1 @@
+"""Several ranks carrying out one operation: how they talk, fail and stop together."""

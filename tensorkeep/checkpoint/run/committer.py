@@ -1,0 +1,327 @@
+"""Saving one step: claim it, store its shards, publish its manifest, and commit in the index."""
+
+import contextlib
+import errno
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from ...filesystem import FileChangedError, Stat
+from ...filesystem.files import is_link
+from ...filesystem.store import Caching
+from ..foreign.opening import find_file
+from ..format import manifest
+from ..format.errors import CorruptCheckpointError
+from ..format.pieces import Piece
+from ..load.manifest_file import ManifestFile
+from ..progress import Meter
+from ..ranks.team import Team
+from ..save.commit import Destination, refuse_unsafe, shards_of
+from ..save.payloads import Payload
+from ..save.shards import ShardWriter
+from . import names, reuse
+from .evidence import set_aside
+from .index import Entry, Index, RevokedError
+from .order import Order
+from .rebuilding import pooled_names
+from .reserve import Reserve
+from .run import ATTEMPTS, Run
+from .sweep import NO_ROOM, make_room, sweep
+from .unlisted import is_runs_own
+
+_Result = TypeVar("_Result")
+_log = logging.getLogger("tensorkeep.checkpoint")
+
+
+class _Behind(Exception):
+    """The index lists a step that is not before the one to save."""
+
+
+class _Unread(Exception):
+    """This save is about to rely on a step that its manager has neither written nor read."""
+
+
+class StepDestination(Destination):
+    """`store` moves bytes, on every rank. All the rest decides, on the leader alone."""
+
+    def __init__(self, run: Run, order: Order, team: Team) -> None:
+        super().__init__(run.root / names.step_folder(order.step), overwrite=order.rewind)
+        self._run, self._order, self._team = run, order, team
+        self._seen: Stat | None = None
+        self._reserve = Reserve()
+
+    @property
+    def _id(self) -> str:
+        return self._claim.attempt
+
+    def begin(self) -> tuple[str, Any]:
+        self._spare_checkpoint()
+        self._run.review_damage()
+        index, self._claim = self._with_room(None, self._take_claim)
+        try:
+            self.directory = self._run.root / self._claim.folder
+            if moved := list(filter(self._set_aside, index.damaged)):
+                index, _ = self._run.file.update(lambda now: list(map(now.keep_as_evidence, moved)))
+            self._seen = self._inspect_folder(index)
+        except BaseException:
+            self.abandon()
+            raise
+        base = index.base_for(self._order.step)
+        return self._id, [self._id, self._claim.folder, base and base.folder, self._claim.pooled]
+
+    def store(
+        self, stem: str, ticket: Any, payloads: Sequence[Payload], meter: Meter | None
+    ) -> list[Piece]:
+        root, (attempt, folder, base, borrowed) = self._run.root, ticket
+        is_pooled = self._order.incremental
+        directory, kept = root / (manifest.POOL if is_pooled else folder), []
+        if is_pooled and base and borrowed:
+            stored = reuse.stored_pieces(root / base, set(borrowed), self._team)
+            kept = reuse.reusable(directory, payloads, stored)
+            unchanged = {piece.tensor for piece in kept}
+            payloads = [payload for payload in payloads if payload.tensor not in unchanged]
+        # A second try takes new names, since a delete of the first one's shards may arrive late.
+        stems, meters = iter((stem, f"{stem}-0")), _meters_for_tries(meter)
+
+        def write() -> list[Piece]:
+            writer = ShardWriter(directory, next(stems), pooled=is_pooled)
+            return writer.write(payloads, next(meters))
+
+        with self._abortable():
+            if self._team.rank == 0:
+                size = sum(payload.size for payload in payloads)
+                self._reserve.hold(
+                    directory, attempt, index_size=self._run.file.size, save_size=size
+                )
+            return kept + self._with_room(attempt, write)
+
+    def commit(self, encoded: Sequence[memoryview]) -> None:
+        order = self._order
+        try:
+            pooled = pooled_names(shards_of(encoded)) if order.incremental else ()
+            entry = replace(self._claim, metrics=order.metrics, pooled=pooled, is_complete=True)
+            with self._abortable():
+                index = self._with_room(self._id, lambda: self._publish(entry, encoded))
+            gone = self._deleted_by_hand(index)
+            change = partial(self._commit, entry=entry, gone=gone)
+            index, _ = self._with_room(self._id, lambda: self._update(change))
+        except BaseException:
+            self.abandon()
+            raise
+        self._reserve.release()
+        self._run.sound.add(self._id)
+        self._sweep(lambda: index)
+
+    def abandon(self) -> None:
+        """Giving up the claim also fences a commit of ours that may still be on its way."""
+
+        def give_up(index: Index) -> None:
+            index.abandon(self._claim)
+            index.lock_trash(self._id)
+
+        self._reserve.release()
+        self._sweep(lambda: self._run.file.update(give_up)[0])
+
+    def _spare_checkpoint(self) -> None:
+        """A run must not begin inside a checkpoint, which `load` would go on taking it for."""
+        root = self._run.root
+        if self._run.sound or (root / names.INDEX).find(Caching.REFRESH):
+            return
+        with contextlib.suppress(PermissionError):  # Access may begin only below a run.
+            if (root / manifest.NAME).find(Caching.REFRESH) or find_file(root):
+                reason = "This is a checkpoint or a file; give the run a root of its own"
+                raise root.error(errno.EEXIST, reason)
+
+    def _set_aside(self, entry: Entry) -> bool:
+        """A damaged step that cannot be moved stops only a save that needs its folder."""
+        try:
+            set_aside(self._run.root, entry)
+        except OSError as error:
+            if entry.folder == self._claim.folder:
+                raise
+            _warn(f"Step {entry.step} is damaged, and cannot be set aside yet: {error}")
+            return False
+        self._run.damaged.pop(entry.attempt, None)
+        return True
+
+    def _with_room(self, own: str | None, work: Callable[[], _Result]) -> _Result:
+        """If the disk is full, free what killed saves have left, and do `work` once more."""
+        try:
+            return work()
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            try:
+                had_reserve = self._reserve.release()
+                # Another rank may have just made the room, so a team always tries again.
+                if not (make_room(self._run, own) or had_reserve) and self._team.size == 1:
+                    raise
+            except RevokedError:
+                raise self._overtaken() from error
+        return work()
+
+    def _take_claim(self) -> tuple[Index, Entry]:
+        run, order = self._run, self._order
+        # One rank could take hours over what many have written, so a team relies on its restore.
+        is_alone = self._team.size == 1
+        relies_on_base = is_alone and (order.incremental or not order.retention.keeps_all)
+
+        def claim(index: Index) -> Entry:
+            index.mark_damaged(run.damaged)
+            self._check_order(index)
+            base = index.base_for(order.step)
+            if relies_on_base and base and base.attempt not in run.sound:
+                raise _Unread
+            # Never the id of an earlier try. That may have landed, been revoked, and be in the
+            # trash that a sweeper is emptying.
+            attempt = names.new_attempt()
+            return index.claim(order.step, attempt, time.time_ns(), borrow=order.incremental)
+
+        for _ in range(ATTEMPTS):
+            try:
+                return run.file.update(claim)
+            except _Unread:  # Or its damage would be reused, or be kept in place of a sound step.
+                with contextlib.suppress(BlockingIOError):  # A mount hides it, which is no damage.
+                    run.latest_intact(range(order.step))
+                relies_on_base = False
+                continue
+            except _Behind:
+                pass
+            if latest := run.latest_intact(range(order.step, names.MAX_STEP)):
+                raise ValueError(
+                    f"Cannot save step {order.step} to {run.root}, whose latest step is "
+                    f"{latest.step}; save a later one, or pass rewind=True to delete the steps "
+                    f"from {order.step} on once this one is saved"
+                )
+        raise self._overtaken()
+
+    def _check_order(self, index: Index) -> None:
+        if index.steps and index.steps[-1].step >= self._order.step and not self._order.rewind:
+            raise _Behind
+
+    def _inspect_folder(self, index: Index) -> Stat | None:
+        """The manifest that ours is to replace, if there is one and that is allowed."""
+        location, step = self.directory / manifest.NAME, self._order.step
+        if (seen := location.find(Caching.REFRESH)) is None:
+            return None
+        if is_link(self.directory):
+            reason = "This is a link to a checkpoint that may be another run's; remove the link"
+            raise self.directory.error(errno.EEXIST, reason)
+        if index.entry(step):
+            refuse_unsafe(self.directory, seen, overwrite=True)
+        with contextlib.suppress(CorruptCheckpointError, FileChangedError):
+            file = ManifestFile(location, seen, Caching.REFRESH)
+            if not (self._order.rewind or is_runs_own(file, index) or self._is_kept(file, index)):
+                self._update(lambda now: now.claim_of(self._id))  # Or it is a successor's.
+                reason = (
+                    "This checkpoint is not one of the run's; move it, or pass rewind=True, or "
+                    f"delete {names.INDEX} while nothing is saving to have the run take it on"
+                )
+                raise self.directory.error(errno.EEXIST, reason)
+        return seen
+
+    def _is_kept(self, file: ManifestFile, index: Index) -> bool:
+        """Whether the manifest is one that was set aside, so that the evidence has a copy."""
+        folders = (self._run.root / e.folder for e in index.evidence if e.step == self._order.step)
+        for folder in folders:
+            with contextlib.suppress(CorruptCheckpointError):
+                copy = ManifestFile.find(folder, Caching.REFRESH)
+                if copy and copy.head.attempt == file.head.attempt:
+                    return True
+        return False
+
+    def _publish(self, entry: Entry, encoded: Sequence[memoryview]) -> Index:
+        """The condition is a version seen while the claim stood, so no successor's can match."""
+        location = self.directory / manifest.NAME
+        for tries in range(ATTEMPTS):
+            index, _ = self._update(lambda now: now.allow_manifest(entry))
+            try:
+                location.write(encoded, **location.if_still(self._seen, may_be_link=tries > 0))
+            except (FileExistsError, FileChangedError):  # A late writer's, or our own, sent twice.
+                self._seen = self._inspect_folder(index)
+            else:
+                return index
+        raise self._overtaken()
+
+    def _deleted_by_hand(self, index: Index) -> set[str]:
+        """A deleted step must not be kept in another's place, nor deleted evidence hold shards."""
+        retention = self._order.retention
+        if retention.keeps_all and not index.evidence:
+            return set()
+        counted = retention.counted(index.steps[: index.count_before(self._order.step)])
+        return self._run.deleted_among(index, [*counted, *index.evidence])
+
+    def _commit(self, index: Index, entry: Entry, gone: set[str]) -> None:
+        if not index.is_committed(entry):
+            index.claim_of(self._id)
+            index.mark_damaged(self._run.damaged)
+            index.forget(gone)
+            self._check_order(index)
+            index.commit(entry)
+            index.retire(self._order.retention.retired(index.steps))
+        index.lock_trash(self._id)
+
+    def _update(self, change: Callable[[Index], _Result]) -> tuple[Index, _Result]:
+        try:
+            return self._run.file.update(change)
+        except (RevokedError, _Behind):
+            raise self._overtaken() from None
+
+    @contextlib.contextmanager
+    def _abortable(self) -> Iterator[None]:
+        """Whoever revokes a claim also aborts its uploads, which the writer may notice first."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno == errno.ECANCELED:
+                raise self._overtaken() from error
+            raise
+
+    def _sweep(self, index: Callable[[], Index]) -> None:
+        """Tidy up, without failing a save that has committed or hiding why another did not."""
+        try:
+            garbage = sweep(self._run, index(), self._id)
+        except Exception as error:
+            _warn(f"Unused files remain in {self._run.root}, for a later save: {error}")
+            return
+        if left := garbage.spared | garbage.failed:
+            first, more = min(left), ", among others" if len(left) > 1 else ""
+            _warn(
+                f"Unused files remain in {self._run.root} ({first}: {left[first]}{more}); "
+                "`tensorkeep gc` names them all"
+            )
+
+    def _overtaken(self) -> FileChangedError:
+        reason = (
+            f"Step {self._order.step} was not saved: another writer overtook it, or a collector "
+            "took it for dead; stop if a newer job has this run, or else save again"
+        )
+        return FileChangedError(errno.ESTALE, reason, str(self._run.root))
+
+
+def _meters_for_tries(meter: Meter | None) -> Iterator[Meter | None]:
+    """A meter for each try at the same bytes, which moves `meter` only past the earlier tries."""
+    expected, furthest = None, 0
+
+    def report(done: int, total: int) -> None:
+        nonlocal expected, furthest
+        if meter and expected is None:
+            meter.expect(expected := total)
+        if meter and done > furthest:
+            advance, furthest = done - furthest, done
+            meter.advance(advance)
+
+    while True:
+        yield meter and Meter(report)
+
+
+def _warn(message: str) -> None:
+    try:
+        warnings.warn(message, stacklevel=2)
+    except UserWarning:  # A filter made it an error, which would pass for the save's own.
+        _log.warning("%s", message)

@@ -1,0 +1,131 @@
+"""The index, as bytes: gzipped JSON. No I/O happens here."""
+
+import gzip
+import json
+import os
+from bisect import bisect_left
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ..format import limits
+from ..format.errors import NewerFormatError
+from . import index_limits, names
+from .index import Entry, Index
+
+VERSION = 1
+MAX_BYTES = 256 << 20
+"""Of the JSON."""
+
+_STEPS_PER_MEMBER = 32
+_LISTS = ("steps", "claims", "damaged", "evidence", "trash")
+_ENTRY_FIELDS = {*Entry.__struct_fields__} - {"unknown"}
+_INDEX_FIELDS = {"version", "nonce", "step_count", *Index.__struct_fields__} - {"unknown"}
+
+
+class _Member(NamedTuple):
+    """A gzip file is any number of these, and reads as their texts joined."""
+
+    data: bytes
+    text_size: int
+    fields: int
+    """No fewer than it has."""
+
+    @classmethod
+    def of(cls, text: str) -> "_Member":
+        data = gzip.compress(text.encode(), compresslevel=1, mtime=0)
+        return cls(data, len(text), text.count('":'))
+
+
+class Encoder:
+    """Remembers the steps that it has encoded, so that a save pays only for those it changed."""
+
+    def __init__(self) -> None:
+        self._encoded: dict[int, tuple[list[Entry], _Member]] = {}
+        """Groups of neighbouring steps, by the first one's number."""
+
+    def encode(self, index: Index) -> bytes:
+        """Raises `ValueError` for an index that `decode` would refuse for its size."""
+        *groups, latest = _grouped(index.steps, list(self._encoded))
+        self._encoded = encoded = {group[0].step: (group, self._member(group)) for group in groups}
+        # The nonce keeps a version that is a hash of the content from ever coming back.
+        rest = {"nonce": os.urandom(16).hex(), "step_count": len(index.steps)}
+        rest |= _fields(msgspec.structs.replace(index, steps=[]))
+        rest |= {name: list(map(_fields, getattr(index, name))) for name in _LISTS if name in rest}
+        members = [
+            _Member.of(f'{{"version": {VERSION}, "steps": ['),
+            *(member for _, member in encoded.values()),
+            _Member.of(f"{_listed(latest)}], {json.dumps(rest).removeprefix('{')}"),
+        ]
+        limits.check_size("index", sum(member.text_size for member in members), MAX_BYTES)
+        if sum(member.fields for member in members) > index_limits.MOST_FIELDS:
+            raise ValueError(
+                f"its index is limited to {index_limits.MOST_FIELDS:,} numbers and ids"
+            )
+        return b"".join([member.data for member in members])
+
+    def _member(self, group: list[Entry]) -> _Member:
+        earlier = self._encoded.get(group[0].step)
+        return earlier[1] if earlier and earlier[0] == group else _Member.of(f"{_listed(group)}, ")
+
+
+def _grouped(steps: list[Entry], earlier_firsts: list[int]) -> list[list[Entry]]:
+    """Cut `steps` where they were cut before, and merge the groups that have grown small."""
+    step_of = attrgetter("step")
+    cuts = [0, *(bisect_left(steps, first, key=step_of) for first in earlier_firsts)]
+    cuts += [*range(cuts[-1], len(steps), _STEPS_PER_MEMBER), len(steps)]
+    groups: list[list[Entry]] = [[]]
+    for begin, end in pairwise(cuts):
+        if groups[-1] and begin < end and len(groups[-1]) + end - begin > _STEPS_PER_MEMBER:
+            groups.append([])
+        groups[-1] += steps[begin:end]
+    return groups
+
+
+def _listed(entries: list[Entry]) -> str:
+    return json.dumps(list(map(_fields, entries)))[1:-1]
+
+
+def _fields(record: Entry | Index) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(record)
+    if record.unknown:
+        fields.update(json.loads(fields.pop("unknown")))
+    return fields
+
+
+def decode(data: bytes, uri: object) -> Index:
+    """Raises `ValueError` for damage."""
+    try:
+        fields = index_limits.parse(data, MAX_BYTES)
+        if fields["version"] > VERSION:
+            raise NewerFormatError.about(uri, fields["version"], VERSION)
+        _set_unknown_aside(fields, _INDEX_FIELDS)
+        for name in _LISTS:
+            for at, entry in enumerate(fields.get(name, ())):
+                fields[name][at] = _entry(entry)  # In place, so that it is never held twice.
+        index = msgspec.convert(fields, Index)
+    except (msgspec.ValidationError, AttributeError, KeyError, TypeError, RecursionError) as error:
+        raise ValueError(f"it is malformed: {error}") from None
+    if not all(map(names.attempt_of, set().union(*(e.pooled or () for e in index.entries())))):
+        raise ValueError("it names a shard that is not a run's")
+    steps = [entry.step for entry in index.steps]
+    if fields.get("step_count", len(steps)) != len(steps):  # Each member has only its own CRC.
+        raise ValueError("it has lost some of its steps")
+    if steps != sorted(set(steps)):
+        raise ValueError("its steps are out of order")
+    return index
+
+
+def _entry(fields: dict[str, Any]) -> Entry:
+    _set_unknown_aside(fields, _ENTRY_FIELDS)
+    entry = msgspec.convert(fields, Entry)
+    if names.step_of(entry.folder) != entry.step or not all(map(names.is_attempt, entry.attempts)):
+        raise ValueError("it names a folder that is another step's, or not a run's")
+    return entry
+
+
+def _set_unknown_aside(fields: dict[str, Any], known: set[str]) -> None:
+    if unknown := fields.keys() - known:
+        fields["unknown"] = json.dumps({name: fields[name] for name in sorted(unknown)})

@@ -1,0 +1,236 @@
+"""`CheckpointManager`."""
+
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Literal, Self
+
+from ...filesystem.location import locate
+from ...filesystem.uri import URI
+from ...runtime.ranks import current_job
+from ...runtime.renaming import Rename
+from ...runtime.scope import Scope
+from ...runtime.selection import Selection
+from ..load.targets import Placement
+from ..progress import Progress, metering
+from ..ranks.joining import holds_shards, join, spreads_shards, subject_of
+from ..ranks.stop import StopVote
+from ..ranks.team import ALONE, Team
+from ..save.background import Lane
+from ..save.payloads import Contents
+from ..save.pipeline import Enlistment, write_to
+from .committer import StepDestination
+from .order import Order, checked_step
+from .preemption import Preemption
+from .restore import Restoration, Restored, TeamRun
+from .retention import Retention, checked_metrics
+from .run import Run
+
+
+class CheckpointManager:
+    """The numbered checkpoints of one training run. Making one neither reads nor writes.
+
+    A step stays if any `keep_` rule wants it. The latest always does, and with no rule, all do.
+
+    Args:
+        keep_last: Keep this many of the latest steps.
+        keep_every: Keep the steps that are a multiple of this.
+        keep_best: Keep this many steps with the best `best_metric`.
+        best_mode: Whether the least or the greatest is best. Only a loss can do without it.
+        incremental: Store only the tensors that differ from the previous step's.
+        handle_sigterm: Until `close`, let SIGTERM do nothing but make `should_stop` true.
+        collective: True if every rank of a distributed job makes the same calls, as for `save`.
+            It is implied by the first state or `into` that holds tensors spread over the ranks.
+        from_rank0: As for `save`.
+    """
+
+    def __init__(
+        self,
+        root: URI,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int | None = None,
+        best_metric: str | None = None,
+        best_mode: Literal["min", "max"] | None = None,
+        incremental: bool = False,
+        handle_sigterm: bool = False,
+        collective: bool = False,
+        from_rank0: str | Iterable[str] = (),
+    ) -> None:
+        self._retention = Retention(
+            keep_last=keep_last,
+            keep_every=keep_every,
+            keep_best=keep_best,
+            best_metric=best_metric,
+            best_mode=best_mode,
+        )
+        self._incremental = bool(incremental)
+        self._run = Run(locate(root))
+        self._lane = Lane()
+        self._from_rank0 = Selection(from_rank0).patterns
+        self._preemption = Preemption() if handle_sigterm else None
+        self._is_collective = False
+        self._vote: StopVote | None = None
+        self._note_collective(collective)
+
+    def __repr__(self) -> str:
+        return f"CheckpointManager({str(self._run.root)!r})"
+
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        rewind: bool = False,
+        progress: Progress = False,
+    ) -> None:
+        """Store `state` as `step`, all or nothing, and then retire the steps that no rule keeps.
+
+        Args:
+            metrics: Single numbers, for `keep_best`.
+            metadata: As for `save`, but the key "metrics" is taken: they are stored there.
+            rewind: Allow a step that is not after the latest. Once it is committed, the steps
+                that were at or after it are deleted.
+        """
+        order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
+
+        def store() -> None:
+            if rewind:
+                team.meet()  # As `save_async` does, which another rank may have called.
+            with metering(progress, "Saving") as meter:
+                write_to(StepDestination(self._run, order, team), contents, meter=meter, team=team)
+
+        self._lane.run(f"step {order.step} of {self._run.root}", store, team)
+
+    def save_async(
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        rewind: bool = False,
+    ) -> Future[None]:
+        """Like `save`, but returns as soon as it has a snapshot, and `state` may change again.
+
+        It first waits for the previous save. A failure that is not read from the future is raised
+        by `wait`, by `close`, or by the next save once that has been stored.
+        """
+        order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
+        write = partial(write_to, StepDestination(self._run, order, team), team=team)
+        what = f"step {order.step} of {self._run.root}"
+        return self._lane.submit(what, contents, write, team, may_recur=rewind)
+
+    def restore(
+        self,
+        *,
+        step: int | None = None,
+        into: Any = None,
+        strict: bool = True,
+        framework: str | None = None,
+        subtree: str | None = None,
+        rename: Rename | None = None,
+        select: str | Iterable[str] | None = None,
+        exclude: str | Iterable[str] | None = None,
+        dtype: Any = None,
+        device: Any = None,
+        progress: Progress = False,
+    ) -> Restored | None:
+        """The latest intact step, or exactly `step`. None if there is nothing to resume from.
+
+        It warns of each damaged step that it passes over, and raises `CorruptCheckpointError` if
+        none is intact. A root with checkpoints that are not the run's, and no step, raises
+        `ValueError`. It writes nothing. The other options are those of `load`.
+        """
+        restoration = Restoration(
+            step=None if step is None else checked_step(step),
+            into=into,
+            strict=strict,
+            placement=Placement(framework, dtype, device),
+            scope=Scope.of(subtree=subtree, rename=rename, select=select, exclude=exclude),
+            progress=progress,
+        )
+        self._note_collective(holds_shards(into) or spreads_shards(device))
+        verb = "restore of" if step is None else f"restore of step {restoration.step} of"
+        with join(subject_of(verb, self._run.root)) if self._is_collective else ALONE as team:
+            self.wait()
+            return restoration.carry_out(TeamRun(self._run, team))
+
+    def steps(self) -> list[int]:
+        """The committed steps, in order, less any that are known to be damaged."""
+        return [entry.step for entry in self._run.steps()]
+
+    def latest_step(self) -> int | None:
+        """The last of `steps`, or None."""
+        return max(self.steps(), default=None)
+
+    def best_step(self) -> int | None:
+        """The one of `steps` with the best `best_metric`, or None if none has it."""
+        if self._retention.best_metric is None:
+            raise ValueError("best_step needs a manager that was given keep_best and best_metric")
+        return next((entry.step for entry in self._retention.best(self._run.steps())), None)
+
+    def should_stop(self) -> bool:
+        """Whether SIGTERM has come, so that the loop should save and leave.
+
+        If the manager is collective, every rank asks once a step, and all hear True at the same
+        step, whichever of them got the signal.
+        """
+        if self._vote:
+            return self._vote.should_stop()
+        return self._preemption is not None and self._preemption.is_requested
+
+    def wait(self) -> None:
+        """Wait for the background save, and raise its failure unless that has been seen."""
+        self._lane.wait()
+
+    def close(self) -> None:
+        """Wait, free the snapshot's memory, and give SIGTERM back."""
+        try:
+            self._lane.release()
+        finally:
+            if self._vote:
+                self._vote.close()
+            if self._preemption:
+                self._preemption.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _note_collective(self, is_collective: bool) -> None:
+        self._is_collective |= is_collective
+        preemption, job = self._preemption, self._is_collective and current_job()
+        if preemption and job and job.size > 1 and not self._vote:
+            self._vote = StopVote(job, lambda: preemption.is_requested)
+
+    def _enlist(
+        self,
+        step: int,
+        state: Any,
+        metrics: Mapping[str, Any] | None,
+        metadata: Mapping[str, Any] | None,
+        rewind: bool,
+    ) -> tuple[Order, Contents, Team]:
+        """Refuse whatever can be refused without asking the store."""
+        enlistment = Enlistment(state, collective=self._is_collective, from_rank0=self._from_rank0)
+        try:
+            with enlistment:
+                order = Order(
+                    step=checked_step(step),
+                    metrics=checked_metrics(metrics),
+                    rewind=rewind,
+                    incremental=self._incremental,
+                    retention=self._retention,
+                )
+                metadata = order.with_metrics(metadata)
+                verb = f"{'rewinding ' if rewind else ''}save of step {order.step} to"
+                contents = enlistment.take_apart(self._run.root, metadata, verb)
+            return order, contents, enlistment.join()
+        finally:
+            self._note_collective(enlistment.is_collective)

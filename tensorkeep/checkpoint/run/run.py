@@ -1,0 +1,161 @@
+"""What one manager knows of its run: which steps stand, and which of them are damaged."""
+
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
+
+from ...filesystem import FileChangedError, run_parallel
+from ...filesystem.location import Location
+from ...filesystem.store import Caching
+from ..format import manifest
+from ..format.errors import CorruptCheckpointError
+from ..load.manifest_file import ManifestFile
+from ..load.native import NativeSource
+from ..load.source import ReadOptions
+from ..load.versions import changed
+from .index import Entry, Index
+from .index_file import IndexFile
+from .rebuilding import folders_of
+from .unlisted import has_all_shards, manifest_in, strangers_among, unlisted_folders
+
+ATTEMPTS = 20
+"""How often a reader starts over because writers have moved on, before it gives up."""
+
+_STEPS_LISTED_FOR_A_STAT = 16
+"""About how many folders can be listed for the price of asking after one."""
+
+_MISSING = "it is missing"
+
+_Result = TypeVar("_Result")
+
+
+class Run:
+    """Nothing here writes."""
+
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self.file = IndexFile(root)
+        self.damaged: dict[str, tuple[Entry, str]] = {}
+        """The attempts that were found damaged, and how, for the next save to set aside."""
+        self.sound: set[str] = set()
+        """The attempts that were written or read through here."""
+        self.poolless: set[str] = set()
+        """The unlisted folders that were found to use no pooled shard."""
+        self._has_listed = False
+
+    def steps(self) -> list[Entry]:
+        """The committed steps, less those that are known to be damaged or were deleted by hand."""
+        index, gone = self.survey()
+        passed_over = gone.union(self.damaged)
+        return [entry for entry in index.steps if entry.attempt not in passed_over]
+
+    def survey(self) -> tuple[Index, set[str]]:
+        """The index, and those of its attempts that were deleted by hand."""
+        index = self.file.read()
+        for _ in range(ATTEMPTS):
+            gone = self.deleted_by_hand(index)
+            # Unless the index has stood still, they may just have been retired.
+            if not gone or index.steps == (index := self.file.read()).steps:
+                return index, gone
+        raise changed(self.root)
+
+    def added_by_hand(self, index: Index, steps: range) -> list[str]:
+        """The whole checkpoints among `steps` that neither `index` nor a later one knows."""
+        folders = [f for f, step in unlisted_folders(self.root, index).items() if step in steps]
+        if found := strangers_among(self.root, index, folders):
+            # A live writer's step is in this index, or else has lost its shards by now.
+            found = strangers_among(self.root, now := self.file.read(), found)
+            return sorted(found.keys() - {entry.folder for entry in (*now.steps, *now.claims)})
+        return []
+
+    def whole_but_claimed(self, index: Index) -> list[str]:
+        """The folders of the saves that `index` has as under way, and that are whole."""
+        folders = [claim.folder for claim in index.claims]
+        return sorted(strangers_among(self.root, Index(), folders))
+
+    def deleted_by_hand(self, index: Index) -> set[str]:
+        """The attempts whose folders are gone, given an index that was read before this call."""
+        entries = [*index.steps, *index.evidence]
+        folders = folders_of(self.root) if entries else {}
+        self._has_listed = True
+        gone = [entry for entry in entries if entry.folder not in folders]
+        if self.root.capabilities.real_directories:  # A mount may have cached the listing.
+            gone = [entry for entry in gone if not (self.root / entry.folder).find(Caching.REFRESH)]
+        return {entry.attempt for entry in gone}
+
+    def deleted_among(self, index: Index, entries: list[Entry]) -> set[str]:
+        """Like `deleted_by_hand`, but a long run is listed again only if `entries` lack one."""
+        if self._has_listed and len(entries) * _STEPS_LISTED_FOR_A_STAT < len(index.steps):
+            folders, workers = {e.folder for e in entries}, self.root.capabilities.concurrency
+            manifests = [self.root / folder / manifest.NAME for folder in folders]
+            if all(run_parallel(lambda m: m.find(Caching.REFRESH), manifests, workers=workers)):
+                return set()
+        return self.deleted_by_hand(index)
+
+    def read(self, entry: Entry, reader: Callable[[NativeSource], _Result]) -> _Result:
+        """What `reader` makes of a step. Damage is noted, and raised.
+
+        Raises `FileChangedError` if the step was retired or replaced meanwhile.
+        """
+        directory = self.root / entry.folder
+        try:
+            if (file := ManifestFile.find(directory, Caching.REFRESH)) is None:
+                raise CorruptCheckpointError(directory / manifest.NAME, _MISSING)
+            if file.head.attempt not in entry.attempts:  # A later save's, perhaps uncommitted.
+                self._confirm_listed(entry)
+            with NativeSource(directory, file) as source:
+                return reader(source)
+        except CorruptCheckpointError as error:
+            self._confirm_listed(entry)
+            if self._has_turned_up(entry, error.problem):
+                raise changed(directory) from None
+            self.damaged[entry.attempt] = entry, error.problem
+            raise
+
+    def review_damage(self) -> None:
+        """Before any is set aside, acquit the steps whose missing files have turned up."""
+        for entry, problem in list(self.damaged.values()):
+            with contextlib.suppress(BlockingIOError):  # They are there, though not yet for us.
+                if not self._has_turned_up(entry, problem):
+                    continue
+            self.damaged.pop(entry.attempt, None)
+
+    def latest_intact(self, steps: range) -> Entry | None:
+        """The latest of `steps` that reads back whole."""
+        for _ in range(ATTEMPTS):
+            listed = [entry for entry in self.file.read().steps if entry.step in steps]
+            try:
+                return next(filter(self._is_intact, reversed(listed)), None)
+            except FileChangedError:
+                continue
+        raise changed(self.root)
+
+    def _has_turned_up(self, entry: Entry, problem: str) -> bool:
+        """Whether the step was only said to lack a file, as a mount may go on saying."""
+        if not problem.startswith(_MISSING):
+            return False
+        try:
+            file = manifest_in(self.root / entry.folder)
+            return file is not None and has_all_shards(file)
+        except (CorruptCheckpointError, FileChangedError):
+            return False
+
+    def _confirm_listed(self, entry: Entry) -> None:
+        if self.file.read().entry(entry.step) != entry:
+            raise changed(self.root / entry.folder) from None
+
+    def _is_intact(self, entry: Entry) -> bool:
+        try:
+            if entry.attempt not in self.damaged:
+                self.read(entry, verify)
+                self.sound.add(entry.attempt)
+        except CorruptCheckpointError:
+            return False
+        return entry.attempt not in self.damaged
+
+
+def verify(source: NativeSource, share: slice = slice(None)) -> None:
+    """Check every byte, or those of a share of the tensors, keeping none."""
+    tensors = range(len(source.specs))[share]
+    source.check(tensors)
+    source.verify(tensors, ReadOptions(thorough=True))

@@ -1,0 +1,262 @@
+"""Deleting the files of an index's trash, as far as the store allows."""
+
+import contextlib
+import errno
+from collections.abc import Collection, Iterable, Iterator
+
+from msgspec import Struct, field
+
+from ...filesystem import FileChangedError, Upload, run_parallel
+from ...filesystem.counters import counters_for
+from ...filesystem.files import is_link
+from ...filesystem.location import Location
+from ...filesystem.store import Caching
+from ...filesystem.uri import as_prefix
+from ..format import manifest
+from ..format.errors import CorruptCheckpointError, NewerFormatError
+from ..load.manifest_file import ManifestFile
+from . import names
+from .index import Entry, Holdings, Index
+from .run import Run
+from .unlisted import is_runs_own, strangers_among, unlisted_folders
+
+UPLOADS = "unfinished uploads"
+"""Stands among the failures for those that could not be listed, which therefore have no names."""
+
+
+class Garbage(Struct):
+    """What can be deleted below one folder. Names are relative to it."""
+
+    files: dict[str, int] = field(default_factory=dict)
+    """Each with its size, where a listing gave it."""
+    uploads: list[Upload] = field(default_factory=list)
+    spared: dict[str, str] = field(default_factory=dict)
+    """What no checkpoint uses, but has to stay, and why."""
+    failed: dict[str, str] = field(default_factory=dict)
+    """What the store would not list or delete, and why."""
+
+    def add(self, other: "Garbage", folder: str = "") -> None:
+        """Take in the garbage of `folder`."""
+        prefix = f"{folder}/" if folder else ""
+        self.files |= {prefix + name: size for name, size in other.files.items()}
+        self.uploads = list(dict.fromkeys(self.uploads + other.uploads))
+        self.spared |= {prefix + name: why for name, why in other.spared.items()}
+        self.failed |= {n if n == UPLOADS else prefix + n: why for n, why in other.failed.items()}
+
+    @contextlib.contextmanager
+    def noting(self, name: str, verb: str) -> Iterator[None]:
+        """Note a refusal and carry on. An outage is raised, since every request would wait."""
+        try:
+            yield
+        except (TimeoutError, ConnectionError):
+            raise
+        except OSError as error:
+            self.failed[name] = f"cannot be {verb}: {error.strerror or error}"
+
+    def uploads_in(self, folder: Location) -> list[Upload]:
+        """Listing uploads takes a permission of its own, which many roles lack."""
+        with self.noting(UPLOADS, "listed"):
+            return list(folder.uploads())
+        return []
+
+    def delete_manifests(self, root: Location) -> set[str]:
+        """Returns the folders where a request to delete one was given up, and may yet arrive."""
+        manifests = {name for name in self.files if name.endswith(manifest.NAME)}
+        counters = counters_for(root.store.scheme)
+        retries = counters.snapshot()["retries"]
+        self._delete_each(root, manifests)
+        if counters.snapshot()["retries"] == retries:
+            manifests &= self.failed.keys()
+        return {name.rpartition("/")[0] for name in manifests}
+
+    def delete(self, root: Location) -> None:
+        """Delete all but the manifests. What stays moves from `files` and `uploads` to `failed`."""
+        shards = {name for name in self.files if not name.endswith(manifest.NAME)}
+        bulk = Garbage()
+        with bulk.noting("", "deleted"):
+            root.delete_files(sorted(shards))
+        if bulk.failed:  # It does not say which file was refused, nor whether it tried the rest.
+            self._delete_each(root, shards)
+
+        def abort(upload: Upload) -> bool:
+            with self.noting(upload.path.removeprefix(as_prefix(root.path)), "aborted"):
+                root.abort_upload(upload)
+                return True
+            return False
+
+        aborted = run_parallel(abort, self.uploads, workers=root.capabilities.concurrency)
+        self.uploads = [upload for upload, done in zip(self.uploads, aborted, strict=True) if done]
+
+    def _delete_each(self, root: Location, names: set[str]) -> None:
+        def delete(name: str) -> None:
+            with self.noting(name, "deleted"):
+                root.delete_files([name])
+
+        run_parallel(delete, sorted(names), workers=root.capabilities.concurrency)
+        for name in names & self.failed.keys():
+            del self.files[name]
+
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+
+
+class Sweep:
+    """One emptying of the trash of `index`. Making it finds the files, and changes nothing.
+
+    Manifests go only in the `locked` folders.
+    """
+
+    def __init__(self, run: Run, index: Index, locked: set[str]) -> None:
+        self.garbage = Garbage()
+        self._run, self._root, self._index, self._locked = run, run.root, index, locked
+        self._held = Holdings(index)
+        self._dead = {(e.folder, attempt) for e in index.trash for attempt in e.attempts}
+        self._unsettled: set[str] = set()
+        folders = {entry.folder for entry in index.trash}
+        run_parallel(self._search, folders, workers=self._root.capabilities.concurrency)
+        unfinished = [entry for entry in index.trash if not entry.is_complete]
+        if not self.garbage.spared:
+            with self.garbage.noting(manifest.POOL, "told from what other steps use"):
+                self._search_pool(unfinished)
+        self.garbage.uploads = self.uploads_of(unfinished)
+
+    def uploads_of(self, entries: Collection[Entry]) -> list[Upload]:
+        attempts = {entry.attempt for entry in entries}
+        folders = {entry.folder for entry in entries} | ({manifest.POOL} if entries else set())
+        return [
+            upload
+            for folder in sorted(folders)
+            for upload in self.garbage.uploads_in(self._root / folder)
+            for name in [upload.path.rpartition("/")[2]]
+            if names.attempt_of(name) in attempts
+            or (name == manifest.NAME and folder in self._locked)
+        ]
+
+    def delete(self) -> None:
+        """Manifests go first, and a step whose manifest stays keeps all of its shards."""
+        garbage = self.garbage
+        self._unsettled = garbage.delete_manifests(self._root)
+        stuck = {name.removesuffix(f"/{manifest.NAME}") for name in garbage.failed}
+        entries = [entry for entry in self._index.trash if entry.folder in stuck]
+        needed = {f"{manifest.POOL}/{name}" for entry in entries for name in entry.pooled or ()}
+        garbage.files = {
+            name: size
+            for name, size in garbage.files.items()
+            if name not in needed and name.partition("/")[0] not in stuck
+        }
+        garbage.delete(self._root)
+        prune(self._root, self._locked)
+
+    def finish(self, collector: str) -> None:
+        """Clear the trash. An entry with a file that stayed is left for a later sweep."""
+        failed = [name.partition("/") for name in self.garbage.failed]
+        folders = {folder for folder, _, _ in failed}
+        is_pool_unsearched = manifest.POOL in self.garbage.failed
+        pooled = {name for folder, _, name in failed if folder == manifest.POOL}
+        writers = set(map(names.attempt_of, pooled))
+        swept = [
+            entry
+            for entry in self._index.trash
+            if entry.folder not in folders and entry.attempt not in writers
+            if pooled.isdisjoint(entry.pooled or ())
+            if not (is_pool_unsearched and (entry.pooled or not entry.is_complete))
+        ]
+        self._run.file.update(lambda now: now.finish_sweep(collector, swept, self._unsettled))
+
+    def _search(self, folder: str) -> None:
+        directory = self._root / folder
+        with self.garbage.noting(folder, "read"):
+            if is_link(directory):  # What it leads to may be another run's step.
+                return
+            files = {name: stat.size for name, stat in directory.children()}
+            doomed = [
+                name
+                for name in files
+                if (folder, names.attempt_of(name)) in self._dead
+                if not self._held.holds(folder, name)
+            ]
+            if folder in self._locked and manifest.NAME in files:
+                try:
+                    doomed += [manifest.NAME] if _is_runs_manifest(directory, self._index) else []
+                except NewerFormatError:
+                    self.garbage.spared[folder] = "its manifest is in a newer format"
+                    return
+            self.garbage.files.update({f"{folder}/{name}": files[name] for name in doomed})
+
+    def _search_pool(self, unfinished: list[Entry]) -> None:
+        pooled = {name: 0 for entry in self._index.trash for name in entry.pooled or ()}
+        for entry in unfinished:  # Nobody wrote down which shards it got as far as.
+            listing = (self._root / manifest.POOL).files(entry.attempt)
+            pooled |= {name: stat.size for name, stat in listing if names.attempt_of(name)}
+        unused = {name for name in pooled if not self._held.holds_pooled(name)}
+        if unused:
+            for folder, used in self._strangers().items():
+                if used is None:
+                    self.garbage.spared[folder] = "its manifest is in a newer format"
+                unused -= set(pooled if used is None else used)
+        self.garbage.files.update({f"{manifest.POOL}/{name}": pooled[name] for name in unused})
+
+    def _strangers(self) -> dict[str, tuple[str, ...] | None]:
+        """A step that the index omits may have borrowed from one that it retires."""
+        run = self._run
+        unlisted = unlisted_folders(run.root, self._index)
+        run.poolless &= unlisted.keys()
+        folders = unlisted.keys() - run.poolless - self.garbage.failed.keys()
+        found = strangers_among(run.root, self._index, folders)
+        # A user's own files keep retired folders in being, so those are looked into only once.
+        retired = max((entry.step for entry in self._index.trash), default=0)
+        run.poolless |= {f for f in folders if unlisted[f] < retired and found.get(f, ()) == ()}
+        return found
+
+
+def sweep(run: Run, index: Index, collector: str) -> Garbage:
+    """Empty the trash of `index`, which is as `collector` left it after `lock_trash`."""
+    if not index.trash:
+        return Garbage()
+    work = Sweep(run, index, index.sweepable(collector))
+    work.delete()
+    work.finish(collector)
+    return work.garbage
+
+
+def make_room(run: Run, own: str | None) -> bool:
+    """On a full disk, give up every save but the attempt `own`. Returns whether there was any.
+
+    It writes the index only after it has freed what can go without that.
+    """
+
+    def rivals(index: Index) -> list[Entry]:
+        if own:
+            index.claim_of(own)  # A writer that was overtaken must not fail its successor.
+        return [claim for claim in index.claims if claim.attempt != own]
+
+    def give_up(index: Index) -> None:
+        index.revoke(rivals(index))
+        index.lock_trash(collector)
+
+    index, collector = run.file.read(), names.new_attempt()
+    if not (rivals(index) or index.trash):
+        return False
+    work = Sweep(run, index, locked=set())
+    work.garbage.uploads += work.uploads_of(rivals(index))  # This can only make a writer fail.
+    work.delete()
+    index, _ = run.file.update(give_up)
+    sweep(run, index, collector)
+    return True
+
+
+def prune(root: Location, folders: Iterable[str]) -> None:
+    """Remove those of these real directories that are empty."""
+    for folder in folders if root.capabilities.real_directories else ():
+        with contextlib.suppress(OSError):
+            (root / folder).run("delete_dir")
+
+
+def _is_runs_manifest(directory: Location, index: Index) -> bool:
+    try:
+        file = ManifestFile.find(directory, Caching.REFRESH)
+        return file is not None and is_runs_own(file, index)
+    except CorruptCheckpointError:
+        return True
+    except FileChangedError:  # Another collector has just deleted it.
+        return False

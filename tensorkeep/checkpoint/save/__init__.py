@@ -1,0 +1,1 @@
+"""A save: plan, stage, write, commit. `pipeline` has it on one page."""

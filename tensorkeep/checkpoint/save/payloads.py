@@ -1,0 +1,155 @@
+"""What a save stores: a tree, and its tensors as the bytes that are written."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any, cast
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...runtime.dtypes import RAGGED, Array, bytes_of, dtype_named, item_size
+from ...runtime.names import Leaves, distinct
+from ...runtime.table import HostTensor, Readable, Spec
+from ...runtime.tree import Node
+from ..format.boxes import Box, boxes_of_range
+from ..format.header import METADATA_KEY
+from ..format.pieces import chunk_size_for, digest, digests_of, encode_ragged
+
+
+class Contents(Struct):
+    """All that one save stores."""
+
+    tree: Node
+    metadata: Node
+    tensors: list[HostTensor]
+    from_rank0: Sequence[str] = ()
+    """Patterns for the values in which other ranks may differ from the first."""
+    wrappers: Sequence[str] | None = None
+    """If the state is a module: the prefixes of its names that end in a wrapper's attribute."""
+
+
+WINDOW_SIZE = 4 << 20
+_TILE = 256
+
+
+class StableArray(np.ndarray[Any, Any]):
+    """An array that nothing changes while it is being saved, such as a part of a snapshot."""
+
+
+class Payload(Struct, gc=False):
+    """One piece to write."""
+
+    tensor: int
+    name: str
+    spec: Spec
+    """With the shape of the piece."""
+    size: int
+    chunk_size: int
+    array: Array | None
+    """Its values, if they already lie in memory as they are stored."""
+    data: Readable
+    is_stable: bool = False
+    """Whether `array` cannot change. The user's own memory can, from another thread."""
+
+    def view(self) -> memoryview:
+        """The bytes of `array`."""
+        assert self.array is not None
+        return bytes_of(self.array) if self.size else memoryview(b"")
+
+    def parts(self, limit: int) -> Iterator["Payload"]:
+        """Its `windows`, as payloads. A staged one is in memory of our own, so it is stable."""
+        is_stable = self.is_stable or self.array is None
+        for window in self.windows(limit):
+            array = np.frombuffer(window, np.uint8)
+            yield replace(self, size=len(window), array=array, is_stable=is_stable)
+
+    def windows(self, limit: int = WINDOW_SIZE) -> Iterator[memoryview]:
+        """Its bytes, a few whole chunks at a time. Each window is valid until the next."""
+        step = max(limit - limit % self.chunk_size, self.chunk_size)
+        if self.array is not None:
+            view = bytes_of(self.array)
+            yield from (view[at : at + step] for at in range(0, self.size, step))
+            return
+        dtype = dtype_named(self.spec.dtype)
+        count, total = step // dtype.itemsize, self.size // dtype.itemsize
+        staging = np.empty(min(count, total), dtype)
+        for begin in range(0, total, count):
+            filled = 0
+            for box in boxes_of_range(self.spec.shape, begin, min(begin + count, total)):
+                gather(self.data, box, staging[filled : filled + box.volume].reshape(box.shape))
+                filled += box.volume
+            yield bytes_of(staging[:filled])
+
+    def digests(self) -> bytes:
+        return b"".join([digests_of(window, self.chunk_size) for window in self.windows()])
+
+
+def digests_of_all(payloads: Sequence[Payload]) -> list[bytes]:
+    """The digests of each, with no Python call for the many that are one small chunk."""
+    return [
+        digest(p.array) if p.array is not None and 0 < p.size <= p.chunk_size else p.digests()  # type: ignore[arg-type]
+        for p in payloads
+    ]
+
+
+def payload(tensor: int, name: str, spec: Spec, data: Readable) -> Payload:
+    if spec.dtype in RAGGED:
+        encoded = encode_ragged(np.asarray(data[Box.whole(spec.shape).slices], object))
+        chunk_size = chunk_size_for(encoded.size, 1)
+        return Payload(tensor, name, spec, encoded.size, chunk_size, encoded, data, is_stable=True)
+    dtype, size, chunk_size = _storage(spec)
+    is_stable = type(data) is StableArray
+    array = cast(Array, data) if is_stable or type(data) is np.ndarray else None
+    if array is not None and array.dtype == dtype and array.flags.c_contiguous:
+        return Payload(tensor, name, spec, size, chunk_size, array, data, is_stable)
+    return Payload(tensor, name, spec, size, chunk_size, None, data)
+
+
+def whole_payloads(contents: Contents, tensors: Sequence[int], names: list[str]) -> list[Payload]:
+    """A payload for each of these tensors, all of which this process must hold whole."""
+    result = []
+    for index, name in zip(tensors, distinct(names, reserved=[METADATA_KEY]), strict=True):
+        tensor = contents.tensors[index]
+        if tensor.data is None:
+            raise ValueError(f"{name!r} is spread over several processes, so one cannot write it")
+        result.append(payload(index, name, tensor.spec, tensor.data))
+    return result
+
+
+def payloads_of(contents: Contents) -> list[Payload]:
+    """A payload for each distinct tensor, under its first name."""
+    names = Leaves(contents.tree).first_names()
+    tensors = sorted(names)
+    return whole_payloads(contents, tensors, [names[tensor] for tensor in tensors])
+
+
+def aligned(payloads: Sequence[Payload]) -> list[Payload]:
+    """The widest elements first, so that a reader that maps the file finds each one aligned."""
+    if len({payload.spec.dtype for payload in payloads}) == 1:
+        return list(payloads)
+    return sorted(payloads, key=lambda payload: _misalignment(payload.spec.dtype))
+
+
+def gather(data: Readable, box: Box, out: Array) -> None:
+    """Copy one box of `data` into `out`."""
+    values = box.view(data) if isinstance(data, np.ndarray) else data[box.slices]
+    if out.ndim < 2 or abs(values.strides[-1]) <= 8 * values.itemsize:
+        out[...] = values
+        return
+    for at in range(0, out.shape[-1], _TILE):  # A transposed source, in strips that stay in cache.
+        out[..., at : at + _TILE] = values[..., at : at + _TILE]
+
+
+@lru_cache(maxsize=4096)
+def _storage(spec: Spec) -> tuple[np.dtype[np.generic], int, int]:
+    """The dtype, the size and the chunk size."""
+    dtype = dtype_named(spec.dtype)
+    size = math.prod(spec.shape) * dtype.itemsize
+    return dtype, size, chunk_size_for(size, dtype.itemsize)
+
+
+@lru_cache(maxsize=1024)
+def _misalignment(dtype: str) -> int:
+    return 0 if dtype in RAGGED else -math.gcd(item_size(dtype), 8)

@@ -1,0 +1,104 @@
+"""Dividing payloads among shards, and writing those in parallel."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Sequence
+from itertools import accumulate
+
+from ...filesystem import Capabilities, run_parallel
+from ...filesystem.location import Location
+from ..format import header
+from ..format.pieces import Piece, Shard, digest, in_background
+from ..progress import Meter
+from .payloads import Payload, aligned
+from .sending import CopyBudget, send_shard
+
+_MAX_REQUESTS_PER_SHARD = 16
+_MAX_STAGING_SHARDS = 16
+_MAX_TENSORS_PER_SHARD = 100_000  # Keeps a header far below its limit.
+_log = logging.getLogger("tensorkeep.checkpoint")
+
+
+def plan_shards(payloads: Sequence[Payload], limits: Capabilities) -> list[list[Payload]]:
+    """Group whole payloads, in order, into enough shards to keep every connection busy."""
+    share = sum([payload.size for payload in payloads]) // (2 * limits.concurrency)
+    target = min(max(share, limits.request_size), _MAX_REQUESTS_PER_SHARD * limits.request_size)
+    shards: list[list[Payload]] = [[]]
+    size = 0
+    for payload in payloads:
+        if size + payload.size > target or len(shards[-1]) == _MAX_TENSORS_PER_SHARD:
+            shards.append([])
+            size = 0
+        shards[-1].append(payload)
+        size += payload.size
+    return [aligned(shard) for shard in shards if shard]
+
+
+class ShardWriter:
+    """The shards that one writer adds to a directory in one attempt."""
+
+    def __init__(self, directory: Location, stem: str, *, pooled: bool = False) -> None:
+        self._directory = directory
+        self._stem = stem
+        self._pooled = pooled
+        self._begun: list[str] = []
+        self._staging = threading.BoundedSemaphore(_MAX_STAGING_SHARDS)
+        self._budget = CopyBudget(directory.capabilities)
+
+    def write(self, payloads: Sequence[Payload], meter: Meter | None = None) -> list[Piece]:
+        """Store the payloads durably, or else raise and leave nothing behind."""
+        limits = self._directory.capabilities
+        groups = plan_shards(payloads, limits)
+        jobs = [(sum([p.size for p in group]), n, group) for n, group in enumerate(groups)]
+        if meter:
+            meter.expect(sum(size for size, _, _ in jobs))
+        jobs.sort(key=lambda job: -job[0])  # The largest first, or it would be the last to end.
+        try:
+            written = run_parallel(
+                lambda job: self._write_shard(
+                    f"{self._stem}-{job[1]:05}.safetensors", job[2], meter
+                ),
+                jobs,
+                workers=workers_for(limits),
+            )
+        except BaseException:
+            self.discard()
+            raise
+        return [piece for pieces in written for piece in pieces]
+
+    def discard(self) -> None:
+        """Delete the shards. The caller knows that no manifest names them, or ever will."""
+        names, self._begun = self._begun, []
+        delete_quietly(self._directory, names)
+
+    def _write_shard(self, name: str, payloads: list[Payload], meter: Meter | None) -> list[Piece]:
+        sizes = [payload.size for payload in payloads]
+        entries = header.encode_entries(
+            [p.name for p in payloads], [p.spec for p in payloads], sizes
+        )
+        head = header.encode({header.SHARD_KEY: self._stem}, entries)
+        is_staged = any(payload.array is None for payload in payloads)
+        self._begun.append(name)
+        with self._staging if is_staged else contextlib.nullcontext():
+            digests = send_shard(self._directory / name, head, payloads, meter, self._budget)
+        shard = Shard(name, len(head) + sum(sizes), len(head), digest(head), self._pooled)
+        offsets = accumulate(sizes, initial=len(head))
+        return [
+            Piece(payload.tensor, shard, offset, payload.size, payload.chunk_size, hashed)
+            for payload, offset, hashed in zip(payloads, offsets, digests, strict=False)
+        ]
+
+
+def delete_quietly(directory: Location, names: Sequence[str]) -> None:
+    """Tidy up, without failing a save that has committed or hiding why another did not."""
+    try:
+        directory.delete_files(names)
+    except Exception as error:
+        _log.warning("Unused shards remain in %s, for `tensorkeep gc`: %s", directory, error)
+
+
+def workers_for(limits: Capabilities) -> int:
+    """A local store has a thread for each core, and the program should keep one core."""
+    spares_a_core = limits.local and in_background.get()
+    return max(limits.concurrency - spares_a_core, 1)

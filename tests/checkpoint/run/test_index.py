@@ -1,0 +1,143 @@
+"""The stored index: what it costs a long run, and how its format can grow."""
+
+import gzip
+import json
+import math
+import random
+import re
+from itertools import pairwise
+
+import pytest
+from msgspec.structs import replace
+
+from tensorkeep import CheckpointManager
+from tensorkeep import filesystem as fs
+from tensorkeep.checkpoint.run import index_format
+from tensorkeep.checkpoint.run.gc import collect
+from tensorkeep.checkpoint.run.index import Entry, Index
+from tensorkeep.checkpoint.run.index_file import IndexFile
+from tensorkeep.filesystem.location import locate
+from tensorkeep.testing import Faults
+from tests.support.runs import damage, filled, state_at, unused_files, whole_steps
+from tests.support.stores import read_tree
+from tests.support.trees import flip_bit
+
+
+def stored(root):
+    return json.loads(gzip.decompress(fs.read_bytes(f"{root}/tensorkeep.run")))
+
+
+def store(root, fields):
+    fs.write_bytes(f"{root}/tensorkeep.run", gzip.compress(json.dumps(fields).encode()))
+
+
+@pytest.mark.parametrize("loss", [math.nan, math.inf])
+def test_a_run_that_diverged_is_like_any_other(memory_root, loss):
+    for step in (1, 2, 3, 4):
+        manager = CheckpointManager(memory_root, keep_last=3)
+        manager.save(step, state_at(step), metrics={"loss": loss})
+    assert "trash" not in stored(memory_root)
+    damage(memory_root, 4)
+    fs.rmtree(f"{memory_root}/step_3")
+    with pytest.warns(UserWarning, match="Passing over step [34]"):
+        restored = CheckpointManager(memory_root).restore()
+    assert (restored.step, str(restored.metrics["loss"])) == (2, str(loss))
+
+
+def entry_at(step):
+    return Entry(step, f"step_{step}", f"run-{step:020}", metrics={"loss": step / 2})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_whatever_changes_the_bytes_say_what_the_index_does(seed):
+    choose, index, encoder = random.Random(seed), Index(), index_format.Encoder()
+    for step in range(300):
+        index.steps.append(entry_at(step))
+        at = choose.randrange(len(index.steps))
+        if (draw := choose.random()) < 0.3:
+            del index.steps[at : at + (1 if draw > 0.02 else 70)]
+        elif draw < 0.4:
+            index.steps[at] = replace(index.steps[at], time_ns=step)
+        elif draw < 0.45 and not index.entry(at):
+            index.steps.insert(index.count_before(at), entry_at(at))
+        assert index_format.decode(encoder.encode(index), "index") == index
+
+
+@pytest.mark.parametrize("harm", ["zeroed", "left out", "cut off"])
+def test_an_index_that_lacks_a_whole_member_is_damaged(harm):
+    data = index_format.Encoder().encode(Index(list(map(entry_at, range(100)))))
+    starts = [match.start() for match in re.finditer(re.escape(data[:8]), data)]
+    assert len(starts) == 5
+    for begin, end in pairwise([*starts, len(data)]):
+        rest = {"zeroed": bytes(end - begin) + data[end:], "left out": data[end:]}.get(harm, b"")
+        with pytest.raises(ValueError):
+            index_format.decode(data[:begin] + rest, "index")
+
+
+@pytest.mark.parametrize("retired", [0, 1500, -10])
+def test_a_save_encodes_few_of_a_long_runs_steps(monkeypatch, retired):
+    index, encoder = Index(list(map(entry_at, range(3000)))), index_format.Encoder()
+    encoder.encode(index)
+    sizes, compress = [], gzip.compress
+    monkeypatch.setattr(gzip, "compress", lambda s, **o: sizes.append(len(s)) or compress(s, **o))
+    for step in range(3000, 3100):
+        index.steps.append(entry_at(step))
+        del index.steps[retired]
+        data = encoder.encode(index)
+    assert sum(sizes) / 100 < len(gzip.decompress(data)) / 30
+
+
+def test_a_long_run_is_not_listed_at_each_save_and_counts_no_deleted_step(memory_root):
+    faults = Faults()
+    manager = filled(faults.mount(memory_root), range(0, 200, 4), keep_every=4, keep_last=2)
+    faults.reset()
+    for step in (201, 202):
+        manager.save(step, state_at(step))
+    assert not [call for call in faults.calls if call.path.endswith("/step_")]
+    fs.rmtree(f"{memory_root}/step_202")
+    manager.save(203, state_at(203))
+    assert manager.steps()[-3:] == [196, 201, 203]
+
+
+def test_an_index_too_large_to_read_is_not_written(memory_root, monkeypatch):
+    manager = filled(memory_root, [1, 2])
+    monkeypatch.setattr(index_format, "MAX_BYTES", len(json.dumps(stored(memory_root))) + 20)
+    with pytest.raises(OSError, match=r"too many steps.*new root"):
+        manager.save(3, state_at(3))
+    assert whole_steps(memory_root) == [1, 2]
+
+
+def test_fields_that_a_later_release_added_outlive_our_writes(memory_root):
+    filled(memory_root, [1, 2])
+    added = {"tags": ["best", 1 << 70], "unknown": {"a": None}}
+    fields = stored(memory_root) | added
+    fields["steps"][1] |= added
+    store(memory_root, fields)
+    manager = CheckpointManager(memory_root, keep_last=2)
+    assert manager.restore().step == 2
+    manager.save(3, state_at(3))
+    now = stored(memory_root)
+    assert added.items() <= now.items() and now["steps"][0] == fields["steps"][1]
+    assert not unused_files(memory_root)
+
+
+def test_a_run_with_newer_rules_for_writers_is_restored_but_not_changed(memory_root):
+    manager = filled(memory_root, [1])
+    store(memory_root, stored(memory_root) | {"writer_version": 2})
+    before = read_tree(memory_root)
+    assert manager.restore().step == 1
+    with pytest.raises(ValueError, match=r"not change it.*upgrade tensorkeep"):
+        manager.save(2, state_at(2))
+    with pytest.raises(ValueError, match="upgrade tensorkeep"):
+        collect(locate(memory_root), dry_run=True)
+    assert read_tree(memory_root) == before
+
+
+def test_tools_can_ask_what_is_wrong_with_it(memory_root):
+    filled(memory_root, [1])
+    file = IndexFile(locate(memory_root))
+    assert file.problem() is None
+    flip_bit(file.location.uri, -6)
+    assert "CRC" in file.problem()
+    fs.remove(file.location.uri)
+    assert file.problem() == "it is missing"
