@@ -37,7 +37,7 @@ class Cloud(BaseHTTPRequestHandler):
             server.is_awake, status = True, 200
         elif "/bucket/" in path:
             server.logins.append(login := self.headers.get("Authorization", ""))
-            status = 404 if login else server.anonymous_status
+            status = 400 if "EXPIRED" in login else 404 if login else server.anonymous_status
         elif not server.is_awake:
             headers = {}
         elif path.startswith("/latest/"):
@@ -149,6 +149,23 @@ look("s3")
     assert "mistyped" in profile
     assert control == "False"
     assert cloud.logins and all("MACHINE" in login for login in cloud.logins)
+
+
+def test_a_renewal_never_passes_from_a_vanished_aws_file_to_the_machine(cloud, run, tmp_path):
+    (tmp_path / "keys").write_text("[default]\naws_access_key_id=EXPIRED\naws_secret_access_key=b")
+    lines = run("""
+look("s3", AWS_SHARED_CREDENTIALS_FILE="keys")
+os.remove("keys")
+look("s3", AWS_SHARED_CREDENTIALS_FILE="keys")
+""")
+    assert_denied(lines, "renew", "AWS_SHARED_CREDENTIALS_FILE")
+    assert not any("MACHINE" in login for login in cloud.logins)
+
+
+def test_a_broken_link_to_googles_default_key_never_gives_way_to_the_machine(cloud, run, tmp_path):
+    (tmp_path / "application_default_credentials.json").symlink_to("unmounted")
+    assert_denied(run("look('gs', CLOUDSDK_CONFIG='.')"), "application_default")
+    assert not cloud.logins
 
 
 def test_a_missing_token_file_is_not_a_missing_object(cloud, run):
