@@ -9,6 +9,7 @@ from typing import Any, TypedDict
 from . import uri as uris
 from .errors import FileChangedError, PluginError, name_uri, redact, unsupported
 from .handles import Reader, Writer
+from .layers.retrying import holds
 from .ops import Capabilities, Stat, Upload, Version
 from .store import Caching, Store, store_for
 
@@ -213,6 +214,18 @@ class Location:
         """Write and commit a whole file, retrying under the same condition."""
         self.check_conditions(if_absent or if_version is not None)
         self.run("write_file", buffers, if_absent=if_absent, if_version=if_version)
+
+    def holds(self, buffers: Sequence[memoryview], *, whole: bool = True) -> bool:
+        """Whether a write of `buffers` has landed here, asking past every cache.
+
+        Without `whole`, it is enough that the file begins with them.
+        """
+        store = self.store
+        ops = store.tables[Caching.REFRESH]
+        try:
+            return bool(self.call(holds, ops, store.handle, self.path, buffers, whole=whole))
+        except FileChangedError:
+            return False
 
     def if_still(self, seen: Stat | None, *, may_be_link: bool = True) -> Conditions:
         """Keywords for `write` or `create`: commit only if what `find` saw here still stands.

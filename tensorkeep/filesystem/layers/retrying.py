@@ -107,16 +107,23 @@ def _write_file(
     try:
         policy.run(attempt)
     except (FileExistsError, FileChangedError):
-        if attempts == 1 or not _holds(retried, store, path, buffers):
+        if attempts == 1 or not holds(retried, store, path, buffers):
             raise
 
 
-def _holds(ops: FilesystemOps, store: Any, path: str, buffers: Sequence[memoryview]) -> bool:
-    """Whether the file at `path` consists of exactly `buffers`."""
+def holds(
+    ops: FilesystemOps, store: Any, path: str, buffers: Sequence[memoryview], *, whole: bool = True
+) -> bool:
+    """Whether the file at `path` consists of `buffers`, or begins with them if not `whole`.
+
+    A conditional write whose reply was lost fails against its own file when it is sent again. Only
+    the stored bytes can tell that from a rival's write.
+    """
     reader, step = ops.random_access_file, ops.capabilities.request_size
+    size = sum(map(len, buffers))
     try:
         stat = ops.stat(store, path)
-        if stat.size != sum(map(len, buffers)):
+        if stat.is_directory or stat.size < size or (whole and stat.size > size):
             return False
         version = stat.version if ops.capabilities.versioned_reads else None
         file = ops.new_random_access_file(store, path, version=version)
@@ -130,6 +137,6 @@ def _holds(ops: FilesystemOps, store: Any, path: str, buffers: Sequence[memoryvi
         finally:
             if reader.close:
                 reader.close(file)
-    except (FileNotFoundError, FileChangedError):
+    except (FileNotFoundError, NotADirectoryError, FileChangedError):
         return False
-    return offset == stat.size
+    return offset == size

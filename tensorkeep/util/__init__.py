@@ -1,0 +1,1 @@
+"""Plain helpers that know nothing of storage or tensors. They import nothing else of ours."""
