@@ -14,7 +14,7 @@ _COMMANDS = {
         "inspect": "inspecting",
         "verify": "verifying",
         "diff": "comparing",
-        "convert": "converting",
+        "convert": "convert",
         "gc": "collecting",
     },
     "Files": {"ls": "listing", "cat": "files", "cp": "files", "rm": "files"},

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..checkpoint.foreign.opening import find_file
 from ..checkpoint.progress import Meter
-from ..checkpoint.run.inspecting import is_run
+from ..checkpoint.run.steps import is_run
 from ..filesystem.location import Location
 from ..runtime.dtypes import RAGGED, byte_size
 from ..runtime.selection import Selection

@@ -10,7 +10,7 @@ import msgspec
 from ..checkpoint.foreign.detect import open_source
 from ..checkpoint.format.errors import CorruptCheckpointError
 from ..checkpoint.load.source import Source
-from ..checkpoint.run.inspecting import list_steps
+from ..checkpoint.run.steps import list_steps
 from ..checkpoint.tools.damage import check_files, merged
 from ..checkpoint.tools.outline import named_tensors, named_values, no_match
 from ..filesystem.location import Location, locate

@@ -8,7 +8,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep.checkpoint.format import manifest
-from tensorkeep.cli.converting import convert
+from tensorkeep.cli.convert import convert
 from tensorkeep.runtime import tree, versions
 
 METADATA = {"": {"version": 1}, "norm": {"version": 2}, "odd": {"version": 3, "axes": (0, 1)}}

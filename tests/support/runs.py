@@ -6,7 +6,7 @@ import numpy as np
 
 import tensorkeep
 from tensorkeep.checkpoint.load.manifest_file import ManifestFile
-from tensorkeep.checkpoint.run.inspecting import list_steps
+from tensorkeep.checkpoint.run.steps import list_steps
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing.faults import serve
 from tests.support.trees import assert_same, flip_bit, shards_in

@@ -27,12 +27,11 @@ from ..save.shards import ShardWriter
 from . import names, reuse
 from .evidence import set_aside
 from .index import Entry, Index, RevokedError
+from .index_store import pooled_names
 from .order import Order
-from .rebuilding import pooled_names
 from .reserve import Reserve
-from .run import ATTEMPTS, Run
+from .steps import ATTEMPTS, Run, is_runs_own
 from .sweep import NO_ROOM, make_room, sweep
-from .unlisted import is_runs_own
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger("tensorkeep.checkpoint")

@@ -1,12 +1,16 @@
 """Collecting what dead writers left in the runs and checkpoints below a URI, beside live ones."""
 
+import contextlib
 import errno
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
-from ...filesystem import Stat, Upload
+from msgspec.structs import replace
+
+from ...filesystem import FileChangedError, Stat, Upload, run_parallel
 from ...filesystem.location import Location
+from ...filesystem.readable import ReadableFile
 from ...filesystem.store import Caching
 from ...filesystem.uri import as_prefix
 from ..format import attempts, manifest
@@ -14,8 +18,10 @@ from ..format.errors import CorruptCheckpointError, NewerFormatError
 from ..load.manifest_file import ManifestFile
 from ..load.versions import find_surely
 from . import names
-from .collecting import collect_run
-from .sweep import Garbage
+from .index import Entry, Holdings, Index
+from .index_store import describe
+from .steps import Run, has_all_shards, strangers_among
+from .sweep import NO_ROOM, Garbage, Sweep, prune
 
 DEFAULT_MIN_AGE = 24 * 3600.0
 _END_OF_TIME = 1 << 80
@@ -160,3 +166,221 @@ def _collect_folder(
     if not dry_run:
         garbage.delete(folder)
     return garbage
+
+
+_BLOCK_SIZE = 8 << 20
+
+
+def orphans(root: Location, index: Index, files: Collection[str]) -> Iterator[Entry]:
+    """Trash for each manifest that the index does not know, and that has lost shards.
+
+    Any shards that it still has must be other steps' too. A step that is being copied in looks the
+    same, so the caller must know that nothing writes.
+    """
+    held = Holdings(index)
+
+    def is_shared(path: str) -> bool:
+        folder, _, name = path.partition("/")
+        return folder == manifest.POOL and held.holds_pooled(name)
+
+    known = {entry.folder for entry in (*index.steps, *index.damaged)}
+    for folder, _, name in (path.partition("/") for path in files):
+        match = names.STEP_FOLDER.fullmatch(folder)
+        if not match or name != manifest.NAME or folder in known:
+            continue
+        with contextlib.suppress(CorruptCheckpointError, NewerFormatError):
+            if file := ManifestFile.find(root / folder, Caching.REFRESH):
+                paths = {f"{manifest.POOL if s.pooled else folder}/{s.name}" for s in file.shards()}
+                left = {path for path in paths if path in files}
+                is_spent = left != paths and all(map(is_shared, left))
+                if is_spent and names.is_attempt(file.head.attempt) and not has_all_shards(file):
+                    yield Entry(int(match[1]), folder, file.head.attempt, is_complete=True)
+
+
+def echoes(root: Location, index: Index, files: Collection[str]) -> Iterator[str]:
+    """The shards that are back in a step's folder, with the bytes that its evidence has.
+
+    A backup that is being copied in looks the same, so the caller must know that nothing writes.
+    """
+    evidence = {e.folder for e in index.evidence if names.EVIDENCE_FOLDER.fullmatch(e.folder)}
+    paths = [path.partition("/") for path in files]
+    moved = {n: folder for folder, _, n in paths if folder in evidence and names.attempt_of(n)}
+    holders = [*index.steps, *index.claims, *index.damaged, *index.evidence]
+    for folder, _, name in paths:
+        if name in moved and names.STEP_FOLDER.fullmatch(folder):
+            at_home = Holdings(Index(steps=[entry for entry in holders if entry.folder == folder]))
+            shard, kept = root / folder / name, root / moved[name] / name
+            if not at_home.holds(folder, name) and _are_equal(shard, kept):
+                yield f"{folder}/{name}"
+
+
+def _are_equal(one: Location, other: Location) -> bool:
+    """If they are not, the one that came back may be the only sound copy."""
+
+    def opened(shard: Location) -> ReadableFile:
+        return ReadableFile(shard, shard.stat(Caching.REFRESH), Caching.REFRESH)
+
+    with contextlib.suppress(FileNotFoundError), opened(one) as first, opened(other) as second:
+        while (block := first.read(_BLOCK_SIZE)) == second.read(_BLOCK_SIZE):
+            if not block:
+                return True
+    return False
+
+
+def collect_run(
+    root: Location, *, stale_before_ns: int, no_writers: bool, dry_run: bool
+) -> Garbage:
+    """Revoke the claims that were made before `stale_before_ns`, and delete all that is dead."""
+    if not (root.capabilities.atomic_commit or no_writers):
+        return Garbage(spared={names.INDEX: "this store could show it half written by a live save"})
+    once = partial(_collect, Run(root), stale_before_ns, no_writers, dry_run)
+    garbage = Garbage()
+    try:
+        once(garbage, may_write=True)
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        once(garbage, may_write=False)
+        with garbage.noting(names.INDEX, "written, so only --no-writers can give up a save"):
+            once(garbage, may_write=True)
+    return garbage
+
+
+def _collect(
+    run: Run,
+    stale_before_ns: int,
+    no_writers: bool,
+    dry_run: bool,
+    total: Garbage,
+    *,
+    may_write: bool,
+) -> None:
+    """Add to `total` what is deleted. Unless it `may_write`, it needs no room on the disk."""
+    root, collector = run.root, names.new_attempt()
+    # Listed before the index is read, so that it has the claim of every live file among these.
+    stats = _files_of(root, total)
+    files = {name: stat.size for name, stat in stats.items()}
+    uploads = total.uploads_in(root)
+    index = run.file.read()
+    run.file.refuse_newer(index)
+    gone = run.deleted_by_hand(index)
+    # Only a conditional write fences a live writer, and any other could undo its commit.
+    may_decide = no_writers or (may_write and root.capabilities.conditional_commit)
+    is_recorded = may_decide and may_write and not dry_run
+
+    def decide(index: Index) -> None:
+        index.revoke(claim for claim in index.claims if claim.time_ns < stale_before_ns)
+        index.forget(gone & {entry.attempt for entry in index.evidence})
+        if no_writers:
+            index.trash += orphans(root, index, files)
+        index.lock_trash(collector)
+
+    if is_recorded:
+        index, _ = run.file.update(decide)
+    else:
+        index = run.file.read()
+        if may_decide:
+            decide(index)
+    sweep = Sweep(run, index, index.sweepable(collector) if may_decide else set())
+    garbage = sweep.garbage
+    # A store that decides nothing, such as a bucket's mount, may also show us an old index, which
+    # lacks a live save's claim. There a shard that the index does not mention must be old to go.
+    is_current = no_writers or root.capabilities.conditional_commit
+    for name in _strays(root, index, files, garbage.spared, no_writers, total.failed):
+        if is_current or (stats[name].mtime_ns or stale_before_ns) < stale_before_ns:
+            garbage.files[name] = files[name]
+        elif name not in garbage.files:
+            garbage.spared[name] = "its save may be newer than the index that this store shows"
+    garbage.files = {name: files.get(name, size) for name, size in garbage.files.items()}
+    # Aborting a stale writer's uploads makes the room that revoking its claim takes.
+    live = [claim for claim in index.claims if may_write or claim.time_ns >= stale_before_ns]
+    garbage.uploads += [
+        upload
+        for upload in uploads
+        if upload.path.removeprefix(as_prefix(root.path)).count("/") <= 1  # Or another run's.
+        if upload not in garbage.uploads and _is_abandoned(upload, live, stale_before_ns)
+    ]
+    for claim in live:
+        garbage.spared[claim.folder] = "a save of this step may still be under way"
+    if not dry_run:
+        sweep.delete()
+        emptied = {name.partition("/")[0] for name in garbage.files}
+        prune(root, emptied - {claim.folder for claim in index.claims})
+    total.add(garbage)
+    if is_recorded:
+        sweep.finish(collector)
+
+
+def _files_of(root: Location, garbage: Garbage) -> dict[str, Stat]:
+    """The files in the run's own folders, past any folder that may not be read."""
+    if not root.capabilities.real_directories:
+        return dict(root.files())
+    files: dict[str, Stat] = {}
+    for folder, stat in root.children():
+        if not stat.is_symlink and (folder == manifest.POOL or names.step_of(folder) is not None):
+            with garbage.noting(folder, "listed"):
+                files |= {f"{folder}/{name}": s for name, s in (root / folder).children()}
+    return files
+
+
+def _strays(
+    root: Location,
+    index: Index,
+    files: Collection[str],
+    spared: dict[str, str],
+    no_writers: bool,
+    unread: Collection[str],
+) -> list[str]:
+    """The run's shards that nothing holds, whether or not the trash remembers them."""
+    unsettled = {entry.folder for entry in (*index.claims, *index.damaged, *index.trash)}
+    listed = {entry.folder: entry.attempts for entry in index.steps}
+
+    def stranger_in(folder: str) -> Entry | None:
+        """Perhaps brought back from a backup: it holds its shards like any other."""
+        if (step := names.step_of(folder)) is None or folder in unsettled - listed.keys():
+            return None
+        try:
+            found = describe(root, folder, step)
+        except (NewerFormatError, FileChangedError, PermissionError):
+            spared[folder] = "its manifest cannot be read by this release, or is changing"
+            return None
+        if found and found.pooled is None and any(e.folder == folder for e in index.evidence):
+            return None  # Known to be damaged, and the index says which shards it used.
+        return None if found and found.attempt in listed.get(folder, ()) else found
+
+    paths = (path.partition("/") for path in files)
+    folders = [folder for folder, _, name in paths if name == manifest.NAME]
+    strangers = run_parallel(stranger_in, folders, workers=root.capabilities.concurrency)
+    holders = [*index.evidence, *filter(None, strangers)]
+    # A step that the index omits may also lie in a folder that it has in the trash.
+    trashed = {entry.folder for entry in index.trash}.intersection(folders) - spared.keys()
+    for folder, pooled in strangers_among(root, index, trashed - listed.keys()).items():
+        holders.append(Entry(0, folder, names.NO_ATTEMPT, pooled=pooled))
+        spared[folder] = "it holds a whole step that the index does not list"
+    index = replace(index, evidence=holders)
+    unknown = set(unread) - index.folders()
+    is_blocked = bool(spared) or any(map(names.STEP_FOLDER.fullmatch, unknown))
+    for entry in (*index.steps, *index.damaged, *index.evidence):
+        if entry.pooled is None:
+            spared[entry.folder] = "its manifest cannot be read, so it may use any pooled shard"
+    held, echoed = Holdings(index), set(echoes(root, index, files) if no_writers else ())
+
+    def is_stray(path: str) -> bool:
+        folder, _, name = path.partition("/")
+        if not names.attempt_of(name) or folder in spared:
+            return False
+        if folder == manifest.POOL:
+            return not (is_blocked or held.holds_pooled(name))
+        is_unheld = names.STEP_FOLDER.fullmatch(folder) and not held.holds(folder, name)
+        return bool(is_unheld) or path in echoed
+
+    return list(filter(is_stray, files))
+
+
+def _is_abandoned(upload: Upload, live: list[Entry], stale_before_ns: int) -> bool:
+    """Aborting an upload can only make its writer fail, so age is reason enough."""
+    name = upload.path.rpartition("/")[2]
+    if attempt := names.attempt_of(name):
+        return all(claim.attempt != attempt for claim in live)
+    is_stale = upload.mtime_ns is not None and upload.mtime_ns < stale_before_ns
+    return is_stale and name in (names.INDEX, manifest.NAME)

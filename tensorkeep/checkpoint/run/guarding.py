@@ -11,8 +11,7 @@ from ..format import manifest
 from ..format.errors import CorruptCheckpointError, NewerFormatError
 from ..load.manifest_file import ManifestFile
 from . import names
-from .index_file import IndexFile
-from .rebuilding import folders_of
+from .index_store import IndexFile, folders_of
 
 _ADVICE = "save to a folder of its own, or through a CheckpointManager"
 

@@ -24,7 +24,7 @@ from .order import Order, checked_step
 from .preemption import Preemption
 from .restore import Restoration, Restored, TeamRun
 from .retention import Retention, checked_metrics
-from .run import Run
+from .steps import Run
 
 
 class CheckpointManager:

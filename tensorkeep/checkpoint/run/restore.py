@@ -22,10 +22,10 @@ from ..progress import Progress, metering
 from ..ranks.team import Team
 from . import names
 from .index import Entry, Index
-from .occupants import why_no_first_run
-from .rebuilding import metrics_in
+from .index_store import metrics_in
+from .other_tools import why_no_first_run
 from .retention import METRICS_KEY
-from .run import ATTEMPTS, Run, verify
+from .steps import ATTEMPTS, Run, verify
 
 _Result = TypeVar("_Result")
 

@@ -17,8 +17,7 @@ from ..format.errors import CorruptCheckpointError, NewerFormatError
 from ..load.manifest_file import ManifestFile
 from . import names
 from .index import Entry, Holdings, Index
-from .run import Run
-from .unlisted import is_runs_own, strangers_among, unlisted_folders
+from .steps import Run, is_runs_own, strangers_among, unlisted_folders
 
 UPLOADS = "unfinished uploads"
 """Stands among the failures for those that could not be listed, which therefore have no names."""

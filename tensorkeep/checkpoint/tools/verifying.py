@@ -18,7 +18,7 @@ from ..format.errors import CorruptCheckpointError
 from ..load.native import NativeSource
 from ..load.source import ReadOptions, Source
 from ..progress import Meter
-from ..run.run import Run
+from ..run.steps import Run
 from .damage import Damage, merged
 
 

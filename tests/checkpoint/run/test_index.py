@@ -15,7 +15,7 @@ from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.run import index_format
 from tensorkeep.checkpoint.run.gc import collect
 from tensorkeep.checkpoint.run.index import Entry, Index
-from tensorkeep.checkpoint.run.index_file import IndexFile
+from tensorkeep.checkpoint.run.index_store import IndexFile
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults
 from tests.support.runs import damage, filled, state_at, unused_files, whole_steps

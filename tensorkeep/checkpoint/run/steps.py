@@ -1,22 +1,21 @@
 """What one manager knows of its run: which steps stand, and which of them are damaged."""
 
 import contextlib
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, TypeVar
 
 from ...filesystem import FileChangedError, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ..format import manifest
-from ..format.errors import CorruptCheckpointError
+from ..format.errors import CorruptCheckpointError, NewerFormatError
 from ..load.manifest_file import ManifestFile
 from ..load.native import NativeSource
 from ..load.source import ReadOptions
-from ..load.versions import changed
+from ..load.versions import changed, find_surely
+from . import names
 from .index import Entry, Index
-from .index_file import IndexFile
-from .rebuilding import folders_of
-from .unlisted import has_all_shards, manifest_in, strangers_among, unlisted_folders
+from .index_store import IndexFile, folders_of, pooled_names
 
 ATTEMPTS = 20
 """How often a reader starts over because writers have moved on, before it gives up."""
@@ -159,3 +158,80 @@ def verify(source: NativeSource, share: slice = slice(None)) -> None:
     tensors = range(len(source.specs))[share]
     source.check(tensors)
     source.verify(tensors, ReadOptions(thorough=True))
+
+
+def has_all_shards(file: ManifestFile) -> bool:
+    directory = file.location.parent
+    with NativeSource(directory, file) as source:
+        shards = map(source.shard_location, file.shards())
+        return all(run_parallel(find_surely, shards, workers=directory.capabilities.concurrency))
+
+
+def manifest_in(directory: Location) -> ManifestFile | None:
+    seen = find_surely(directory / manifest.NAME)
+    return ManifestFile.find(directory, Caching.REFRESH) if seen else None
+
+
+def is_runs_own(file: ManifestFile, index: Index) -> bool:
+    """Whether a writer of this run left the manifest, given an index that was read before it.
+
+    A writer that the index has forgotten has lost its shards, unlike a step that was copied in.
+    """
+    author = file.head.attempt
+    if not names.is_attempt(author):
+        return False
+    steps = (e.step for e in reversed(index.entries()) if author in e.attempts)  # The trash first.
+    if (first := next(steps, None)) is not None:  # Under another number, it is somebody's copy.
+        here = names.step_of(file.location.parent.name)
+        return here == first or any(step == here for step in steps)
+    return not has_all_shards(file)
+
+
+def unlisted_folders(root: Location, index: Index) -> dict[str, int]:
+    """The step folders that no step, claim or damaged step of `index` lies in."""
+    in_use = {entry.folder for entry in (*index.steps, *index.claims, *index.damaged)}
+    return {
+        folder: step
+        for folder, step in folders_of(root).items()
+        if folder not in in_use and names.STEP_FOLDER.fullmatch(folder)
+    }
+
+
+def strangers_among(
+    root: Location, index: Index, folders: Iterable[str]
+) -> dict[str, tuple[str, ...] | None]:
+    """Those of `folders` that hold one, each with its pooled shards, or None if it is too new."""
+    found: dict[str, tuple[str, ...] | None] = {}
+
+    def look(folder: str) -> None:
+        try:
+            file = manifest_in(root / folder)
+            if file and not is_runs_own(file, index) and has_all_shards(file):
+                found[folder] = pooled_names(file.shards())
+        except NewerFormatError:
+            found[folder] = None
+        except (CorruptCheckpointError, FileChangedError):
+            pass
+
+    run_parallel(look, list(folders), workers=root.capabilities.concurrency)
+    return found
+
+
+class StepInfo(NamedTuple):
+    step: int
+    location: Location
+    metrics: dict[str, float]
+    time_ns: int
+    """When its save began."""
+
+
+def is_run(root: Location) -> bool:
+    """Whether `root` has a run's index, or has lost it and still has a step."""
+    if (root / names.INDEX).find(Caching.REFRESH):
+        return True
+    return any((root / folder / manifest.NAME).find() for folder in folders_of(root))
+
+
+def list_steps(root: Location) -> list[StepInfo]:
+    """The committed steps, in order, in a number of requests that does not grow with them."""
+    return [StepInfo(e.step, root / e.folder, e.metrics, e.time_ns) for e in Run(root).steps()]
