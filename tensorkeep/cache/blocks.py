@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from numbers import Real
 
-from .buffers import filled_bytes
+from ..util.buffers import filled_bytes
+from ..util.units import parse_duration, parse_size
 from .config import CacheConfig, parse_argument
 from .file import CachedFile
 from .ram import RamTier
 from .source import Tally
 from .tiers import Tiers
-from .units import parse_duration, parse_size
 
 
 class BlockCache:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .units import parse_duration, parse_size
+from ..util.units import parse_duration, parse_size
 
 _BLOCK_SIZE, _MAX_BYTES, _DISK_MAX_BYTES = 1 << 20, 256 << 20, 20 << 30
 _FEWEST_BLOCKS = 4

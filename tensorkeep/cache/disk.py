@@ -17,8 +17,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 import xxhash
 
 from ..process.threads import check_interrupt, shielded
+from ..util.buffers import Rope
 from .folder import Folder, folder_at, is_ours, root_in
-from .rope import Rope
 from .source import POLL_SECONDS, Source, Tally, check_filled
 
 _LARGEST_BLOCK = 1 << 20  # Bounds what an unaligned read must fetch and hold beyond its range.

@@ -4,9 +4,8 @@ import sys
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
-from .buffers import filled_bytes, scatter
+from ..util.buffers import Rope, filled_bytes, scatter
 from .ram import Flight, RamTier
-from .rope import Rope
 from .source import Source, check_filled
 
 _GROWTH = 2  # Bytes fetched ahead for each byte read in sequence, which bounds the waste.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from .buffers import filled_bytes
+from ..util.buffers import filled_bytes
 from .source import Source
 
 _GROWTH = 4

@@ -2,12 +2,12 @@
 
 import time
 
-from ..cache.units import parse_duration
 from ..checkpoint.run.gc import DEFAULT_MIN_AGE, collect, is_shard
 from ..checkpoint.run.sweep import UPLOADS, Garbage
 from ..filesystem import Upload
 from ..filesystem.location import Location, locate
 from ..filesystem.uri import as_prefix
+from ..util.units import parse_duration
 from . import wording
 from .options import Json
 from .problems import Status, say

@@ -1,6 +1,6 @@
 """Files at any URI, and the table that a storage plugin fills in."""
 
-from ..cache.rope import Rope
+from ..util.buffers import Rope
 from .directories import listdir, makedirs, mkdir, rmtree, walk
 from .errors import FileChangedError, PluginError
 from .files import exists, isdir, memory_region, open, read_bytes, remove, stat, write_bytes

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..cache.buffers import scatter
+from ..util.buffers import scatter
 from .ops import FilesystemOps, Version
 from .parallel import check_cancelled, run_parallel
 from .uri import default_path

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ..cache.buffers import filled_bytes
 from ..cache.source import check_filled
+from ..util.buffers import filled_bytes
 from .location import Location
 from .ops import Stat
 from .store import Caching

@@ -13,7 +13,7 @@ import tensorkeep
 from tensorkeep import CacheConfig, RetryPolicy, configure
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.config import settings_for
-from tensorkeep.filesystem.config.report import describe
+from tensorkeep.filesystem.config.settings import describe
 from tensorkeep.filesystem.location import locate
 from tensorkeep.plugins import memory
 

@@ -17,7 +17,7 @@ PACKAGE = Path(__file__).parents[2] / "tensorkeep"
 FOLDER = Path("build/fuzz")
 SPARE_ADDRESS_SPACE = 200 << 20
 SECONDS_PER_INPUT = 10
-TEXT_PARSERS = {"uri": "filesystem.uri", "glob": "filesystem.globbing", "amounts": "cache.units"}
+TEXT_PARSERS = {"uri": "filesystem.uri", "glob": "filesystem.globbing", "amounts": "util.units"}
 
 
 def unmeasured(target):

@@ -10,11 +10,11 @@ import pytest
 
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
-from tensorkeep.cache.units import parse_duration, parse_size
 from tensorkeep.checkpoint.foreign import bundle_index
 from tensorkeep.checkpoint.format import manifest
 from tensorkeep.checkpoint.run import index_format
 from tensorkeep.runtime.flatten import flatten
+from tensorkeep.util.units import parse_duration, parse_size
 from tests.fuzz.oracle import ROOT, read_every_way, stored
 from tests.fuzz.ours import with_tree
 from tests.fuzz.theirs import bundle_table

@@ -4,9 +4,9 @@ import fnmatch
 import math
 
 from tensorkeep import filesystem as fs
-from tensorkeep.cache.units import parse_duration, parse_size
 from tensorkeep.filesystem import uri as uris
 from tensorkeep.filesystem.errors import redact
+from tensorkeep.util.units import parse_duration, parse_size
 from tests.fuzz.choices import NUMBERS, Choices
 from tests.fuzz.oracle import ROOT, stored
 

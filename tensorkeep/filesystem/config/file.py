@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ...cache.units import suggestion
 from ...process.imports import import_module
+from ...util.units import suggestion
 from ..errors import redact
 from ..registry import schemes
 from .calls import scope_of

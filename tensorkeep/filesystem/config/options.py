@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from ...cache.config import PARSERS, CacheConfig, given_fields
-from ...cache.units import parse_duration, suggestion
+from ...util.units import parse_duration, suggestion
 from ..errors import redact
 from ..registry import table_for
 from ..retry import RetryPolicy

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..registry import respelt, spellings_of
-from ..uri import as_prefix
+from ..uri import URI, as_prefix, parse
 from .calls import state
 from .file import EVERY_SCHEME, from_file
-from .options import Options, Setting
+from .options import CORE_OPTIONS, Options, Setting, without_secrets
 from .resolved import Settings, Untransferable, resolve
 from .variables import from_variables
 
@@ -81,3 +81,25 @@ class _Plan:
 
 
 _plans: dict[str, _Plan] = {}
+
+
+DEFAULT = "the default"
+
+
+def describe(uri: URI) -> list[Setting]:
+    """Each option for `uri`, with its value and its source. Secrets are hidden. No store starts."""
+    scheme, text = parse(uri)
+    settings = settings_for(scheme, text)
+    values = {**Options(scheme).defaults, **settings.options}
+    for name in CORE_OPTIONS:
+        group, _, field = name.partition(".")
+        values[name] = getattr(getattr(settings, group), field)
+    return [
+        Setting(name, without_secrets(name, value), settings.sources.get(name, DEFAULT))
+        for name, value in values.items()
+    ]
+
+
+def disk_cache_dir(uri: URI) -> str | None:
+    """The `disk_dir` for `uri`, if it has one. `cache.folder` measures and clears it."""
+    return settings_for(*parse(uri)).cache.disk_dir

@@ -1,8 +1,10 @@
 """Buffers laid end to end, as `write_file` and `read_many` receive them."""
 
+import io
 import itertools
+import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 
 class Rope:
@@ -28,3 +30,31 @@ class Rope:
         inside[-1] = inside[-1][: end - self._bounds[last]]
         inside[0] = inside[0][start - self._bounds[first] :]
         return Rope(inside)
+
+
+# These crash if a view of a BytesIO is collected in a cycle, such as a failed read's traceback.
+_VIEWS_ARE_UNSAFE = (3, 12, 0) <= sys.version_info < (3, 12, 2)
+
+
+class _Holder(io.BytesIO):
+    """Hands out its `bytes` to be filled, and gives them back without a copy."""
+
+    def close(self) -> None:
+        """The collector calls this, and it would fail while a traceback still holds a view."""
+
+
+def filled_bytes(size: int, fill: Callable[[memoryview], int]) -> bytes:
+    """What `fill` puts into a new buffer of `size` bytes. Unless it is short, nothing is copied."""
+    if _VIEWS_ARE_UNSAFE:
+        view = memoryview(bytearray(size))
+        return bytes(view[: fill(view)])
+    stream = _Holder(bytes(size))
+    count = fill(stream.getbuffer())
+    return stream.getvalue()[:count]
+
+
+def scatter(data: memoryview, buffers: Sequence[memoryview]) -> None:
+    """Copy `data` into `buffers`, in order, as far as it goes."""
+    for buffer in buffers:
+        part, data = data[: len(buffer)], data[len(buffer) :]
+        buffer[: len(part)] = part
