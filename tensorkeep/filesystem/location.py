@@ -246,7 +246,8 @@ class Location:
         if wanted and not self.capabilities.conditional_commit:
             raise unsupported(
                 "This store cannot commit conditionally, so it cannot promise not to overwrite; "
-                "allow overwriting, and keep to one writer",
+                "allow overwriting (--overwrite, or cp without --no-clobber), and keep to one "
+                "writer",
                 self.uri,
             )
 

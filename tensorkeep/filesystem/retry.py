@@ -1,10 +1,12 @@
 """The one retry policy that every plugin works under."""
 
+import contextlib
 import errno
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -15,6 +17,21 @@ from .parallel import check_cancelled, sleep
 _Result = TypeVar("_Result")
 _log = logging.getLogger("tensorkeep.retry")
 _jitter = random.SystemRandom()  # Neither disturbs the user's seed nor repeats after a fork.
+_retried: ContextVar[list[OSError] | None] = ContextVar("retried", default=None)
+
+
+@contextlib.contextmanager
+def recording_retries() -> Iterator[list[OSError]]:
+    """Gives a list of the errors after which a call in this block was sent again.
+
+    The request that failed may still reach the store, even after its repeat has succeeded.
+    """
+    errors: list[OSError] = []
+    token = _retried.set(errors)
+    try:
+        yield errors
+    finally:
+        _retried.reset(token)
 
 
 class DeadlineExceededError(TimeoutError):
@@ -68,6 +85,8 @@ class RetryPolicy:
                         f"The store kept failing for {self.deadline:g} s ({cause}); check the "
                         "network and the endpoint, or raise retry.deadline",
                     ) from error
+                if (retried := _retried.get()) is not None:
+                    retried.append(error)
             pause = min(_jitter.uniform(delay / 2, delay), left)
             self._report(pause, cause)
             sleep(pause)

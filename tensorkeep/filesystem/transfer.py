@@ -175,7 +175,10 @@ def _check_ends(source: Location, target: Location, overwrite: bool) -> tuple[St
     target.check_conditions(not overwrite)
     replaced = look_up(target, Caching.REFRESH)
     if replaced and not overwrite:  # Fails early; the commits decide.
-        raise target.error(errno.EEXIST, "File exists; pass overwrite=True to replace it")
+        raise target.error(
+            errno.EEXIST,
+            "File exists; to replace it, pass overwrite=True (or leave out --no-clobber)",
+        )
     if replaced and replaced.is_directory != stat.is_directory:
         raise target.error(errno.EISDIR if replaced.is_directory else errno.ENOTDIR)
     if not stat.is_directory:

@@ -70,7 +70,7 @@ def codec_named(name: str) -> Codec:
     if codec is None:
         raise ValueError(
             f"it holds a value saved by the codec {name!r:.80}; call tensorkeep.register_codec "
-            "with that name first, or leave the value out with select="
+            "with that name first, or leave the value out with select= (--select)"
         )
     return codec
 

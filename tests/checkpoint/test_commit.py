@@ -101,7 +101,7 @@ def test_without_overwrite_exactly_one_rival_wins(root, name):
     assert sum(isinstance(save.exception(), FileExistsError) for save in saves) == 3
     assert_same(tensorkeep.load(uri), version(winner))
     assert len(shards_in(uri if name == "folder" else root)) == 1
-    with pytest.raises(FileExistsError, match="overwrite is False"):
+    with pytest.raises(FileExistsError, match="overwrite=True"):
         tensorkeep.save(uri, version(9), overwrite=False)
 
 

@@ -88,7 +88,7 @@ def _open_file(location: Location, /) -> Source | None:
         return _open_theirs(location.parent / match[1])
     source = open_file(location, stat)
     if _is_our_shard(source):
-        raise ValueError(f"{location} is one shard of a checkpoint; load the checkpoint's folder")
+        raise ValueError(f"{location} is one shard of a checkpoint; name the checkpoint's folder")
     return source
 
 

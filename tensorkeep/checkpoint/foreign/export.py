@@ -85,7 +85,7 @@ def _named_tensors(folder: Location, contents: Contents) -> dict[str, HostTensor
     if not named or "" in named or METADATA_KEY in named:
         problem = "this is not a dict of named tensors"
     elif others := Leaves(contents.tree, tensors=False).names:
-        problem = f"{others[0]!r:.200} is no tensor; pass the model's state alone"
+        problem = f"{others[0]!r:.200} is no tensor; pass only the weights (--subtree, --select)"
     elif len(named) < len(names):
         [(name, _)] = Counter(names).most_common(1)
         problem = f"two tensors are named {name!r:.200} once the prefixes of wrappers are gone"

@@ -108,7 +108,11 @@ def _why_none(location: Location, children: dict[str, Stat], files: list[str]) -
         last = max(steps, key=lambda match: int(match[1]))
         reason = f"This is a run of steps, not one checkpoint; name a step, such as {last[0]!r}"
         is_padded = last[1] != str(int(last[1]))  # And so no manager's.
-        return reason if is_padded else reason + ", or use CheckpointManager(uri).restore()"
+        return (
+            reason
+            if is_padded
+            else reason + " (`tensorkeep inspect` lists them), or use CheckpointManager.restore"
+        )
     if shards := list(filter(is_shard, files)):
         return (
             f"There are shards here ({_some(shards)}) but their index is missing, as after an "

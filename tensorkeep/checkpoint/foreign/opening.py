@@ -141,7 +141,8 @@ def check_refusals(source: Source, tensors: Sequence[int]) -> None:
         others = f", like {len(refused) - 1} more" if len(refused) > 1 else ""
         raise ValueError(
             f"{name!r:.200} in {source.location} cannot be loaded{others}: "
-            f"{source.refusals[min(refused)]}; load the rest with select= or exclude="
+            f"{source.refusals[min(refused)]}; load the rest with select= or exclude= "
+            "(--select, --exclude)"
         )
 
 
@@ -163,7 +164,7 @@ def check_expansion(
     if total > (limit := max(_SPARE_BYTES + _MAX_VIEWS * stored_bytes(), affordable)):
         [name, *_] = source.names_of([max(tensors, key=lambda n: sizes[source.specs[n]])])
         others = f" and {counts.total() - 1:,} more" if counts.total() > 1 else ""
-        remedy = "load a part at a time with select=" if others else "store its bytes in full"
+        remedy = "load it in parts with select= (--select)" if others else "store its bytes in full"
         raise ValueError(
             f"{name!r:.200}{others} in {source.location} cannot be loaded at once: the file "
             f"stretches its bytes to {total:,}, by expanding, sharing or compressing them, and "

@@ -39,7 +39,7 @@ def refuse_unsafe(location: Location, seen: Stat | None, *, overwrite: bool) -> 
 
 def exists(location: Location) -> OSError:
     return location.error(
-        errno.EEXIST, "There is already a checkpoint here, and overwrite is False"
+        errno.EEXIST, "There is already a checkpoint here; overwrite=True (--overwrite) replaces it"
     )
 
 

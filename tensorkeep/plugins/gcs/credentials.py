@@ -101,7 +101,7 @@ class Credentials:
             raise PermissionError(
                 errno.EACCES,
                 "The GCS token has expired or was refused, and cannot be renewed; log in again, "
-                "or configure another token=",
+                "or configure another token= (TENSORKEEP_GS_TOKEN)",
             ) from None
 
 

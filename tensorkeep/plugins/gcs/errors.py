@@ -20,7 +20,7 @@ def error_for(status: int, body: bytes, *, anonymous: bool) -> OSError:
         return ChecksumError(said)
     if status in (401, 403):
         remedy = (
-            "no credentials were sent: configure token=, or run "
+            "no credentials were sent: configure token= (TENSORKEEP_GS_TOKEN), or run "
             "`gcloud auth application-default login`"
             if anonymous
             else "check the account's roles on the bucket"

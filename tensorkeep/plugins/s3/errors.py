@@ -32,7 +32,10 @@ _NO_CREDENTIALS = (
     *(boto.NoCredentialsError, boto.PartialCredentialsError, boto.CredentialRetrievalError),
     *(boto.TokenRetrievalError, boto.SSOError),
 )
-_CREDENTIALS_HINT = "check the AWS credentials, or set anonymous=True for a public bucket"
+_CREDENTIALS_HINT = (
+    "check the AWS credentials, or for a public bucket set anonymous=True "
+    "(TENSORKEEP_S3_ANONYMOUS=true)"
+)
 _SWITCHES_HINT = "this store may need conditional_writes=False, or checksum='md5'"
 # Only the start of the root element's name is required, since several stores misname it.
 _S3_XML = re.compile(
