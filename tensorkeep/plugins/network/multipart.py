@@ -351,7 +351,7 @@ class ObjectWriter(ABC):
         if at_hand <= _SLAB_BYTES:  # A file's first slab is free, so small files never wait.
             return True
         sendable = _SLAB_BYTES if self._takes_small_parts else self._part_size
-        size = max(size if self._uploader else size - _SLAB_BYTES, sendable)
+        size = max(size if self._is_sending() else size - _SLAB_BYTES, sendable)
         if self._budget.reserve(self._buffer, size, wait_while=self._is_sending):
             return True
         if at_hand >= sendable:
