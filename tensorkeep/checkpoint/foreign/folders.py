@@ -7,7 +7,7 @@ import re
 
 from ...filesystem import Stat, run_parallel
 from ...filesystem.location import Location
-from ..format import manifest
+from ..format import attempts, manifest
 from .files import names_weights
 from .model_names import best_models, is_shard
 from .opening import find_file
@@ -32,7 +32,6 @@ _LESS_USUAL = (
         for name in (f"{stem}.fp16.safetensors", f"{stem}.safetensors.index.fp16.json")
     ),
 )
-_OUR_SHARD = re.compile(r"[0-9a-f]{8}-[0-9a-f]{20}-.*\.safetensors")
 _STEP = re.compile(r"step_(\d+)")
 _NAMES_SHOWN = 4
 
@@ -61,7 +60,7 @@ def find_entry(location: Location) -> tuple[Location, Stat]:
     if denial and not children:
         raise denial
     files = sorted(name for name, stat in children.items() if _is_visible_file(name, stat))
-    if any(map(_OUR_SHARD.fullmatch, files)):
+    if any(map(attempts.is_shard, files)):
         raise unfinished(location)
     names = best_models(files) or _bundles(files)
     if len(names) > 1:

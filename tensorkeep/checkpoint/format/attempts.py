@@ -1,20 +1,30 @@
-"""The ids of plain saves, which start their shards' names, and what they prove. No I/O is done.
+"""The ids of save attempts, and the grammar of shards' names, which start with such an id.
 
-An id is `GENERATION-RANDOM-KIND`. The generation is 1 for a save that found no manifest, and
-otherwise above that of the manifest that it sets out to replace. The kind says whether it commits
-on the condition that this manifest still stands. Both are stored, so they mean the same on every
-host and through every scheme, which a store's version strings do not.
+A shard is called `ID-NUMBER[-NUMBER...].safetensors`. No collector deletes a file of another name.
+
+A plain save's id is `GENERATION-RANDOM-KIND`. The generation is 1 for a save that found no
+manifest, and otherwise above that of the manifest that it sets out to replace. The kind says
+whether it commits on the condition that this manifest still stands. Both are stored, so they mean
+the same on every host and through every scheme, which a store's version strings do not.
+
+A run's id is `run-RANDOM`, since the run's index says what has become of each attempt.
 """
 
 import os
 import re
+
+RUN_ID = r"run-[0-9a-f]{20}"
 
 _CONDITIONAL, _UNCONDITIONAL = "c", "u"
 _NUMBERED = re.compile(rf"([0-9]{{8,18}})-[0-9a-f]{{20}}-([{_CONDITIONAL}{_UNCONDITIONAL}])")
 # The first release's ids begin with a hash of the replaced version, as the writer's host saw it.
 _HASHED = re.compile(r"([0-9a-f]{8})-[0-9a-f]{20}")
 _NO_VERSION = "00000000"
-_SHARD = re.compile(rf"({_NUMBERED.pattern}|{_HASHED.pattern})(-[0-9]+)+\.safetensors")
+
+_AFTER_ID = r"(-[0-9]+)+\.safetensors"
+_PLAIN_SHARD = re.compile(rf"({_NUMBERED.pattern}|{_HASHED.pattern}){_AFTER_ID}")
+_RUN_SHARD = re.compile(rf"({RUN_ID}){_AFTER_ID}")
+_READABLE_SHARD = re.compile(r"[\w-]{1,200}\.safetensors", re.ASCII)
 
 
 def new_id(generation: int, *, is_conditional: bool) -> str:
@@ -22,10 +32,35 @@ def new_id(generation: int, *, is_conditional: bool) -> str:
     return f"{generation:08}-{os.urandom(10).hex()}-{kind}"
 
 
+def new_run_id() -> str:
+    return f"run-{os.urandom(10).hex()}"
+
+
+def is_run_id(attempt: str) -> bool:
+    """Whether a manager made this id, and not a plain save."""
+    return re.fullmatch(RUN_ID, attempt) is not None
+
+
 def attempt_of(name: str) -> str | None:
     """The attempt that wrote the file `name`, if it is a plain save's shard."""
-    match = _SHARD.fullmatch(name)
+    match = _PLAIN_SHARD.fullmatch(name)
     return match[1] if match else None
+
+
+def run_attempt_of(name: str) -> str | None:
+    """The attempt that wrote the file `name`, if it is a run's shard."""
+    match = _RUN_SHARD.fullmatch(name)
+    return match[1] if match else None
+
+
+def is_shard(name: str) -> bool:
+    """Whether a plain save or a run wrote the file `name`."""
+    return bool(attempt_of(name) or run_attempt_of(name))
+
+
+def may_be_listed(name: str) -> bool:
+    """Whether a manifest may name this shard. Its id is opaque, but must not leave the folder."""
+    return _READABLE_SHARD.fullmatch(name) is not None
 
 
 def generation_of(attempt: str) -> int | None:

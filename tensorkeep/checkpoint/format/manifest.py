@@ -4,7 +4,6 @@ The head says what the tensors are, and which writer has which box. A part says 
 pieces are, in columns. Each section has a checksum, so a reader may fetch only what it needs.
 """
 
-import re
 import struct
 from collections.abc import Sequence
 from operator import attrgetter
@@ -18,7 +17,7 @@ from ...process.properties import cached_property
 from ...runtime import tree, versions
 from ...runtime.dtypes import Array
 from ...runtime.table import Shape, Spec
-from . import limits
+from . import attempts, limits
 from .boxes import Box
 from .errors import NewerFormatError
 from .pieces import DIGEST_SIZE, Piece, Shard, digest
@@ -31,7 +30,6 @@ MAGIC = b"\x89TKEEP\r\n"
 # Magic, version, size and digest of the head. Its own digest follows, and every version keeps this.
 _PREAMBLE = struct.Struct(f"<8sIQ{DIGEST_SIZE}s")
 PREAMBLE_SIZE = _PREAMBLE.size + DIGEST_SIZE
-_SHARD_NAME = re.compile(r"[\w-]{1,200}\.safetensors", re.ASCII)
 _COLUMNS = {"tensor": "<u4", "shard": "<u4", "offset": "<u8", "size": "<u8", "chunk_size": "<u4"}
 
 _Section = TypeVar("_Section")
@@ -212,4 +210,4 @@ class Part:
 def _is_sound(shard: Shard) -> bool:
     fits = 0 < shard.header_size <= min(shard.size, limits.MAX_HEADER_BYTES + 8)
     is_hashed = len(shard.header_digest) == DIGEST_SIZE
-    return fits and is_hashed and shard.size < 1 << 63 and bool(_SHARD_NAME.fullmatch(shard.name))
+    return fits and is_hashed and shard.size < 1 << 63 and attempts.may_be_listed(shard.name)
