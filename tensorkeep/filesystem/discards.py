@@ -6,10 +6,11 @@ open writer leaves a notice here, and any that are not withdrawn are printed at 
 
 import os
 import sys
-import threading
 import warnings
 from collections.abc import Callable
 from functools import cache
+
+from ..process.cpython import join_threads
 
 
 class _Notices(dict[object, str]):
@@ -52,7 +53,7 @@ def _print_when_a_worker_ends(process: int) -> None:
 
     def finish() -> None:
         # The worker would do this next, and its threads may yet close their files.
-        threading._shutdown()  # type: ignore[attr-defined]
+        join_threads()
         _notices().print()
 
     module = sys.modules.get("multiprocessing")

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ..process.children import bequeath
+from ..process.children import pass_to_children
 from ..process.imports import first_use, import_module
 from .errors import PluginError, redact
 from .ops import FilesystemOps
@@ -39,7 +39,7 @@ def register(scheme: str, ops: FilesystemOps) -> None:
     if scheme in _tables or _tables.setdefault(scheme, table) is not table:
         raise PluginError(f"The scheme {scheme}:// is already registered; choose another.")
     _registered.add(scheme)
-    bequeath("filesystem.register", _Registrations())
+    pass_to_children("filesystem.register", _Registrations())
 
 
 def schemes() -> list[str]:

@@ -4,7 +4,6 @@ The io classes close, and so would publish, after an exception and when they are
 publish only when they are closed on purpose, even from under a wrapper that is not ours.
 """
 
-import contextlib
 import errno
 import io
 import sys
@@ -12,6 +11,7 @@ import traceback
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ..process import cpython
 from . import discards
 from .handles import Writer
 
@@ -170,14 +170,12 @@ def _failure() -> _Failure | None:
             raised_at.setdefault(frame, line or 0)
         earlier = earlier.__context__
     is_certain = True
-    caller = sys._getframe(1).f_back  # There is none if a library's own thread closes the file.
+    caller = cpython.current_frame(1).f_back  # None if a C library's thread closes the file.
     for frame, line in traceback.walk_stack(caller) if caller else ():
-        is_contextlib = frame.f_globals is vars(contextlib)
-        # An exit stack catches what its callbacks raise, and keeps that to itself until it ends.
-        stack = frame.f_locals if is_contextlib else {}
-        if (line or 0) <= raised_at.get(frame, -1) or stack.get("pending_raise"):
+        will_raise, has_swallowed = cpython.exit_stack_state(frame)
+        if will_raise or (line or 0) <= raised_at.get(frame, -1):
             return _Failure(error, frame, is_certain)
-        is_certain &= is_contextlib and not stack.get("suppressed_exc")
+        is_certain &= cpython.is_contextlib(frame) and not has_swallowed
     return None
 
 

@@ -4,8 +4,6 @@ An import that stops halfway cannot be repeated: a forked child waits for ever f
 NumPy and many others refuse to be initialised twice.
 """
 
-import _imp
-import atexit
 import importlib.util
 import math
 import os
@@ -16,7 +14,8 @@ from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import TypeVar
 
-from .threads import IMPORT_MACHINERY, is_exiting, run_shielded
+from . import cpython
+from .threads import run_shielded
 
 _Result = TypeVar("_Result")
 
@@ -26,17 +25,15 @@ _FORK_PATIENCE_SECONDS = 30.0  # The import may itself be waiting for the thread
 
 def first_use(function: Callable[[], _Result]) -> _Result:
     """Call `function`, which may import modules, and let it finish even after Ctrl-C."""
-    if is_exiting():
-        # Executors, and so most cloud clients, register an exit hook as they are imported, which
-        # threading refuses by now.
-        threading._register_atexit = atexit.register  # type: ignore[attr-defined]
+    if cpython.is_exiting():
+        cpython.allow_executors_during_exit()  # Most cloud clients import one.
     return run_shielded(function, patience=math.inf)
 
 
 def import_module(name: str, package: str | None = None) -> ModuleType:
     """Like importlib's, through `first_use`. For a module that is loaded, it starts no thread."""
     module = sys.modules.get(importlib.util.resolve_name(name, package))
-    if module and not getattr(module.__spec__, "_initializing", False):
+    if module and not cpython.is_initializing(module):
         return module
     return first_use(lambda: importlib.import_module(name, package))
 
@@ -46,7 +43,7 @@ def _is_importing_for_us(frame: FrameType | None) -> bool:
     is_importing = False
     while frame:
         code = frame.f_code
-        if code.co_filename == IMPORT_MACHINERY:
+        if code.co_filename == cpython.IMPORT_MACHINERY:
             is_importing = True
         elif code.co_filename.startswith(_OUR_FILES):
             is_loading = code.co_name == "<module>" and frame.f_globals["__name__"] != "__main__"
@@ -57,7 +54,7 @@ def _is_importing_for_us(frame: FrameType | None) -> bool:
 
 
 def _others_are_importing() -> bool:
-    stacks = sys._current_frames()
+    stacks = cpython.frames_of_threads()
     del stacks[threading.get_ident()]
     return any(map(_is_importing_for_us, stacks.values()))
 
@@ -65,17 +62,20 @@ def _others_are_importing() -> bool:
 def _hold_imports() -> None:
     """Before a fork: let our imports end, and keep new ones out with the interpreter's own lock."""
     give_up = time.monotonic() + _FORK_PATIENCE_SECONDS
-    _imp.acquire_lock()
+    cpython.acquire_import_lock()
     while _others_are_importing() and time.monotonic() < give_up:
         try:
-            _imp.release_lock()
+            cpython.release_import_lock()
             time.sleep(0.002)
         finally:
-            _imp.acquire_lock()
+            cpython.acquire_import_lock()
 
 
-# Its hooks for a fork and for exit must be older than ours, so that they run after ours.
+# Hooks for a fork and for exit run newest first. Ours may wait for work that needs an executor, so
+# the executors must register theirs before we do.
 import_module("concurrent.futures.thread")
 os.register_at_fork(
-    before=_hold_imports, after_in_parent=_imp.release_lock, after_in_child=_imp.release_lock
+    before=_hold_imports,
+    after_in_parent=cpython.release_import_lock,
+    after_in_child=cpython.release_import_lock,
 )

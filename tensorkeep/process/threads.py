@@ -6,7 +6,6 @@ can need the very lock that the code below it holds. So whatever shares state wi
 `shielded`: it runs on another thread, while the main thread waits and holds nothing.
 """
 
-import _thread
 import contextlib
 import contextvars
 import functools
@@ -20,11 +19,13 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Generic, ParamSpec, TypeVar
 
+from .cpython import IMPORT_MACHINERY, current_frame, start_raw_thread
+from .cpython import is_exiting as is_exiting
+
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
 POLL_SECONDS = 0.05
-IMPORT_MACHINERY = "<frozen importlib._bootstrap>"
 _GRACE_SECONDS = 5.0  # A plugin that never calls `check_cancelled` must not disable Ctrl-C.
 _LOCKING_MODULES = (IMPORT_MACHINERY, logging.Handler.handle.__code__.co_filename)
 
@@ -75,7 +76,7 @@ class Task(Generic[_Result]):
             if sys.is_finalizing():
                 raise RuntimeError("A new thread would never get to run")
             if is_main_thread():  # `Thread.start` waits on an event, so it needs shielding too.
-                _thread.start_new_thread(self._launch, (daemon,))
+                start_raw_thread(self._launch, (daemon,))
             else:
                 self._launch(daemon)
         except RuntimeError:
@@ -159,28 +160,9 @@ def is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def is_exiting() -> bool:
-    """Whether the interpreter has begun to wait for its threads, or is past that."""
-    # The public `main_thread().is_alive()` marks that thread as ended if Ctrl-C interrupts it.
-    return getattr(threading, "_SHUTTING_DOWN", False) or _IMPORTED_AT_EXIT
-
-
-def _is_in_exit_hook() -> bool:
-    """Threading cannot tell if it was itself first imported there. No program is below a hook."""
-    frame = sys._getframe()
-    while frame.f_back:
-        frame = frame.f_back
-    is_in_program = frame.f_code.co_name in ("<module>", "_run_module_as_main")
-    is_embedded = not sys.orig_argv
-    return is_main_thread() and not (is_in_program or is_embedded)
-
-
-_IMPORTED_AT_EXIT = _is_in_exit_hook()
-
-
 def _is_importing_or_logging() -> bool:
-    """Then this thread holds a lock which it could take again, and another thread could not."""
-    frame: FrameType | None = sys._getframe()
+    """Whether this thread holds an import or logging lock, on which a helper would deadlock."""
+    frame: FrameType | None = current_frame()
     while frame and frame.f_code.co_filename not in _LOCKING_MODULES:
         frame = frame.f_back
     return frame is not None

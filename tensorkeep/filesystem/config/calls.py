@@ -5,7 +5,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from ...process.children import bequeath
+from ...process.children import pass_to_children
 from ..errors import redact
 from ..registry import respelt, spellings_of
 from ..uri import SCHEME, as_prefix, parse
@@ -52,7 +52,7 @@ def configure(target: str, /, **options: Any) -> None:
                     settings[setting.name] = known.parse(setting)
         resolve(scope, settings.values())
         state.calls = {s: v for s, v in {**state.calls, scope: settings}.items() if v}
-    bequeath("configure", _Bequest())
+    pass_to_children("configure", _Bequest())
 
 
 def scope_of(target: str) -> tuple[str, str]:
