@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from .filesystem import FileChangedError, PluginError, RetryPolicy
     from .filesystem.config import configure
     from .filesystem.counters import metrics
-    from .runtime.codecs import register_codec
     from .runtime.ranks import PerRank
+    from .runtime.values.codecs import register_codec
 
 __all__ = [
     "CacheConfig",
@@ -50,7 +50,7 @@ _HOMES = {
     "load": "checkpoint.api",
     "open_checkpoint": "checkpoint.lazy",
     "PerRank": "runtime.ranks",
-    "register_codec": "runtime.codecs",
+    "register_codec": "runtime.values.codecs",
     "save": "checkpoint.api",
     "FileChangedError": "filesystem",
     "PluginError": "filesystem",

@@ -7,8 +7,8 @@ from typing import Any
 
 from ..filesystem.location import Location, locate
 from ..filesystem.uri import URI
-from ..runtime.renaming import Rename
 from ..runtime.scope import Scope
+from ..runtime.scope.renaming import Rename
 from .foreign.detect import WRITERS, format_for, open_source
 from .load.pipeline import restore
 from .load.source import ReadOptions

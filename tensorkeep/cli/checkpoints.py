@@ -10,7 +10,7 @@ from ..checkpoint.progress import Meter
 from ..checkpoint.run.steps import is_run
 from ..filesystem.location import Location
 from ..runtime.dtypes import RAGGED, byte_size
-from ..runtime.selection import Selection
+from ..runtime.scope.selection import Selection
 from ..runtime.table import Spec
 from .terminal import progress
 

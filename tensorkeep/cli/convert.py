@@ -17,8 +17,8 @@ from ..checkpoint.tools import converting
 from ..filesystem.location import Location, locate
 from ..filesystem.uri import as_prefix
 from ..runtime.dtypes import floating_name
-from ..runtime.renaming import Renaming
 from ..runtime.scope import Scope
+from ..runtime.scope.renaming import Renaming
 from . import wording
 from .checkpoints import holds_run, metered, selection_of, size_of
 from .options import Json, Select

@@ -14,9 +14,9 @@ from ..checkpoint.run.steps import list_steps
 from ..checkpoint.tools.damage import check_files, merged
 from ..checkpoint.tools.outline import named_tensors, named_values, no_match
 from ..filesystem.location import Location, locate
-from ..runtime.names import printable
-from ..runtime.selection import Selection
+from ..runtime.scope.selection import Selection
 from ..runtime.tree import build
+from ..runtime.tree.names import printable
 from . import wording
 from .checkpoints import holds_run, metered, selection_of, spec_report
 from .name_tree import tree_rows

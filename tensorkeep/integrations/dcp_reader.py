@@ -15,7 +15,7 @@ from ..checkpoint.load.targets import Placement
 from ..checkpoint.load.versions import changed
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
-from ..runtime.adapters.torch_memory import DTYPES, identity_of, memory_of
+from ..runtime.adapters.torch.memory import DTYPES, identity_of, memory_of
 from ..runtime.table import Spec
 from ..runtime.tree import MAPPINGS, Node, build, children, tensors_in
 from .dcp_writer import completed

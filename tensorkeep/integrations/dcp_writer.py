@@ -24,12 +24,12 @@ from ..checkpoint.save.shards import ShardWriter, delete_quietly
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
 from ..runtime.adapters.torch import to_host
-from ..runtime.adapters.torch_composite import is_composite, wrapped_values
-from ..runtime.adapters.torch_distributed import is_dtensor, submesh_of
+from ..runtime.adapters.torch.composite import is_composite, wrapped_values
+from ..runtime.adapters.torch.distributed import is_dtensor, submesh_of
 from ..runtime.flatten import flatten, flatten_metadata
-from ..runtime.names import distinct
 from ..runtime.table import Spec
 from ..runtime.tree import Node
+from ..runtime.tree.names import distinct
 
 
 class _Written(NamedTuple):

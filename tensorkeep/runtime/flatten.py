@@ -12,11 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..process.properties import cached_property
-from . import configs, records
-from .codecs import codec_of
-from .containers import is_record, is_stateful, plain_key, unpack
 from .dtypes import RAGGED, cast, dtype_named, name_of
-from .names import printable
 from .registry import runtime_of, runtimes_in_use
 from .table import PLAIN_TYPES, HostTensor, RuntimeOps
 from .tree import (
@@ -30,6 +26,10 @@ from .tree import (
     items_of,
     packed,
 )
+from .tree.names import printable
+from .values import configs, records
+from .values.codecs import codec_of
+from .values.containers import is_record, is_stateful, plain_key, unpack
 
 MAX_REPEATS = 4_000_000
 """Of the containers and tensors that a tree has only because it repeats a container."""

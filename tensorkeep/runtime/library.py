@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .adapters.staging import Relay
 from .dtypes import Array, dtype_named, name_of, name_of_dtype
+from .staging import Relay
 from .table import HostTensor, Landing, RuntimeOps, Spec, whole
 
 

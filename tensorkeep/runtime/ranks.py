@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from .codecs import taking
 from .registry import runtimes_in_use
 from .table import Codec, Job
-from .tree import Node, all_of_type, is_codec, items_of
+from .tree import Node
+from .values.codecs import taking
 
 _Value = TypeVar("_Value")
 
@@ -28,13 +28,6 @@ PER_RANK = Codec(PerRank, "tensorkeep.per_rank", lambda own: [own.value], taking
 def current_job() -> Job | None:
     """The job of the first runtime that has one."""
     return next(filter(None, (ops.job() for ops in runtimes_in_use() if ops.job)), None)
-
-
-def holds_per_rank(node: Node) -> bool:
-    if is_codec(node):
-        return node[1] == PER_RANK.name or holds_per_rank(node[2])
-    items = items_of(node) or ()
-    return not all_of_type(int, items) and any(map(holds_per_rank, items))
 
 
 def own_node(node: Node) -> Node:

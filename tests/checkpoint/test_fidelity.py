@@ -158,7 +158,7 @@ def test_a_codec_of_the_users_own(uri, monkeypatch):
     loaded = round_trip(uri, {"q": Scaled(np.arange(3), 0.5), "other": 1})["q"]
     assert (type(loaded), loaded.values.tolist(), loaded.scale) == (Scaled, [0, 1, 2], 0.5)
 
-    monkeypatch.delitem(tensorkeep.runtime.codecs._by_name, "test.Scaled")
+    monkeypatch.delitem(tensorkeep.runtime.values.codecs._by_name, "test.Scaled")
     with pytest.raises(ValueError, match=r"test\.Scaled.*register_codec"):
         tensorkeep.load(uri)
     assert tensorkeep.load(uri, select="other") == {"other": 1}

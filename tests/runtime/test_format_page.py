@@ -8,7 +8,7 @@ import pytest
 
 from tensorkeep import open_checkpoint
 from tensorkeep.runtime.registry import _BUILT_IN, runtime_named
-from tensorkeep.runtime.standard_codecs import CODECS
+from tensorkeep.runtime.values.standard_codecs import CODECS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "format.md").read_text(encoding="utf-8")
 HEAVY = ("tensorflow", "keras")

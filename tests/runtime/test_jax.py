@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tensorkeep
 from tensorkeep import load
-from tensorkeep.runtime.adapters import jax_memory
+from tensorkeep.runtime.adapters.jax import memory as jax_memory
 from tensorkeep.runtime.table import finish_all
 from tests.support.trees import assert_same
 

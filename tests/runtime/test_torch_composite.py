@@ -11,7 +11,7 @@ from torch.serialization import safe_globals
 
 from tensorkeep import filesystem as fs
 from tensorkeep import load, save_async
-from tensorkeep.runtime.adapters.torch_composite import split
+from tensorkeep.runtime.adapters.torch.composite import split
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|beta state|invariant)")
 

@@ -9,7 +9,8 @@ import pytest
 import tensorkeep
 from tensorkeep.checkpoint.format import manifest
 from tensorkeep.cli.convert import convert
-from tensorkeep.runtime import tree, versions
+from tensorkeep.runtime import tree
+from tensorkeep.runtime.tree import versions
 
 METADATA = {"": {"version": 1}, "norm": {"version": 2}, "odd": {"version": 3, "axes": (0, 1)}}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkeep.runtime.fresh_store import FreshStore
+from tensorkeep.runtime.adapters.fresh_store import FreshStore
 from tensorkeep.runtime.registry import add_runtime
 from tensorkeep.runtime.table import Block, HostTensor, Job, Landing, RuntimeOps, Spec
 

@@ -14,8 +14,8 @@ import msgspec
 from ...filesystem.location import Location
 from ...runtime import tree
 from ...runtime.dtypes import byte_size
-from ...runtime.names import Leaves, join
 from ...runtime.table import HostTensor
+from ...runtime.tree.names import Leaves, join
 from ..format import manifest
 from ..format.header import METADATA_KEY, can_describe
 from ..progress import Meter

@@ -11,9 +11,9 @@ from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...runtime import tree
 from ...runtime.dtypes import byte_size
-from ...runtime.names import Leaves
 from ...runtime.table import Spec
 from ...runtime.tree import Node
+from ...runtime.tree.names import Leaves
 from ..format import limits
 from ..format.errors import CorruptCheckpointError
 from ..load.source import Fill, ReadOptions, Source

@@ -11,7 +11,7 @@ from ...filesystem.store import Caching
 from ...runtime import tree
 from ...runtime.dtypes import item_size
 from ...runtime.flatten import flatten_metadata
-from ...runtime.names import Leaves
+from ...runtime.tree.names import Leaves
 from ..format import header
 from ..format.errors import NewerFormatError
 from ..format.pieces import Piece, Shard, digest

@@ -12,10 +12,10 @@ import msgspec
 from msgspec import Meta, Struct
 from xxhash import xxh3_128
 
-from ...runtime import tree, versions
+from ...runtime import tree
 from ...runtime.dtypes import RAGGED, byte_size, item_size
 from ...runtime.table import Spec
-from ...runtime.tree import Node
+from ...runtime.tree import Node, versions
 from ..format import header, limits
 from ..format.errors import NewerFormatError
 from ..format.pieces import DIGEST_SIZE, Piece, Shard

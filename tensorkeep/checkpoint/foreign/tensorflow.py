@@ -16,8 +16,8 @@ from ...filesystem.store import Caching
 from ...runtime import tree
 from ...runtime.dtypes import Array, byte_size
 from ...runtime.flatten import flatten_metadata
-from ...runtime.names import distinct
 from ...runtime.table import Shape, Spec
+from ...runtime.tree.names import distinct
 from ..format import limits
 from ..format.boxes import Box, tiles
 from ..format.errors import CorruptCheckpointError

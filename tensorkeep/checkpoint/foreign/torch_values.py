@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from ...runtime.codecs import codec_named
 from ...runtime.dtypes import TORCH_DTYPES, Array, byte_size, dtype_named
 from ...runtime.table import Shape, Spec
 from ...runtime.tree import MAX_DEPTH
+from ...runtime.values.codecs import codec_named
 from ..format import limits
 from .extents import Extent
 from .opening import MalformedError, UnsupportedError

@@ -14,9 +14,10 @@ import numpy as np
 from msgspec import Struct
 
 from ...process.properties import cached_property
-from ...runtime import tree, versions
+from ...runtime import tree
 from ...runtime.dtypes import Array
 from ...runtime.table import Shape, Spec
+from ...runtime.tree import versions
 from . import attempts, limits
 from .boxes import Box
 from .errors import NewerFormatError

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ...runtime.dtypes import RAGGED, Array, cast, dtype_named
-from ...runtime.matching import Finisher, Matching
-from ...runtime.misfits import Findings, Misfits
-from ...runtime.outline import Load
+from ...runtime.into.matching import Finisher, Matching
+from ...runtime.into.misfits import Findings, Misfits
+from ...runtime.into.outline import Load
+from ...runtime.into.remedies import brief_remedy, remedy
 from ...runtime.ranks import current_job
-from ...runtime.remedies import brief_remedy, remedy
 from ...runtime.scope import Scope, Scoped
 from ...runtime.tree import Node, tensors_in
 from ..format.boxes import boxes_of_range

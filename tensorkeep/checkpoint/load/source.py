@@ -13,9 +13,9 @@ from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...process.properties import cached_property
 from ...runtime.dtypes import Array, cast, dtype_named
-from ...runtime.names import Leaves
 from ...runtime.table import Shape, Spec, Writable
 from ...runtime.tree import Node, build
+from ...runtime.tree.names import Leaves
 from ..format.boxes import Box
 from ..format.errors import CorruptCheckpointError
 from ..progress import Meter

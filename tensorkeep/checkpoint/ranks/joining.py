@@ -6,11 +6,11 @@ from typing import Any
 
 from ...filesystem.errors import redact
 from ...filesystem.location import Location
-from ...runtime.containers import is_stateful, unpack
 from ...runtime.flatten import Flattener
 from ...runtime.ranks import PerRank, current_job
 from ...runtime.registry import runtime_of, runtimes_in_use
 from ...runtime.tree import Node
+from ...runtime.values.containers import is_stateful, unpack
 from .relay import Relay
 from .team import ALONE, Team
 

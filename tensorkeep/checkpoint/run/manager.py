@@ -8,9 +8,9 @@ from typing import Any, Literal, Self
 from ...filesystem.location import locate
 from ...filesystem.uri import URI
 from ...runtime.ranks import current_job
-from ...runtime.renaming import Rename
 from ...runtime.scope import Scope
-from ...runtime.selection import Selection
+from ...runtime.scope.renaming import Rename
+from ...runtime.scope.selection import Selection
 from ..load.targets import Placement
 from ..progress import Progress, metering
 from ..ranks.joining import holds_shards, join, spreads_shards, subject_of

@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from ...filesystem import run_parallel
 from ...filesystem.cores import usable_cores
-from ...runtime.names import Leaves
 from ...runtime.ranks import PER_RANK
-from ...runtime.selection import Selection
+from ...runtime.scope.selection import Selection
 from ...runtime.table import HostTensor, Spec, whole
 from ...runtime.tree import MAPPINGS, SEQUENCES, Node, build, tensors_in
+from ...runtime.tree.names import Leaves
 from ..format.pieces import digest
 from .payloads import Contents, payload
 

@@ -10,9 +10,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ...runtime.dtypes import RAGGED, Array, bytes_of, dtype_named, item_size
-from ...runtime.names import Leaves, distinct
 from ...runtime.table import HostTensor, Readable, Spec
 from ...runtime.tree import Node
+from ...runtime.tree.names import Leaves, distinct
 from ..format.boxes import Box, boxes_of_range
 from ..format.header import METADATA_KEY
 from ..format.pieces import chunk_size_for, digest, digests_of, encode_ragged

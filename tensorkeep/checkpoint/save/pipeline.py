@@ -6,9 +6,10 @@ from typing import Any, Self
 
 from ...filesystem.location import Location
 from ...runtime.flatten import Flattener, flatten_metadata
-from ...runtime.ranks import current_job, holds_per_rank
+from ...runtime.ranks import current_job
 from ...runtime.registry import runtimes_in_use
-from ...runtime.selection import Selection
+from ...runtime.scope.selection import Selection
+from ...runtime.tree import holds_per_rank
 from ..format import limits
 from ..progress import Meter
 from ..ranks.joining import RankFlattener, join, subject_of

@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ...runtime.names import distinct
 from ...runtime.table import Spec
 from ...runtime.tree import Node
+from ...runtime.tree.names import distinct
 from ..format import limits, manifest
 from ..format.boxes import Box
 from ..format.header import METADATA_KEY

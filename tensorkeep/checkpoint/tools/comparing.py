@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...runtime.dtypes import Array, byte_size
-from ...runtime.selection import Selection
+from ...runtime.scope.selection import Selection
 from ...runtime.table import Spec
 from ..load.source import ReadOptions, Source
 from ..progress import Meter

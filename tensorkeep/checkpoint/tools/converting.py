@@ -4,10 +4,10 @@ import warnings
 from itertools import chain
 
 from ...filesystem.location import Location
-from ...runtime.names import Leaves
 from ...runtime.scope import Scope
 from ...runtime.table import HostTensor, Spec
 from ...runtime.tree import Node
+from ...runtime.tree.names import Leaves
 from ..foreign.detect import WRITERS
 from ..load.source import Source
 from ..load.targets import Placement

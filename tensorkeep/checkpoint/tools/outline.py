@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from ...runtime.names import Leaves, distinct
-from ...runtime.selection import Selection
+from ...runtime.scope.selection import Selection
 from ...runtime.tree import (
     MAPPINGS,
     SEQUENCES,
@@ -13,6 +12,7 @@ from ...runtime.tree import (
     build,
     without_codecs,
 )
+from ...runtime.tree.names import Leaves, distinct
 
 _WHOLE = "whole"
 

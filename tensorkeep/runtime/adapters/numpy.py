@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import Array, name_of
+from ..staging import require_own_elements
 from ..table import HostTensor, Landing, RuntimeOps, Spec, shared_spec, whole
-from .staging import require_own_elements
 
 
 def is_tensor(kind: type) -> bool:

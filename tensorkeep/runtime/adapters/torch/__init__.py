@@ -1,0 +1,182 @@
+"""PyTorch tensors."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.torch_version import TorchVersion
+
+from ...dtypes import Array, dtype_named, name_of
+from ...into.outline import Stored
+from ...staging import require_own_elements
+from ...table import (
+    Codec,
+    Container,
+    HostTensor,
+    Landing,
+    Loader,
+    RuntimeOps,
+    Spec,
+    shared_spec,
+    whole,
+)
+from ...values.codecs import taking
+from ...values.containers import is_stateful
+from . import composite as torch_composite
+from . import modules as torch_modules
+from . import optimizers as torch_optimizers
+from .distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of, submesh_of
+from .fsdp import hidden_shard
+from .memory import DTYPES, NAMES, as_kind, device_named, identity_of, kind_of, memory_of, tensor_of
+from .meta import become, real_twin
+from .names import wrappers_in
+from .pairing import state_to_save
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_tensor(kind: type) -> bool:
+    return issubclass(kind, torch.Tensor)
+
+
+def to_host(tensor: Any) -> HostTensor:
+    if type(tensor) not in _PLAIN and is_dtensor(tensor):
+        _require_dense(local := local_of(tensor))
+        spec = Spec(NAMES[tensor.dtype], tuple(tensor.shape), kind_of(tensor))
+        identity, blocks = identity_of_shard(tensor, local), blocks_of(tensor, local)
+        return HostTensor(spec, None, identity, blocks, submesh_of(tensor))
+    _require_dense(tensor)
+    if tensor.is_meta:
+        raise ValueError("a tensor on the meta device has no values; materialise it first")
+    memory = memory_of(tensor)
+    spec = shared_spec(NAMES[tensor.dtype], memory.shape, kind_of(tensor))
+    return HostTensor(spec, memory, identity_of(tensor))
+
+
+def from_host(array: Array, kind: str, device: Any) -> Any:
+    if array.dtype.kind == "O" or name_of(array) not in DTYPES:
+        return array
+    tensor = tensor_of(array)
+    return as_kind(tensor if device is None else tensor.to(device_named(device)), kind)
+
+
+def land_in(target: Any, stored: Spec, device: Any) -> Landing:
+    if torch_composite.is_composite(target):
+        dense = torch_composite.dense_twin(target, stored)
+        landing, assign = land_in(dense, stored, device), torch_composite.assign
+        return Landing(landing.shape, landing.dtype, landing.blocks, partial(assign, target, dense))
+    if type(target) not in _PLAIN and is_dtensor(target):
+        host = to_host(target)
+        dtype = dtype_named(host.spec.dtype)
+        return Landing(host.spec.shape, dtype, host.blocks, target, host.identity, _mark_changed)
+    _require_dense(target)
+    if not target.is_contiguous():
+        require_own_elements(target.shape, target.stride())
+    if target.is_meta:
+        real = real_twin(target, device)
+        memory, finish = memory_of(real), partial(become, target, real)
+        return Landing(memory.shape, memory.dtype, whole(memory), finish, identity_of(real))
+    memory, identity = memory_of(target), identity_of(target)
+    return Landing(memory.shape, memory.dtype, whole(memory), target, identity, _mark_changed)
+
+
+def land_on(device: Any, spec: Spec) -> Callable[[], Landing] | None:
+    if device is None or spec.dtype not in DTYPES:
+        return None
+    place = device_named(device)
+
+    def land() -> Landing:
+        tensor = torch.empty(spec.shape, dtype=DTYPES[spec.dtype], device=place)
+        memory = memory_of(tensor)
+        return Landing(memory.shape, memory.dtype, whole(memory), tensor, finish=finish)
+
+    def finish(tensors: list[Any]) -> list[Any]:
+        return [as_kind(tensor, spec.kind) for tensor in tensors]
+
+    return land
+
+
+def state_of(target: Any, stored: Stored) -> Container | Loader | None:
+    if type(target) is dict:
+        return torch_optimizers.state_of_dict(target, stored)
+    if isinstance(target, torch.Tensor):
+        is_composite = torch_composite.is_stored(outline := stored())
+        return torch_composite.state_of(target, outline) if is_composite else None
+    if isinstance(target, torch.nn.Module) and is_stateful(target):
+        return torch_modules.loader_of(target, stored)
+    if isinstance(target, torch.optim.Optimizer) and is_stateful(target):
+        return torch_optimizers.state_of(target, stored)
+    if isinstance(target, torch.optim.lr_scheduler.LRScheduler):
+        return torch_optimizers.state_of_scheduler(target, stored)
+    return None
+
+
+def _require_dense(tensor: Any) -> None:
+    kind = type(tensor)
+    if kind not in _PLAIN:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise ValueError("it belongs to a lazy module that has not run yet")
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TypeError(
+                f"a {kind.__name__} keeps its values in a form of its own; convert it to a plain "
+                "tensor, or describe it with tensorkeep.register_codec"
+            )
+    if tensor.is_nested:
+        raise TypeError("nested tensors are not supported; use the list that .unbind() gives")
+    if tensor.layout is not torch.strided or tensor.is_quantized:
+        raise TypeError("only a dense tensor can stand here; use .to_dense() or .dequantize()")
+    if tensor.dtype not in NAMES:
+        raise TypeError(f"{tensor.dtype} is not supported; use .view(torch.uint8)")
+
+
+def _mark_changed(targets: list[Any]) -> list[Any]:
+    """Autograd must refuse a backward pass that saved the old values."""
+    torch.autograd.graph.increment_version(targets)
+    return targets
+
+
+def _dtype_named(name: str) -> Any:
+    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+        raise ValueError(f"this PyTorch has no dtype {name!r:.60}")
+    return dtype
+
+
+def _encode_generator(generator: Any) -> dict[str, Any]:
+    # As bytes, which `framework=` and `device=` leave alone.
+    return {"device": str(generator.device), "state": generator.get_state().numpy().tobytes()}
+
+
+def _decode_generator(tree: dict[str, Any]) -> Any:
+    state = torch.frombuffer(taking(bytes, bytearray)(tree["state"]), dtype=torch.uint8)
+    return torch.Generator(tree["device"]).set_state(state)
+
+
+OPS = RuntimeOps(
+    is_tensor=is_tensor,
+    to_host=to_host,
+    from_host=from_host,
+    land_in=land_in,
+    land_on=land_on,
+    split=torch_composite.split,
+    state_to_save=state_to_save,
+    state_of=state_of,
+    wrappers_in=wrappers_in,
+    spans_ranks=is_dtensor,
+    hidden_shard=hidden_shard,
+    job=job,
+    codecs=(
+        torch_composite.CODEC,
+        Codec(torch.Size, "torch.Size", list, taking(list, torch.Size)),
+        Codec(torch.dtype, "torch.dtype", lambda d: str(d).removeprefix("torch."), _dtype_named),
+        Codec(TorchVersion, "torch.TorchVersion", str, taking(str, TorchVersion)),
+        Codec(torch.device, "torch.device", str, torch.device),
+        Codec(
+            torch.Generator,
+            "torch.Generator",
+            _encode_generator,
+            _decode_generator,
+            update=lambda target, tree: target.set_state(_decode_generator(tree).get_state()),
+        ),
+    ),
+)

@@ -1,0 +1,185 @@
+"""DTensors as boxes, and torch.distributed's key-value store."""
+
+import os
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import accumulate, product
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from ....process.properties import cached_property
+from ...table import Block, Job, KeyValueStore
+from ..fresh_store import FreshStore
+from .memory import memory_of
+
+_NEVER_STORED = b"\xff"
+_KNOWN_PLACEMENTS = ("Replicate", "Shard", "_StridedShard")
+_jobs: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()  # A destroyed group must free its port.
+
+
+def is_dtensor(tensor: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and else it is not one.
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_of(tensor: Any) -> Any:
+    """This rank's shard, sharing the DTensor's memory."""
+    with torch.no_grad():
+        local = tensor.to_local()
+    if local.is_meta:
+        raise ValueError("it is a DTensor on the meta device; call to_empty() on its module first")
+    return local.wait() if hasattr(local, "wait") else local
+
+
+def blocks_of(tensor: Any, local: Any) -> list[Block]:
+    """The boxes that this rank holds: none, one, or several if its shard is strided."""
+    _require_known_layout(tensor)
+    if (coordinate := tensor.device_mesh.get_coordinate()) is None:
+        return []
+    runs = [[range(size)] for size in tensor.shape]
+    for placement, count, place in zip(
+        tensor.placements, tensor.device_mesh.shape, coordinate, strict=True
+    ):
+        if not (placement.is_replicate() or placement.is_partial()):
+            is_strided = type(placement) is not torch.distributed.tensor.Shard
+            groups = _chunks(runs[placement.dim], placement.split_factor if is_strided else 1)
+            runs[placement.dim] = [run for group in groups for run in _chunks(group, count)[place]]
+    if (shape := tuple(sum(map(len, axis)) for axis in runs)) != tuple(local.shape):
+        raise ValueError(
+            f"this rank's shard has shape {tuple(local.shape)}, where its placements call for "
+            f"{shape}; give DTensor.from_local the global shape= and stride="
+        )
+    if all(len(axis) == 1 for axis in runs):
+        return [Block(tuple(axis[0].start for axis in runs), memory_of(local))]
+    return [
+        Block(tuple(at for at, _ in box), memory_of(local.detach()[tuple(s for _, s in box)]))
+        for box in product(*map(_places, runs))
+    ]
+
+
+def submesh_of(tensor: Any) -> int | None:
+    """The lowest rank of a DTensor's mesh, or None if the mesh is the whole job."""
+    mesh = tensor.device_mesh
+    return int(mesh.mesh.min()) if mesh.size() < torch.distributed.get_world_size() else None
+
+
+def sharded_dimensions(tensor: Any) -> set[int]:
+    return {placement.dim for placement in tensor.placements if hasattr(placement, "dim")}
+
+
+def sharded_like(tensor: Any, local: Any, shape: Sequence[int]) -> Any:
+    """A DTensor of this `shape` around `local`, which `from_local` might copy to another device."""
+    meta = torch.empty(shape, device="meta")
+    described = tensor._spec.tensor_meta._replace(
+        shape=meta.shape, stride=meta.stride(), dtype=local.dtype
+    )
+    spec = tensor._spec.shallow_copy_with_tensor_meta(described)
+    return type(tensor)(local, spec, requires_grad=False)
+
+
+def empty_like(tensor: Any, dtype: Any) -> Any:
+    """A dense tensor with the device, the strides and the sharding of any other."""
+    local = local_of(tensor) if is_dtensor(tensor) else tensor
+    if type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided:
+        return torch.empty_like(tensor, dtype=dtype)
+    dense = torch.empty(local.shape, dtype=dtype, device=local.device)
+    return dense if local is tensor else sharded_like(tensor, dense, tensor.shape)
+
+
+def identity_of_shard(tensor: Any, local: Any) -> Hashable:
+    """Equal for tied DTensors on every rank, even on one whose shard is empty."""
+    view = (local.storage_offset(), local.shape, local.stride(), local.dtype)
+    return local.untyped_storage(), view, tensor.shape, tensor.placements
+
+
+def _require_known_layout(tensor: Any) -> None:
+    """A wrong guess at a layout permutes rows in silence, since every shape still fits."""
+    from torch.distributed.tensor import placement_types
+
+    known = [getattr(placement_types, name, None) for name in _KNOWN_PLACEMENTS]
+    remedy = "redistribute it to Replicate or Shard first"
+    for placement, count in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
+        if isinstance(placement, placement_types.Partial):
+            if count > 1:
+                raise ValueError(
+                    f"it is a DTensor placed as {placement}, so no rank has its values; {remedy}"
+                )
+        elif type(placement) not in known:
+            raise ValueError(
+                f"it is a DTensor with the unknown placement {type(placement).__name__}; {remedy}"
+            )
+    for axis in getattr(tensor._spec, "shard_order", None) or ():
+        if list(axis.mesh_dims) != sorted(axis.mesh_dims):
+            raise ValueError(f"it is a DTensor with a shard order of its own; {remedy}")
+
+
+def _chunks(runs: Sequence[range], count: int) -> list[list[range]]:
+    """What `torch.chunk` makes of these indices, with empty chunks to make up the count."""
+    size = -(-sum(map(len, runs)) // count)
+    chunks: list[list[range]] = [[] for _ in range(count)]
+    done = 0
+    for run in runs:
+        while run:
+            room = size - done % size
+            chunks[done // size].append(run[:room])
+            done, run = done + len(run[:room]), run[room:]
+    return chunks
+
+
+def _places(runs: Sequence[range]) -> Iterator[tuple[int, slice]]:
+    """For each run, where it starts in the whole tensor, and where it lies in the shard."""
+    for run, end in zip(runs, accumulate(map(len, runs)), strict=True):
+        yield run.start, slice(end - len(run), end)
+
+
+def job() -> Job | None:
+    distributed = torch.distributed
+    if not (distributed.is_available() and distributed.is_initialized()):
+        return None
+    if (world := distributed.group.WORLD) not in _jobs:
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        store: KeyValueStore = _Store()
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It outlives its workers.
+            store = FreshStore(store, rank, size)
+        _jobs.setdefault(world, Job(rank, size, store, clock=_collectives_so_far))
+    return _jobs[world]
+
+
+def _collectives_so_far() -> int:
+    try:
+        count: int = torch.distributed.group.WORLD._get_sequence_number_for_group()
+    except (AttributeError, RuntimeError):  # Not every backend counts them.
+        return 0
+    return count
+
+
+class _Store:
+    @cached_property
+    def _store(self) -> Any:
+        """Our own connection, as training may block on its one. A lone save never makes it."""
+        store = torch.distributed.distributed_c10d._get_default_store()
+        return self._call(store.clone) if hasattr(store, "clone") else store
+
+    def get(self, key: str) -> bytes | None:
+        # Unlike `get`, this does not wait. For a missing key it returns what was expected.
+        value = self._call(self._store.compare_set, key, *[_NEVER_STORED] * 2)
+        return None if value == _NEVER_STORED else value
+
+    def set(self, key: str, value: bytes) -> None:
+        self._call(self._store.set, key, value)
+
+    def delete(self, key: str) -> None:
+        self._call(self._store.delete_key, key)
+
+    @staticmethod
+    def _call(method: Any, *arguments: object) -> Any:
+        try:
+            return method(*arguments)
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0]
+            raise ConnectionError(
+                "torch.distributed's store is out of reach, so rank 0 or the launcher that hosts "
+                f"it has probably died ({reason})"
+            ) from error

@@ -1,0 +1,294 @@
+"""Which of an optimizer's parameters each stored number stands for."""
+
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from msgspec import Struct
+
+from ...into.outline import Stored
+from ...table import Spec
+from ...tree import LITERALS
+from ...tree.names import join
+from ...values.codecs import codec_of
+from ...values.containers import entries, is_stateful, unpack
+from .names import align, without_hidden_wrappers, without_wrappers
+
+_NAMES = "parameters"
+"""In the `_metadata` of an optimizer's state: each parameter's name in the tree, or None."""
+
+
+class Pairing(Struct):
+    parameters: dict[Any, Any]
+    """The parameter for each stored number."""
+    groups: list[int]
+    """For each of the optimizer's groups, the stored group that has its settings."""
+    dtypes: dict[Any, str]
+    """For each stored number, the dtype that its parameter was saved in, where that is known."""
+
+    def renumbered(self, stored: Sequence[Any], own: Sequence[Any]) -> list[dict[str, Any]]:
+        """The stored groups, listing their numbers in the order of the optimizer's parameters."""
+        numbers = {id(parameter): key for key, parameter in self.parameters.items()}
+        groups = []
+        for at, group in zip(self.groups, own, strict=True):
+            keys = [numbers[id(parameter)] for parameter in group["params"]]
+            groups.append({**stored[at], "params": keys})
+            if "param_names" in group or keys != stored[at].get("params"):
+                groups[-1].pop("param_names", None)  # PyTorch then keeps the optimizer's own.
+        return groups
+
+
+class _Holder(NamedTuple):
+    """A module or a lone parameter in a tree."""
+
+    path: tuple[Any, ...]
+    value: Any
+
+    def named_parameters(self) -> Iterable[tuple[str, Any]]:
+        name = reduce(join, self.path, "")
+        if not isinstance(self.value, torch.nn.Module):
+            return [(name, self.value)]
+        named = self.value.named_parameters(remove_duplicate=False)
+        return [(join(name, without_hidden_wrappers(key)), value) for key, value in named]
+
+
+def state_to_save(value: Any, root: Any) -> Any:
+    """An optimizer's state, with the names of its parameters if the tree holds them."""
+    if not (isinstance(value, torch.optim.Optimizer) and is_stateful(value)):
+        return None
+    names = {id(p): name for name, p in reversed(_named_parameters(list(_holders_in(root))))}
+    listed = [names.get(id(parameter)) for parameter in _parameters_of(value)]
+    if not any(listed):
+        return None
+    if type(state := value.state_dict()) is not dict:
+        return state
+    named: Any = OrderedDict(state)
+    named._metadata = {"": {_NAMES: listed}}
+    return named
+
+
+def pair(optimizer: Any, groups: Sequence[Any], moments: Any, stored: Stored) -> Pairing:
+    """Pair by name where there are names, and the rest in order. Raises `ValueError`."""
+    numbers = _numbers(optimizer, groups)
+    keys, parameters = list(chain(*numbers)), _parameters_of(optimizer)
+    if len(keys) != len(parameters):
+        raise _other_sizes(optimizer, numbers)
+    holders = list(_holders_in(stored.load.into))
+    saved = _saved_parameters(holders, stored)
+    in_tree = _stored_names(stored, len(keys))
+    in_groups = [n and _renamed(n, holders, stored) for n in _names_in_groups(groups, len(keys))]
+    found: dict[int, Any] = {}
+    if any(in_tree) or (any(in_groups) and (holders or _names_in_groups(optimizer.param_groups))):
+        found = _by_name(in_tree, in_groups, optimizer, _named_parameters(holders))
+    found = found or _by_order_of_model(optimizer, holders, saved, keys, moments)
+    if not found and list(map(len, numbers)) != [len(g["params"]) for g in optimizer.param_groups]:
+        raise _other_sizes(optimizer, numbers)
+    taken = set(map(id, found.values()))
+    rest = (parameter for parameter in parameters if id(parameter) not in taken)
+    paired = {
+        key: found[at] if at in found else next(rest, parameters[at]) for at, key in enumerate(keys)
+    }
+    dtypes = {key: saved[id(p)][1] for key, p in paired.items() if id(p) in saved}
+    return Pairing(paired, _groups_by_members(optimizer, numbers, paired), dtypes)
+
+
+def _numbers(optimizer: Any, groups: Sequence[Any]) -> list[Sequence[Any]]:
+    """The stored numbers of each group. Where a load leaves them out, they count up from 0."""
+    if len(groups) != (count := len(optimizer.param_groups)):
+        raise ValueError(f"it has {len(groups)} parameter groups, and the optimizer {count}")
+    numbers: list[Sequence[Any]] = []
+    for group, own in zip(groups, optimizer.param_groups, strict=True):
+        keys = group.get("params") if isinstance(group, dict) else None
+        if not isinstance(keys, list | tuple) or ... in keys:
+            start = sum(map(len, numbers))
+            keys = range(start, start + len(own["params"]))
+        numbers.append(keys)
+    return numbers
+
+
+def _other_sizes(optimizer: Any, numbers: Sequence[Sequence[Any]]) -> ValueError:
+    sizes = zip(map(len, numbers), (len(g["params"]) for g in optimizer.param_groups), strict=True)
+    at, (stored, own) = next((at, both) for at, both in enumerate(sizes) if both[0] != both[1])
+    return ValueError(f"its group {at} has {stored} parameters, and the optimizer's {own}")
+
+
+def _groups_by_members(
+    optimizer: Any, numbers: Sequence[Sequence[Any]], paired: dict[Any, Any]
+) -> list[int]:
+    """Settings follow a group that has moved whole. Otherwise groups pair up in order."""
+    stored = {frozenset(id(paired[key]) for key in keys): at for at, keys in enumerate(numbers)}
+    found = [stored.get(frozenset(map(id, g["params"])), -1) for g in optimizer.param_groups]
+    in_order = list(range(len(numbers)))
+    return found if sorted(found) == in_order else in_order
+
+
+def _stored_names(stored: Stored, count: int) -> list[str | None]:
+    entry = versions.get("") if (versions := stored.versions()) else None
+    names = entry.get(_NAMES) if isinstance(entry, dict) else None
+    if not isinstance(names, list) or len(names) != count:
+        return [None] * count
+    # One that lies outside `subtree=` keeps its name, whose last part may still be found.
+    return [(stored.load.renamed(n) or n) if isinstance(n, str) else None for n in names]
+
+
+def _renamed(name: str, holders: list[_Holder], stored: Stored) -> str:
+    """A name within the tree's one model, as `rename=` has changed it in the model's state."""
+    if len(holders) != 1:
+        return name
+    whole = reduce(join, (*holders[0].path, name), "")
+    return name if (new := stored.load.renamed(whole)) in (None, whole) else _in_module(new or "")
+
+
+def _names_in_groups(groups: Sequence[Any], count: int = 0) -> list[str | None]:
+    """The names that an optimizer has if it was made from `named_parameters()`."""
+    listed = [group.get("param_names") if isinstance(group, dict) else None for group in groups]
+    if all(isinstance(names, list | tuple) for names in listed):
+        names = [
+            name if isinstance(name, str) else None for group in listed for name in group or ()
+        ]
+        if len(names) == count or not count:
+            return names
+    return [None] * count
+
+
+def _by_name(
+    in_tree: list[str | None],
+    in_groups: list[str | None],
+    optimizer: Any,
+    named: list[tuple[str, Any]],
+) -> dict[int, Any]:
+    """The parameters that names single out, by stored position.
+
+    Whole names come first. Names within a module serve where the module has moved in the tree.
+    """
+    parameters = _parameters_of(optimizer)
+    optimized = set(map(id, parameters))
+    own_names = zip(_names_in_groups(optimizer.param_groups), parameters, strict=False)
+    given = [(name, p) for name, p in own_names if name]
+    short = [(_in_module(name), p) for name, p in named if id(p) in optimized]
+    stored_short = [name and _in_module(name) for name in in_tree]
+    found: dict[int, Any] = {}
+    for stored_names, candidates in (
+        (in_tree, named if short else []),
+        (in_groups, given),
+        (stored_short, short),
+        (in_groups, short),
+        (stored_short, given),
+    ):
+        by_name = _unambiguous((_bare(name), p) for name, p in candidates)
+        counts = Counter(_bare(name) for name in stored_names if name)
+        taken = set(map(id, found.values()))
+        for at, name in enumerate(stored_names):
+            parameter = by_name.get(_bare(name)) if name and counts[_bare(name)] == 1 else None
+            if parameter is None or at in found or id(parameter) in taken:
+                continue
+            if id(parameter) not in optimized:
+                raise ValueError(f"it has state for {name!r}, which this optimizer does not train")
+            found[at] = parameter
+            taken.add(id(parameter))
+    return found
+
+
+def _bare(name: str) -> str:
+    return "/".join(map(without_wrappers, name.split("/")))
+
+
+def _in_module(name: str) -> str:
+    return name.rpartition("/")[2]
+
+
+def _unambiguous(named: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, parameter in named:
+        found[name] = parameter if found.get(name, parameter) is parameter else None
+    return found
+
+
+def _by_order_of_model(
+    optimizer: Any,
+    holders: list[_Holder],
+    saved: dict[int, tuple[int, str]],
+    keys: list[Any],
+    moments: Any,
+) -> dict[int, Any]:
+    """For state that was saved without names, as by `torch.save`, or with none that fit.
+
+    If a group lists its parameters in the model's order, it did so too when it was saved, and the
+    stored model shows what that order was.
+    """
+    parameters = _parameters_of(optimizer)
+    order = list(dict.fromkeys(id(p) for _, p in _named_parameters(holders)))
+    places = {key: at for at, key in enumerate(order)}
+    reordered: list[Any] = []
+    for group in optimizer.param_groups:
+        members = group["params"]
+        now = [places.get(id(p), -1) for p in members]
+        follows_model = now == sorted(now) and all(id(p) in saved for p in members)
+        reordered += sorted(members, key=lambda p: saved[id(p)][0]) if follows_model else members
+    if list(map(id, reordered)) == list(map(id, parameters)):
+        return {}
+    if _count_misshapen(moments, keys, reordered) > _count_misshapen(moments, keys, parameters):
+        return {}
+    warnings.warn(
+        "The model's parameters were saved in another order, and its optimizer without their "
+        "present names; each moment goes to the parameter that had its place in the saved model",
+        stacklevel=2,
+    )
+    return dict(enumerate(reordered))
+
+
+def _count_misshapen(moments: Any, keys: list[Any], parameters: list[Any]) -> int:
+    states = (moments.get(key) if isinstance(moments, dict) else None for key in keys)
+    return sum(
+        isinstance(spec, Spec) and spec.shape not in ((), parameter.shape)
+        for state, parameter in zip(states, parameters, strict=True)
+        if isinstance(state, dict)
+        for spec in state.values()
+    )
+
+
+def _saved_parameters(holders: list[_Holder], stored: Stored) -> dict[int, tuple[int, str]]:
+    """By a parameter's id: its first place among the stored tensors, and its stored dtype."""
+    saved: dict[int, tuple[int, str]] = {}
+    for path, holder in holders:
+        state = other() if (other := stored.at(path)) else None
+        if isinstance(state, Spec):
+            saved.setdefault(id(holder), (len(saved), state.dtype))
+        elif isinstance(state, dict) and isinstance(holder, torch.nn.Module):
+            keys, places = align(holder, state)
+            tensors = {p.prefix + name: tensor for p in places for name, tensor in p.tensors()}
+            for name, spec in state.items():
+                if isinstance(spec, Spec) and keys[name] in tensors:
+                    saved.setdefault(id(tensors[keys[name]]), (len(saved), spec.dtype))
+    return saved
+
+
+def _parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _named_parameters(holders: list[_Holder]) -> list[tuple[str, Any]]:
+    return [named for holder in holders for named in holder.named_parameters()]
+
+
+def _holders_in(root: Any) -> Iterator[_Holder]:
+    seen: dict[int, Any] = {}
+    waiting = [_Holder((), root)]
+    while waiting:
+        path, value = holder = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, torch.nn.Module | torch.Tensor):
+            if isinstance(value, torch.nn.Module) or value.requires_grad:
+                yield holder
+        elif not is_stateful(value):
+            container = unpack(value)
+            if container is None and codec_of(value) and hasattr(value, "__dict__"):
+                container = unpack(vars(value))  # A namespace, say.
+            if container and not set(map(type, container.values)) <= {*LITERALS, int}:
+                waiting += reversed([_Holder((*path, k), v) for k, v in entries(container)])

@@ -1,0 +1,95 @@
+"""Targets for stored state that its owner has no place for yet, such as an optimizer's moments."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.parameter import is_lazy
+
+from ...dtypes import RAGGED, dtype_named
+from ...table import Coded, Container, Spec
+from ...values.containers import holds_tensors, unpack
+from . import composite as torch_composite
+from .distributed import empty_like, is_dtensor
+from .memory import DTYPES
+
+
+def room_for(stored: Any, own: Any, parameter: Any) -> Any:
+    """A target that is laid out as `stored` is, and that reuses the tensors of `own` that fit.
+
+    New tensors go where `parameter` is, and are sharded as it is if they have its shape.
+    """
+    if stored is ...:
+        return own
+    if isinstance(stored, dict):
+        own = own if isinstance(own, dict) else {}
+        return {
+            key: room_for(entry, own.get(key), parameter)
+            for key, entry in stored.items()
+            if entry is not ... or key in own
+        }
+    if isinstance(stored, list | tuple):
+        return type(stored)(room_for(entry, None, parameter) for entry in stored)
+    if parameter is not None and is_lazy(parameter):
+        parameter = None
+    if torch_composite.is_stored(stored):
+        return torch_composite.room_for(stored, parameter, own)
+    if not isinstance(stored, Spec):
+        return _typed_placeholder(own)
+    if stored.dtype not in DTYPES:
+        return None
+    dtype = DTYPES[stored.dtype]
+    is_dense = isinstance(own, torch.Tensor) and not torch_composite.is_composite(own)
+    if is_dense and (own.shape, own.dtype) == (stored.shape, dtype):
+        return own
+    if parameter is None or not stored.shape:
+        return torch.empty(stored.shape, dtype=dtype, device="cpu")
+    if stored.shape == parameter.shape:
+        return empty_like(parameter, dtype)
+    return torch.empty(stored.shape, dtype=dtype, device=parameter.device)
+
+
+def copy_for(stored: Any, own: Any) -> Any:
+    """A target that shares no memory with `own`, for a value that a module's hooks will see.
+
+    Its tensors are the stored ones, on the host. `own` only lends its sharding and its types.
+    """
+    if stored is ...:
+        return own
+    if isinstance(stored, Spec | Coded):
+        if is_dtensor(own):
+            return room_for(stored, None, own)
+        if torch_composite.is_stored(stored):
+            return torch_composite.room_for(stored, None, own)
+    if isinstance(stored, Spec):
+        # Other tools' files give every tensor NumPy's kind, so the module's own value decides.
+        is_array = stored.kind == "numpy" and not isinstance(own, torch.Tensor)
+        if is_array and stored.dtype not in RAGGED:
+            return np.empty(stored.shape, dtype_named(stored.dtype))
+        is_tensor = "torch" in stored.kind.split(":") or isinstance(own, torch.Tensor)
+        return room_for(stored, None, None) if is_tensor else None
+    if isinstance(stored, dict):
+        return _mapping_for(stored, own)
+    if isinstance(stored, list | tuple):
+        is_alike = isinstance(own, list | tuple) and len(own) == len(stored)
+        rooms = list(map(copy_for, stored, own if is_alike else [None] * len(stored)))
+        return Container(None, rooms, lambda _, values: type(stored)(values))
+    return _typed_placeholder(own)
+
+
+def _mapping_for(stored: dict[Any, Any], own: Any) -> Container:
+    """A dataclass or a named tuple is stored as a dict, and only `own` knows its type."""
+    parts = None if isinstance(own, torch.Tensor) else unpack(own)
+    own_values = dict(zip(parts.keys, parts.values, strict=True)) if parts and parts.keys else {}
+    keys = [key for key, entry in stored.items() if entry is not ... or key in own_values]
+    rooms = [copy_for(stored[key], own_values.get(key)) for key in keys]
+    if own_values.keys() == set(keys) and keys and (twin := unpack(copy.copy(own))):
+        order = {key: at for at, key in enumerate(keys)}
+        return Container(list(own_values), [rooms[order[k]] for k in own_values], twin.rebuild)
+    return Container(keys, rooms, lambda _, values: type(stored)(zip(keys, values, strict=True)))
+
+
+def _typed_placeholder(own: Any) -> Any:
+    """An enum is stored as its value, so `own` says what to make of that."""
+    return None if unpack(own) or holds_tensors(own) else copy.copy(own)

@@ -1,0 +1,355 @@
+"""`into=`: pairing a stored tree with the user's objects, before anything is changed."""
+
+import copy
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from enum import Enum
+from functools import cache, partial
+from operator import call
+from typing import Any, TypeAlias
+
+import numpy as np
+from msgspec import Struct
+
+from ..ranks import PerRank, own_node
+from ..registry import is_runtime, runtime_named, runtime_of, runtimes_in_use
+from ..table import Codec, Container, Landing, Loader, RuntimeOps, finish_all
+from ..tree import (
+    LITERALS,
+    MAPPINGS,
+    SKIPPED,
+    Node,
+    build,
+    children,
+    has_tensors,
+    has_versions,
+    is_codec,
+    is_partly_skipped,
+    tensors_in,
+    versions_of,
+    without_codecs,
+)
+from ..tree.names import join
+from ..values.codecs import codec_of
+from ..values.containers import entries, holds_tensors, is_stateful, unpack
+from .misfits import Findings, Misfits, describe
+from .outline import Load, Stored
+from .retyping import NAMESPACES, retyped
+from .updating import refill, room_for
+
+Finisher: TypeAlias = Callable[[], Any]
+"""Runs once all data has been read, and returns the restored value."""
+
+_PLACEHOLDERS = (*LITERALS, int, np.generic, type(...))
+
+
+class Pair(Struct, gc=False):
+    """A stored tensor and its target. It is its own `Finisher`: a closure for each tensor would
+    keep Python's garbage collector busier than the load itself."""
+
+    name: str
+    tensor: int
+    target: object
+    """Kept alive, since an identity is an address, which must not be reused."""
+    landing: Landing
+    loaded: object = None
+
+    def __call__(self) -> object:
+        return self.loaded
+
+
+class _Rebuild(Struct):
+    """The `Finisher` of a container. It leads to the user's objects, and so may be in a cycle."""
+
+    container: Container
+    parts: list[Finisher]
+
+    def __call__(self) -> object:
+        return self.container.rebuild(self.container.keys, list(map(call, self.parts)))
+
+
+class Matching:
+    """What to read, where it goes, and what does not fit."""
+
+    def __init__(self, load: Load, misfits: Misfits) -> None:
+        self.landings: list[tuple[int, Landing]] = []
+        """Each stored tensor that has a target, by index."""
+        self.fresh: dict[int, Any] = {}
+        """The stored tensors that have none. The caller loads them, and puts them here."""
+        self.rivals: list[tuple[Pair, Pair]] = []
+        """Tensors that are stored apart, but whose targets are tied. Only the first is read."""
+        self.narrowed: list[Pair] = []
+        """A model's tensors that fit only if their stored values do, as 0.0 and 1.0 fit a mask."""
+        self.misfits = misfits
+        self._load, self._specs = load, load.specs
+        self._of_models: set[int] = set()  # The ids of the tensors that a `Loader` lists.
+        self._state_hooks = [ops.state_of for ops in runtimes_in_use() if ops.state_of]
+        self._pairs: list[Pair] = []
+        self._filled_by: dict[Hashable, Pair] = {}  # By the memory that is filled.
+        self._in_place: dict[int, Pair] = {}  # By the target's id.
+        self._refilled: dict[int, object] = {}  # Likewise.
+        self._for_owners: set[int] = set()  # The fresh tensors that go to a `load_state_dict`.
+        self._models: list[Finisher] = []
+
+    def run(self) -> Finisher:
+        restore = self._match(self._load.tree, self._load.into, "", False)
+
+        def finish() -> Any:
+            for index in self._for_owners:
+                self.fresh[index] = self._as_saved(self.fresh[index], self._specs[index].kind)
+            # Tensors and models first: an optimizer looks at its parameters, wherever they are.
+            loaded = finish_all([pair.landing for pair in self._pairs])
+            for pair, tensor in zip(self._pairs, loaded, strict=True):
+                pair.loaded = tensor
+            for model in self._models:
+                model()
+            return restore()
+
+        return finish
+
+    def _as_saved(self, tensor: Any, kind: str) -> Any:
+        """A framework's own file loads as NumPy's arrays, which an owner of state cannot use."""
+        origin = kind.removeprefix("numpy:")
+        if type(tensor) is np.ndarray and is_runtime(origin) and origin in sys.modules:
+            return runtime_named(origin).from_host(tensor, kind, self._load.device)
+        return tensor
+
+    def findings(self) -> Findings:
+        """What does not fit. A `Loader` adds its own when it is finished."""
+        return self.misfits.findings(self._is_filled)
+
+    def _match(self, node: Node, target: Any, name: str, owned: bool) -> Finisher:
+        """`owned` marks the inside of a `state_dict`, whose owner decides what it may hold."""
+        if type(node) is int and (runtime := runtime_of(target)):
+            return self._tensor(node, runtime, target, name, owned)
+        if owned and isinstance(target, dict | list) and not is_stateful(target):
+            target = copy.copy(target)  # It may be the owner's own, which that clears to load.
+        if node is SKIPPED:
+            return lambda: target
+        if type(target) is PerRank:
+            return self._per_rank(node, target, name, owned)
+        codec = codec_of(target) if is_codec(node) and type(target) not in NAMESPACES else None
+        if codec and codec.name == node[1]:
+            return self._coded(node, codec, target, name, owned)
+        if is_codec(node) and type(target) is Container:  # An adapter makes the value itself.
+            return self._container(node[2], target, name, owned)
+        if runtime_of(target):
+            if is_codec(node) and (finish := self._adapted(node, target, name)):
+                return finish
+            if owned and _is_number(node) and not getattr(target, "shape", True):
+                return self._replace(node, owned)
+            problem = f"is stored as {describe(node)}, but its target is a tensor"
+            return self._mismatch(name, problem)
+        if isinstance(target, _PLACEHOLDERS) and not isinstance(target, Enum):
+            return self._replace(node, owned)
+        if type(target) not in (list, tuple):
+            if finish := self._adapted(node, target, name):
+                return finish
+            if is_stateful(target):
+                return self._stateful(node, target, name)
+            try:
+                room = room_for(target, node, name, self.misfits)
+            except ValueError as error:
+                return self._mismatch(name, f"does not fit its {type(target).__name__}: {error}")
+            if room:
+                return self._container(without_codecs(node), room, name, owned)
+        container, inside = unpack(target), children(node)
+        if container and inside and (node[0] in MAPPINGS) == (container.keys is not None):
+            if name and _is_one_value(node, target, owned):
+                return self._value(node, target, name, owned)
+            return _with_versions(node, self._container(node, container, name, owned))
+        if holds_tensors(target):
+            return self._unlike(name, node)
+        if container is None and has_tensors(node) and not codec_of(target):
+            kind = type(target).__qualname__
+            return self._mismatch(name, f"cannot be loaded into a target of type {kind}")
+        return self._value(node, target, name, owned)
+
+    def _value(self, node: Node, target: Any, name: str, owned: bool) -> Finisher:
+        """For a target without tensors, which gives its types to the stored value, and takes it."""
+        if has_tensors(node):
+            return self._refilling(target, self._replace(node, owned), owned)
+        stored = build(node)
+        try:
+            value = retyped(stored, target)
+        except ValueError as error:
+            return self._mismatch(name, str(error))
+        return self._refilling(target, lambda: value, owned)
+
+    def _refilling(self, target: Any, finish: Finisher, owned: bool) -> Finisher:
+        # An owner sets its own state, and one empty list may be the placeholder of many values.
+        if owned or id(target) in self._refilled:
+            return finish
+        self._refilled[id(target)] = target
+        return lambda: refill(target, finish())
+
+    def _replace(self, node: Node, owned: bool) -> Finisher:
+        self.fresh.update(dict.fromkeys(tensors_in(node)))
+        self._for_owners.update(tensors_in(node) if owned else ())
+        if not has_tensors(node):  # Now, so that a missing codec is found before any change.
+            value = build(node)
+            return lambda: value
+        return partial(build, node, self.fresh)
+
+    def _per_rank(self, node: Node, target: PerRank[Any], name: str, owned: bool) -> Finisher:
+        try:
+            own = own_node(node)
+        except ValueError as error:
+            self.misfits.add_unfit(name, str(error))
+            return lambda: target
+        finish = self._match(own, target.value, name, owned)
+
+        def restore() -> PerRank[Any]:
+            target.value = finish()
+            return target
+
+        return restore
+
+    def _coded(self, node: Node, codec: Codec, target: Any, name: str, owned: bool) -> Finisher:
+        if holds_tensors(target):
+            payload = self._match(node[2], codec.encode(target), name, owned)
+        elif codec.update is None:
+            return self._value(node, target, name, owned)
+        else:
+            payload = self._replace(node[2], owned)
+
+        def finish() -> Any:
+            tree = payload()
+            decoded = build(["codec", codec.name, 0], [tree])
+            if codec.update is None:
+                return decoded
+            codec.update(target, tree)
+            return target
+
+        return finish if codec.update else self._refilling(target, finish, owned)
+
+    def _adapted(self, node: Node, target: Any, name: str) -> Finisher | None:
+        """For a target whose adapter says where the stored state goes."""
+        stored = Stored(node, self._load)
+        try:
+            states = (hook(target, stored) for hook in self._state_hooks)
+            state = next(filter(None, states), None)
+        except ValueError as error:
+            return self._mismatch(name, f"does not fit its {type(target).__name__}: {error}")
+        if isinstance(state, Loader):
+            self._of_models.update(map(id, state.values))
+            for key, others in state.aliases.items():
+                self.misfits.aliases[join(name, key)] = [join(name, other) for other in others]
+            finish = partial(self._finish_loader, state, name)
+            state = Container(state.keys, state.values, finish, keeps_tensors=True)
+            model = cache(partial(call, self._container(node, state, name, True)))
+            self._models.append(model)
+            return model
+        inner = node[2] if is_codec(node) and runtime_of(target) else node
+        return self._container(inner, state, name, True) if state else None
+
+    def _finish_loader(self, loader: Loader, name: str, keys: Any, values: Sequence[Any]) -> Any:
+        model, missing, unused = loader.load(values)
+        for key in missing:
+            self.misfits.add_missing(join(name, key), None)
+        for key in unused:
+            self.misfits.add_unused(join(name, key), None)
+        return model
+
+    def _stateful(self, node: Node, target: Any, name: str) -> Finisher:
+        own = target.state_dict()
+        own = copy.copy(own) if isinstance(own, dict) else own
+        if not isinstance(own, dict) or is_codec(node):
+            state = self._match(node, own, name, True)
+        elif type(node) is not list or node[0] not in MAPPINGS:
+            return self._unlike(name, node)
+        elif own and (container := unpack(own)):
+            state = _with_versions(node, self._container(node, container, name, True))
+        else:  # State that is yet to be made.
+            state = self._replace(node, True)
+        return partial(_load_state, target, state)
+
+    def _container(self, node: Node, target: Container, name: str, owned: bool) -> Finisher:
+        stored = dict(zip(*children(node) or (), strict=True))
+        finishers = []
+        for key, value in entries(target):
+            child = join(name, key)
+            if key not in stored:
+                self.misfits.add_missing(child, value)
+            is_owned = owned and not (target.keeps_tensors and runtime_of(value))
+            finishers.append(self._match(stored.pop(key, SKIPPED), value, child, is_owned))
+        for key, unused in stored.items():
+            if key not in target.ignored:
+                self.misfits.add_unused(join(name, key), unused)
+        return _Rebuild(target, finishers)
+
+    def _tensor(
+        self, tensor: int, runtime: RuntimeOps, target: Any, name: str, owned: bool
+    ) -> Finisher:
+        spec = self._specs[tensor]
+        try:
+            landing = runtime.land_in(target, spec, self._load.device)
+        except (TypeError, ValueError) as error:
+            return self._mismatch(name, f"cannot be loaded into its target: {error}")
+        pair, is_replaced = Pair(name, tensor, target, landing), landing.identity is None
+        if not self.misfits.compare(name, spec, landing, by_value=id(target) in self._of_models):
+            self.narrowed.append(pair)
+        # A target that is replaced is only a pattern, and one pattern may serve many tensors.
+        memory = (id(target), tensor) if is_replaced else landing.identity
+        if (first := self._filled_by.setdefault(memory, pair)) is pair:
+            self.landings.append((tensor, landing))
+        elif first.tensor != tensor:
+            if owned and not spec.shape:  # Rates and counters that merely start out as one object.
+                return self._replace(tensor, owned)
+            self.rivals.append((first, pair))
+        # Each target is finished once, under however many names it has.
+        finished = first if is_replaced else self._in_place.setdefault(id(target), pair)
+        if finished is pair:
+            self._pairs.append(pair)
+        return finished
+
+    def _is_filled(self, target: object) -> bool:
+        """Whether it is tied to one that is. Other tools store only one name of a tied weight."""
+        if id(target) in self._in_place:
+            return True
+        runtime = runtime_of(target)
+        try:
+            return runtime is not None and runtime.to_host(target).identity in self._filled_by
+        except (TypeError, ValueError):
+            return False
+
+    def _unlike(self, name: str, node: Node) -> Finisher:
+        return self._mismatch(name, f"is stored as {describe(node)}, unlike its target")
+
+    def _mismatch(self, name: str, problem: str) -> Finisher:
+        self.misfits.add(name, problem)
+        return lambda: None
+
+
+def _with_versions(node: Node, finish: Finisher) -> Finisher:
+    """A target's state dict has today's versions, which would keep old values from migrating."""
+    if not has_versions(node):
+        return finish
+
+    def finish_with_versions() -> Any:
+        if isinstance(state := finish(), OrderedDict):
+            vars(state)["_metadata"] = versions_of(node)
+        return state
+
+    return finish_with_versions
+
+
+def _is_one_value(node: Node, target: object, owned: bool) -> bool:
+    """Whether a container is replaced whole, since it may have grown: a history, or a cursor."""
+    if not isinstance(target, dict | list) and type(target) is not tuple:
+        return False
+    if target:
+        is_value = (owned or node[0] not in MAPPINGS) and not has_tensors(node)
+    else:
+        is_value = owned or not has_tensors(node)
+    return is_value and not holds_tensors(target) and not is_partly_skipped(node)
+
+
+def _is_number(node: Node) -> bool:
+    return type(node) is float or (type(node) is list and node[0] in ("int", "scalar"))
+
+
+def _load_state(target: Any, state: Finisher) -> Any:
+    target.load_state_dict(state())
+    return target

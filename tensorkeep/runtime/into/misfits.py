@@ -1,0 +1,144 @@
+"""All that keeps a checkpoint from fitting the targets of `into=`, in the user's terms."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..dtypes import RAGGED, dtype_named, is_floating, name_of_dtype
+from ..scope import Scope
+from ..table import Landing, Spec
+from ..tree import MAX_DEPTH, SKIPPED, Node, children, has_tensors
+from ..tree.names import Budget, join, prefix_of
+from ..values.containers import entries, holds_tensors, is_stateful, unpack
+
+_SHOWN = 5
+
+
+class Misfits:
+    def __init__(self, scope: Scope, *, strict: bool) -> None:
+        self.strict = strict
+        self.excluded: list[str] = []
+        """The names of targets that are not stored, and that `exclude=` excuses."""
+        self.aliases: dict[str, list[str]] = {}
+        """Other spellings of targets' names, such as without the prefix of a model's wrapper."""
+        self._scope, self._budget = scope, Budget()
+        self._fatal: list[tuple[str, str]] = []
+        self._missing: list[tuple[str, object]] = []
+        self._unused: list[str] = []
+        self._unfit: list[tuple[str, str]] = []
+
+    def add(self, name: str, problem: str) -> None:
+        """For what `strict=False` does not allow either."""
+        self._fatal.append((name, problem))
+
+    def compare(self, name: str, stored: Spec, target: Landing, *, by_value: bool) -> bool:
+        """Whether that settles it. If `by_value`, a narrower dtype may still hold the values."""
+        if target.shape != stored.shape:
+            self.add(name, f"has shape {stored.shape}, but its target has {target.shape}")
+        elif not _converts(stored.dtype, target.dtype):
+            if by_value and dtype_named(stored.dtype).kind not in "cmMOSTU":
+                return False
+            self.add_narrowed(name, stored, target)
+        return True
+
+    def add_narrowed(self, name: str, stored: Spec, target: Landing) -> None:
+        self.add(name, f"is {stored.dtype}, which its {target.dtype} target cannot hold")
+
+    def add_missing(self, name: str, target: object) -> None:
+        self._missing += [leaf for leaf in _leaves_of(target, name) if self.is_wanted(leaf[0])]
+
+    def add_unused(self, name: str, node: Node) -> None:
+        self._unused += _stored_names(node, name, self._budget)
+
+    def add_unfit(self, name: str, problem: str) -> None:
+        """For a target that `strict=False` leaves as it is."""
+        self._unfit.append((name, problem))
+
+    def is_wanted(self, name: str) -> bool:
+        """Whether the load was asked for the target of this name."""
+        names = [name, *self.aliases.get(name, ())]
+        if self._scope.exclude and any(map(self._scope.exclude.matches, names)):
+            self.excluded += names
+            return False
+        return self._scope.select is None or any(map(self._scope.select.matches, names))
+
+    def findings(self, is_filled: Callable[[object], bool]) -> "Findings":
+        """A missing name is none if its target `is_filled` under another."""
+        missing = [name for name, target in self._missing if not is_filled(target)]
+        return Findings(self._fatal, missing, self._unused, self._unfit)
+
+
+class Findings(NamedTuple):
+    """The misfits by kind: names, or names with their problems."""
+
+    fatal: list[tuple[str, str]]
+    missing: list[str]
+    unused: list[str]
+    unfit: list[tuple[str, str]]
+
+    @property
+    def names(self) -> list[str]:
+        return [*(name for name, _ in self.fatal + self.unfit), *self.missing, *self.unused]
+
+    def lines(self, *, strict: bool = True) -> str:
+        """The first few of each kind, a line each. Unless `strict`, only the fatal ones."""
+        lines = _first_few(self.fatal, "that do not fit")
+        if strict:
+            missing = [(name, "is missing from the checkpoint") for name in self.missing]
+            unused = [(name, "is stored but has no target") for name in self.unused]
+            lines += _first_few(missing, "that are missing")
+            lines += _first_few(unused, "that have no target")
+            lines += _first_few(self.unfit, "that do not fit")
+        return "".join(f"\n  {line}" for line in lines)
+
+
+def _first_few(problems: list[tuple[str, str]], kind: str) -> list[str]:
+    lines = [
+        f"{name!r:.200} {problem:.500}" if name else f"the state {problem:.500}"
+        for name, problem in problems[:_SHOWN]
+    ]
+    return lines + [f"and {len(problems) - _SHOWN:,} more {kind}"] * (len(problems) > _SHOWN)
+
+
+@lru_cache(maxsize=256)
+def _converts(stored: str, target: np.dtype[Any]) -> bool:
+    """Floats may be rounded, as every framework does. Nothing else may lose a value."""
+    if target.kind in "OT" or target.names or stored in RAGGED:
+        return target == dtype_named(stored)
+    if is_floating(stored) and is_floating(name_of_dtype(target)):
+        return True
+    source = dtype_named(stored)
+    if source.kind in "iu" and source.itemsize == 8 and target.kind in "fc":
+        return False  # NumPy calls it safe, but it rounds.
+    return (source.kind in "SU") == (target.kind in "SU") and np.can_cast(source, target, "safe")
+
+
+def _leaves_of(value: Any, name: str, above: tuple[int, ...] = ()) -> Iterator[tuple[str, object]]:
+    """The tensors in a target, with their names; or the target itself, if it has none."""
+    container = unpack(value.state_dict() if is_stateful(value) else value)
+    is_endless = id(value) in above or len(above) >= MAX_DEPTH
+    if container and container.values and not is_endless and holds_tensors(value):
+        for key, child in entries(container):
+            yield from _leaves_of(child, join(name, key), (*above, id(value)))
+    else:
+        yield name, value
+
+
+def _stored_names(node: Node, name: str, budget: Budget) -> Iterator[str]:
+    if (inside := children(node)) and has_tensors(node):
+        budget.spend(prefix_of(name), len(inside[1]))
+        for key, child in zip(*inside, strict=True):
+            yield from _stored_names(child, join(name, key), budget)
+    elif node is not SKIPPED:
+        yield name
+
+
+def describe(node: Node) -> str:
+    if type(node) is int:
+        return "a tensor"
+    if type(node) is list:
+        kind = node[1].removeprefix("tensorkeep.") if node[0] == "codec" else node[0]
+        return f"a value of type {kind}"
+    return f"a value of type {type(node).__name__}"

@@ -1,0 +1,1 @@
+"""The values that are not tensors: which are containers, and which need a codec."""
