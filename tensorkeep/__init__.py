@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .checkpoint.run.restore import Restored
     from .filesystem import FileChangedError, PluginError, RetryPolicy
     from .filesystem.config import configure
-    from .filesystem.counters import metrics
+    from .filesystem.layers.metering import metrics
     from .runtime.ranks import PerRank
     from .runtime.values.codecs import register_codec
 
@@ -56,7 +56,7 @@ _HOMES = {
     "PluginError": "filesystem",
     "RetryPolicy": "filesystem",
     "configure": "filesystem.config",
-    "metrics": "filesystem.counters",
+    "metrics": "filesystem.layers.metering",
 }
 _PACKAGES = ("cache", "filesystem", "integrations", "runtime", "testing")
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ..cache import folder
 from ..filesystem import PluginError, registry
-from ..filesystem.config.file import file_path, from_file
 from ..filesystem.config.options import CORE_OPTIONS, Setting
 from ..filesystem.config.settings import DEFAULT, describe, disk_cache_dir
+from ..filesystem.config.sources import file_path, from_file
 from ..filesystem.errors import redact
 from . import wording
 from .options import Json

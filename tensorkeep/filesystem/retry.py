@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from .counters import Counters
 from .errors import redact
+from .layers.metering import Counters
 from .parallel import check_cancelled, sleep
 
 _Result = TypeVar("_Result")

@@ -9,16 +9,15 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
+from ..process.cores import usable_cores
 from ..process.imports import first_use
 from ..process.threads import shielded
 from .config import Settings, scope_for, settings_for
 from .config.options import Options
-from .cores import usable_cores
-from .counters import counters_for
 from .defaults import with_defaults
 from .errors import redact
 from .layers.caching import Caching, cached
-from .layers.metering import metered
+from .layers.metering import counters_for, metered
 from .layers.retrying import retrying
 from .layers.shielding import shielding
 from .ops import Capabilities, FilesystemOps

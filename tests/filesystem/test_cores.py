@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from tensorkeep.filesystem import cores
 from tensorkeep.filesystem.location import locate
 from tensorkeep.plugins.memory import OPS
+from tensorkeep.process import cores
 
 V1 = "4:memory:/job\n3:cpu,cpuacct:/job\n"
 

@@ -12,8 +12,8 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.counters import Counters
 from tensorkeep.filesystem.errors import redact
+from tensorkeep.filesystem.layers.metering import Counters
 from tensorkeep.filesystem.location import locate
 from tensorkeep.plugins.memory import OPS
 from tensorkeep.testing import Faults

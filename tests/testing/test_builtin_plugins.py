@@ -11,10 +11,9 @@ import pytest
 import tensorkeep
 from benchmarks.meddler import meddling, refuse
 from benchmarks.minio import boto_client, new_bucket
-from tensorkeep.filesystem.counters import counters_for
 from tensorkeep.filesystem.defaults import with_defaults
 from tensorkeep.filesystem.layers.caching import Caching, cached
-from tensorkeep.filesystem.layers.metering import metered
+from tensorkeep.filesystem.layers.metering import counters_for, metered
 from tensorkeep.filesystem.layers.retrying import retrying
 from tensorkeep.testing import Faults, PluginSuite
 from tests.support.mounts import denied

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Iterator
 from msgspec import Struct, field
 
 from ...filesystem import FileChangedError, Upload, run_parallel
-from ...filesystem.counters import counters_for
 from ...filesystem.files import is_link
+from ...filesystem.layers.metering import counters_for
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...filesystem.uri import as_prefix

@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ...filesystem import run_parallel
-from ...filesystem.cores import usable_cores
+from ...process.cores import usable_cores
 from ...runtime.ranks import PER_RANK
 from ...runtime.scope.selection import Selection
 from ...runtime.table import HostTensor, Spec, whole

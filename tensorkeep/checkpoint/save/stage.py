@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ...filesystem import run_parallel
-from ...filesystem.cores import usable_cores
+from ...process.cores import usable_cores
 from ...runtime.dtypes import RAGGED, Array, dtype_named, item_size
 from ...runtime.table import Block, HostTensor, Readable
 from ..format.boxes import Box, boxes_of_range

@@ -7,9 +7,9 @@ from typing import Any
 from ..registry import respelt, spellings_of
 from ..uri import URI, as_prefix, parse
 from .calls import state
-from .file import EVERY_SCHEME, from_file
 from .options import CORE_OPTIONS, Options, Setting, without_secrets
 from .resolved import Settings, Untransferable, resolve
+from .sources import EVERY_SCHEME, from_file
 from .variables import from_variables
 
 
