@@ -13,6 +13,7 @@ from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ..format.errors import CUT_SHORT
 from ..format.pieces import Shard
+from ..load.plan import merge_ranges
 from ..load.versions import read_exactly
 from .crc import CRC32
 from .extent_source import Inflater
@@ -24,7 +25,6 @@ START_BYTES = 2 << 10
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _MAX_DESCRIPTOR = 24  # What may follow a member's bytes.
 _MAX_DEFLATE_RATIO = 1032
-_MAX_GAP = 32 << 10
 
 
 class Member(Struct, gc=False):
@@ -122,12 +122,8 @@ class Archive:
     def _read_ranges(self, ranges: list[tuple[int, int]]) -> Iterator[memoryview]:
         """Ascending ranges, in parallel, with neighbours in one request."""
         limits = self.location.capabilities
-        groups: list[list[tuple[int, int]]] = []
-        for begin, end in ranges:
-            is_near = groups and begin - groups[-1][-1][1] <= _MAX_GAP
-            if not (is_near and end - groups[-1][0][0] <= limits.request_size):
-                groups.append([])
-            groups[-1].append((begin, end))
+        merged = merge_ranges([(a, b - a, 0) for a, b in ranges], limits.request_size)
+        groups = [ranges[at] for at, _, _ in merged]
         with self.location.open(self.stat, self._caching) as reader:
 
             def read(group: list[tuple[int, int]]) -> list[bytes]:

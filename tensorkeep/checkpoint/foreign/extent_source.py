@@ -13,18 +13,20 @@ from ...filesystem.handles import Reader
 from ...filesystem.store import Caching
 from ...process.properties import cached_property
 from ...runtime.dtypes import bytes_of, item_size
+from ..format.errors import CorruptCheckpointError
 from ..format.pieces import Piece, UnreadableError
-from ..load.fetch import PieceSource, Users
-from ..load.plan import Found, Planner, Run
+from ..load.chunks import Chunks, chunks_between
+from ..load.fetch import PieceSource, TensorsByShard
+from ..load.plan import Found, Planner
 from ..load.source import Fill, ReadOptions
-from ..load.versions import read_exactly
+from ..load.versions import read_exactly, read_twice_if_damaged
 from .crc import CRC32
 from .extents import Extent, Stored, Target
 from .opening import MAX_INFLATION, check_expansion, check_refusals
 
 _WINDOW_BUDGET = 128 << 20  # For all windows in flight together.
 _MIN_WINDOW = 1 << 20
-_SMALL = 64 << 10  # Its CRC takes less time than keeping track of a window would.
+_SMALL = 64 << 10  # For an extent this small, tracking a window costs more than its CRC.
 _NOTHING = memoryview(b"")
 
 _item_size = lru_cache(item_size)
@@ -44,7 +46,7 @@ class _Job(Struct, gc=False):
     gathered_at: int = 0
 
     def gather_for(self, parts: list[Stored]) -> None:
-        """They share one buffer, since each of a matrix's columns spans nearly all of it."""
+        """Reserve one buffer for all the parts, since views such as a matrix's columns overlap."""
         if parts:
             self.gathered_at = min(part.begin for part in parts)
             end = max(part.begin + part.size for part in parts)
@@ -94,23 +96,37 @@ class ExtentSource(PieceSource):
         ]
 
     def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:
-        users = self._prepare([fill.tensor for fill in fills], options)
+        by_shard = self._prepare([fill.tensor for fill in fills], options)
         wanted: dict[Extent, list[Target]] = {}
         for fill in self._read_simple(fills, options):
             for part in self.stored[fill.tensor]:
                 is_needed = part.box is None or part.box.overlap(fill.box)
-                if is_needed and part.extent.shard in self.stats:  # Else it has been reported.
+                if is_needed and part.extent.shard in self.stats:  # Or it was reported as damaged.
                     target = Target(fill, self.specs[fill.tensor], part)
                     wanted.setdefault(part.extent, []).append(target)
-        # Even for a small slice, whose caller checks nothing, all that a view spans is gathered.
+        # A small slice is read without `check`, but a view in a compressed extent is gathered
+        # whole, which could take any amount of memory.
         deflated = (t for extent, targets in wanted.items() if extent.deflated for t in targets)
         if gathering := [target.fill.tensor for target in deflated if target.stored.decode]:
             self.check(gathering)
-        if failed := self._pass(wanted, users, options):
-            afresh = replace(options, caching=Caching.REFRESH, meter=None)
-            for job in self._pass({job.extent: job.targets for job in failed}, users, afresh):
-                affected = [target.fill.tensor for target in job.targets]
-                options.report(self._damage(job.extent.shard, str(job.problem), affected))
+        failed: list[_Job] = []
+
+        def read(caching: Caching) -> None:
+            """A second call reads only what has failed, and shows no progress."""
+            pending = {job.extent: job.targets for job in failed} or wanted
+            now = replace(options, caching=caching, meter=None if failed else options.meter)
+            failed[:] = self._pass(pending, by_shard, now)
+            if failed:
+                raise CorruptCheckpointError(self.location, str(failed[0].problem))
+
+        try:
+            read_twice_if_damaged(read, options.caching, self.confirm_unchanged)
+        except CorruptCheckpointError:
+            if not failed:  # A file is missing or short, and the error already says so.
+                raise
+        for job in failed:
+            affected = [target.fill.tensor for target in job.targets]
+            options.report(self._damage(job.extent.shard, str(job.problem), affected))
 
     def _read_simple(self, fills: Sequence[Fill], options: ReadOptions) -> list[Fill]:
         """Read what needs no windows as plain pieces. Returns the rest, and any that failed.
@@ -138,13 +154,15 @@ class ExtentSource(PieceSource):
                 rest.append(fill)
         return rest
 
-    def _prepare(self, tensors: Sequence[int], options: ReadOptions) -> Users:
+    def _prepare(self, tensors: Sequence[int], options: ReadOptions) -> TensorsByShard:
         check_refusals(self, tensors)
         stored = self.stored
-        users = Users(self._piece(tensor, part) for tensor in tensors for part in stored[tensor])
+        by_shard = TensorsByShard(
+            self._piece(tensor, part) for tensor in tensors for part in stored[tensor]
+        )
         shards = dict.fromkeys([part.extent.shard for tensor in tensors for part in stored[tensor]])
-        self.look_at(shards, users, options)
-        return users
+        self.check_shards(shards, by_shard, options)
+        return by_shard
 
     def _piece(self, tensor: int, stored: Stored) -> Piece:
         extent, width = stored.extent, _item_size(self.specs[tensor].dtype)
@@ -156,7 +174,7 @@ class ExtentSource(PieceSource):
         return min(limits.request_size, max(_WINDOW_BUDGET // limits.concurrency, _MIN_WINDOW))
 
     def _pass(
-        self, wanted: dict[Extent, list[Target]], users: Users, options: ReadOptions
+        self, wanted: dict[Extent, list[Target]], by_shard: TensorsByShard, options: ReadOptions
     ) -> list[_Job]:
         """Read each extent once, however many tensors share it. Returns the jobs that failed."""
         limits, window = self.location.capabilities, self._window
@@ -172,10 +190,10 @@ class ExtentSource(PieceSource):
             if extent.deflated:
                 deflated.append(job)
             else:
-                # A second pass uses new memory, since two of the user's targets may share theirs.
-                planner.add_runs(self._runs(job, options.caching is not Caching.REFRESH))
+                # A second pass verifies in new memory, since two targets may share theirs.
+                planner.add_chunks(self._windows(job, options.caching is not Caching.REFRESH))
         if requests := planner.requests():
-            self.serve(requests, users, options)
+            self.fetch(requests, by_shard, options)
         if deflated:
             if options.meter:
                 options.meter.expect(sum(job.extent.size for job in deflated))
@@ -185,7 +203,8 @@ class ExtentSource(PieceSource):
             job.problem = job.problem or self._finish(job, options.verify)
         return [job for job in jobs if job.problem]
 
-    def _runs(self, job: _Job, may_go_direct: bool) -> Iterator[Run]:
+    def _windows(self, job: _Job, may_go_direct: bool) -> Iterator[Chunks]:
+        """Those that the job needs, which is all of them until the extent has been verified."""
         extent, targets, step = job.extent, job.targets, job.step
         first, out = targets[0], None
         if may_go_direct and len(targets) == 1 and first.stored.lands_in(first.fill, first.spec):
@@ -194,13 +213,11 @@ class ExtentSource(PieceSource):
         if out is None and (job.crcs is None or extent in self._sound):
             spans = [target.span() for target in targets]
             starts = sorted({at for a, b in spans for at in range(a - a % step, b, step)})
+        piece = Piece(first.fill.tensor, extent.shard, extent.offset, extent.size, step, b"")
+        take = partial(self._take, job, targets if out is None else ())
         for at in starts:
-            size = min(step, extent.size - at)
-            piece = Piece(first.fill.tensor, extent.shard, extent.offset + at, size, size, b"")
-            if out is None:
-                yield Run(piece, None, partial(self._take, job, targets, at))
-            else:
-                yield Run(piece, out[at : at + size], partial(self._take, job, (), at))
+            end = min(at + step, extent.size)
+            yield chunks_between(piece, at, end, None if out is None else out[at:end], take)
 
     def _take(self, job: _Job, targets: Sequence[Target], at: int, data: memoryview) -> None:
         if job.crcs is not None:

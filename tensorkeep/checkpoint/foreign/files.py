@@ -5,7 +5,6 @@ import re
 from ...filesystem import Stat
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
-from ..format.errors import impostor
 from ..load.source import Source
 from . import safetensors
 from . import single_file as seal
@@ -40,8 +39,6 @@ def open_file(location: Location, stat: Stat, *, is_shard: bool = False) -> Sour
     def parse(caching: Caching) -> Source:
         start = read_start(location, stat, safetensors.FIRST_READ_BYTES, caching)
         source = _open_weights(location, stat, start, caching, is_shard)
-        if source is None and (problem := impostor(start)):
-            raise MalformedError(problem)
         if source is None and not is_shard:
             source = _open_index(location, stat, start)
         return source or _open_by_name(location, stat, start, caching, is_shard)

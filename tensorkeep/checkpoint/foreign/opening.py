@@ -7,6 +7,7 @@ import resource
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 from urllib.parse import unquote
@@ -23,7 +24,7 @@ from ..format.errors import CorruptCheckpointError
 from ..format.pieces import Shard
 from ..load.fetch import PieceSource
 from ..load.source import Source
-from ..load.versions import confirm_version, impostor_at, read_exactly
+from ..load.versions import confirm_version, impostor_at, read_exactly, read_twice_if_damaged
 
 _Result = TypeVar("_Result")
 
@@ -42,15 +43,19 @@ class UnsupportedError(Exception):
 
 def insist(location: Location, stat: Stat, parse: Callable[[Caching], _Result]) -> _Result:
     """Parse a file. It is called damaged only if it is no better past every cache."""
-    for caching in (Caching.BULK, Caching.REFRESH):
+
+    def read(caching: Caching) -> _Result:
         try:
             return parse(caching)
         except MalformedError as error:
-            problem, tensors = str(error), error.tensors
+            problem = impostor_at(location, stat, caching) or str(error)
+            raise CorruptCheckpointError(location, problem, error.tensors) from None
         except UnsupportedError as error:
+            if impostor := impostor_at(location, stat, caching):
+                raise CorruptCheckpointError(location, impostor) from None
             raise ValueError(f"{location} cannot be loaded: {error}") from error.__cause__
-    confirm_version(location, stat)
-    raise CorruptCheckpointError(location, impostor_at(location, stat) or problem, tensors)
+
+    return read_twice_if_damaged(read, Caching.BULK, partial(confirm_version, location, stat))
 
 
 def read_start(location: Location, stat: Stat, size: int, caching: Caching) -> bytes:

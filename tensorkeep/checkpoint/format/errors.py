@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+CUT_SHORT = "as after an interrupted download or copy"
+
 _NAMES_SHOWN = 8
 
 
@@ -42,7 +44,7 @@ class NewerFormatError(ValueError):
 
 @contextmanager
 def parsing(uri: object) -> Iterator[None]:
-    """Takes a `ValueError` for damage to `uri`. Do no I/O inside: a store may raise one too."""
+    """Report a `ValueError` as damage to `uri`. Do no I/O inside: a store may raise one too."""
     try:
         yield
     except NewerFormatError:
@@ -62,24 +64,3 @@ def add_to_message(error: BaseException, sentence: str) -> None:
         error.args = (f"{error.args[0].rstrip('.')}. {sentence}",)
     else:
         error.add_note(sentence)
-
-
-TELLTALE_BYTES = 512
-CUT_SHORT = "as after an interrupted download or copy"
-
-
-def impostor(start: bytes) -> str | None:
-    """What a file really is, given its first bytes, if it plainly holds no tensors."""
-    start = start[:TELLTALE_BYTES]
-    if not start:
-        return f"it is empty, {CUT_SHORT}"
-    if start == bytes(TELLTALE_BYTES):
-        return "it begins with nothing but zeros, as a download does that was never finished"
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if text.startswith((b"version https://git-lfs", b"version https://hawser")):
-        return "it is a Git LFS pointer and not the file itself, which `git lfs pull` would fetch"
-    if text.startswith((b"<!doctype html", b"<html", b"<head", b"<body", b"<!--")):
-        return "it is an HTML page, such as a server sends for an error or a login"
-    if text.startswith((b"<?xml", b"<error>")) and b"<error>" in text:
-        return "it is an XML error page from a server"
-    return None

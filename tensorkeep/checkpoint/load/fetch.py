@@ -3,7 +3,7 @@
 import threading
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import compress
 from operator import ne
@@ -14,14 +14,15 @@ from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ..format.errors import CorruptCheckpointError
 from ..format.pieces import Piece, Shard, UnreadableError, all_digests
-from .plan import Found, Planner, Request, Run
+from .chunks import NO_TENSOR, Chunks
+from .plan import Found, Planner, Request
 from .source import Fill, ReadOptions, Source
-from .versions import changed, why_not_whole
+from .versions import changed, read_twice_if_damaged, why_not_whole
 
 _MAX_OPEN_FILES = 64
 
 
-class Users:
+class TensorsByShard:
     """Which tensors a read wants from each shard. Worked out only if there is damage to report."""
 
     def __init__(self, pieces: Iterable[Piece]) -> None:
@@ -38,7 +39,7 @@ class Users:
 
 
 class PieceSource(Source):
-    """A format whose tensors lie in files as plain bytes. It says where, and this reads them."""
+    """A format whose tensors lie in files as pieces. A subclass finds them; this reads them."""
 
     def __init__(self) -> None:
         self.stats: dict[Shard, Stat] = {}
@@ -46,7 +47,8 @@ class PieceSource(Source):
         self._readers: dict[tuple[Shard, Caching], Reader] = {}
 
     @abstractmethod
-    def find(self, fills: Sequence[Fill]) -> list[Found]: ...
+    def find(self, fills: Sequence[Fill]) -> list[Found]:
+        """The pieces that hold what these fills want."""
 
     @abstractmethod
     def shard_location(self, shard: Shard) -> Location: ...
@@ -59,18 +61,19 @@ class PieceSource(Source):
         """The checksummed bytes in these shards that no tensor of the tree holds."""
         for shard in shards:
             if shard.header_digest:
-                yield Piece(-1, shard, 0, shard.header_size, shard.header_size, shard.header_digest)
+                size = shard.header_size
+                yield Piece(NO_TENSOR, shard, 0, size, size, shard.header_digest)
 
     def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:
         found = self.find(fills)
         shards = dict.fromkeys([piece.shard for _, piece, _ in found]).keys()
-        users = Users(piece for _, piece, _ in found)
+        wanted = TensorsByShard(piece for _, piece, _ in found)
         limits = self.location.capabilities
         # Where checksums guard the reads, asking for sizes would only add a round trip.
         is_guarded = self.checksummed and options.verify and options.thorough
         if limits.local or options.on_damage or not is_guarded:
-            self.look_at(shards, users, options)
-            if not self.stats.keys() >= shards:  # That has been reported, and the rest goes on.
+            self.check_shards(shards, wanted, options)
+            if not self.stats.keys() >= shards:  # Skip the shards that were reported as damaged.
                 found = [entry for entry in found if entry[1].shard in self.stats]
                 shards = dict.fromkeys(filter(self.stats.__contains__, shards)).keys()
         planner = Planner(limits, sum([piece.size for _, piece, _ in found]))
@@ -78,31 +81,40 @@ class PieceSource(Source):
         if options.thorough and options.verify:
             for piece in self.unused_pieces(shards):
                 planner.add_unused(piece)
-        self.serve(planner.requests(), users, options)
+        self.fetch(planner.requests(), wanted, options)
 
-    def serve(self, requests: list[Request], users: Users, options: ReadOptions) -> None:
+    def fetch(self, requests: list[Request], wanted: TensorsByShard, options: ReadOptions) -> None:
+        """Run the requests on threads. Each verifies its bytes as they land."""
         if options.meter:
             options.meter.expect(sum(request.size for request in requests))
         workers = self.location.capabilities.concurrency
-        run_parallel(partial(self._serve, options, users), requests, workers=workers)
+        run_parallel(partial(self._fetch_one, options, wanted), requests, workers=workers)
 
-    def look_at(self, shards: Iterable[Shard], users: Users, options: ReadOptions) -> None:
+    def check_shards(
+        self, shards: Iterable[Shard], wanted: TensorsByShard, options: ReadOptions
+    ) -> None:
         """Make sure that each shard is there and has its size."""
         unseen = [shard for shard in shards if shard not in self.stats]
         workers = self.location.capabilities.concurrency
-        run_parallel(partial(self._look, options, users), unseen, workers=workers)
+        run_parallel(partial(self._check_shard, options, wanted), unseen, workers=workers)
 
-    def _look(self, options: ReadOptions, users: Users, shard: Shard) -> None:
+    def _check_shard(self, options: ReadOptions, wanted: TensorsByShard, shard: Shard) -> None:
         location = self.shard_location(shard)
-        for caching in (options.caching, Caching.REFRESH):
+
+        def find(caching: Caching) -> Stat:
             stat = location.find(caching)
             if stat and stat.size == shard.size and not stat.is_directory:
-                self.stats[shard] = stat
-                # An open file may outlive an overwrite, and let this load finish.
-                with self._reader(shard, options.caching):
-                    return
-        problem = why_not_whole(location, stat, shard.size)
-        options.report(self._damage(shard, problem, users.of(shard)))
+                return stat
+            raise self._damage(shard, why_not_whole(location, stat, shard.size), wanted.of(shard))
+
+        try:
+            self.stats[shard] = read_twice_if_damaged(find, options.caching, self.confirm_unchanged)
+        except CorruptCheckpointError as damage:
+            options.report(damage)
+        else:
+            # Open it now, since an open file outlives an overwrite and lets this load finish.
+            with self._reader(shard, options.caching):
+                pass
 
     def close(self) -> None:
         while self._readers:
@@ -119,69 +131,88 @@ class PieceSource(Source):
             reader = self._readers.setdefault((shard, caching), reader)
         yield reader
 
-    def _serve(self, options: ReadOptions, users: Users, request: Request) -> None:
-        runs = request.runs
-        buffers = [run.buffer() for run in runs]
+    def _fetch_one(self, options: ReadOptions, wanted: TensorsByShard, request: Request) -> None:
+        shard, buffers = request.shard, [chunks.buffer() for chunks in request.parts]
+
+        def read(caching: Caching) -> None:
+            with (
+                suppress(FileNotFoundError, FileChangedError),
+                self._reader(shard, caching) as file,
+            ):
+                if not _read_into(buffers, file, request, options.verify):
+                    return
+            raise CorruptCheckpointError(shard.name, "it failed a first read")
+
+        again = partial(self._fetch_again, request, buffers, options.verify, wanted)
         try:
-            with self._reader(request.shard, options.caching) as reader:
-                sound = _fetch(reader, request, buffers, options.verify)
-        except (FileNotFoundError, FileChangedError):
-            sound = False
-        if not sound and (failure := self._fetch_again(request, buffers, options.verify)):
-            problem, tensors = failure
-            options.report(self._damage(request.shard, problem, tensors or users.of(request.shard)))
+            read_twice_if_damaged(read, options.caching, self.confirm_unchanged, again=again)
+        except CorruptCheckpointError as damage:
+            options.report(damage)
         else:
-            for run, buffer in zip(runs, buffers, strict=True):
-                if run.deliver:
+            for chunks, buffer in zip(request.parts, buffers, strict=True):
+                if chunks.deliver:
                     try:
-                        run.deliver(buffer)
+                        chunks.deliver(chunks.begin, buffer)
                     except UnreadableError as error:
-                        options.report(self._damage(request.shard, str(error), [run.piece.tensor]))
+                        self.confirm_unchanged()
+                        options.report(self._damage(shard, str(error), [chunks.tensor]))
         if options.meter:
             options.meter.advance(request.size)
 
     def _fetch_again(
-        self, request: Request, buffers: list[memoryview], verify: bool
-    ) -> tuple[str, list[int]] | None:
-        """Read past every cache. If that is no better, say what is wrong, and with which tensors.
+        self,
+        request: Request,
+        buffers: list[memoryview],
+        verify: bool,
+        wanted: TensorsByShard,
+        caching: Caching,
+    ) -> None:
+        """Read from the shard as it is now, or raise what is wrong with it.
 
-        It uses new memory, since the user's may be shared by two targets, or be in use.
+        The bytes are verified in new memory. Two of the user's targets may share theirs, or the
+        program may be writing to it, and neither is damage to the checkpoint.
         """
         self.confirm_unchanged()
-        location, runs = self.shard_location(request.shard), request.runs
-        stat = location.find(Caching.REFRESH)
-        affected = [run.piece.tensor for run in runs if run.piece.tensor >= 0]
-        if stat is None or stat.size != request.shard.size:
-            return why_not_whole(location, stat, request.shard.size), affected
-        if not (verify and self.checksummed) and stat.version != self.stats[request.shard].version:
-            raise changed(location)
-        fresh = [run.scratch() for run in runs]
-        with location.open(stat, Caching.REFRESH) as reader:
-            if _fetch(reader, request, fresh, verify):
-                self.stats[request.shard] = stat
+        shard, failed = request.shard, request.parts
+        location = self.shard_location(shard)
+        stat = location.find(caching)
+        if stat is None or stat.size != shard.size:
+            problem = why_not_whole(location, stat, shard.size)
+        elif not (verify and self.checksummed) and stat.version != self.stats[shard].version:
+            raise changed(location)  # Without checksums, two versions' bytes could be mixed.
+        else:
+            fresh = [chunks.scratch() for chunks in request.parts]
+            with location.open(stat, caching) as reader:
+                failed = _read_into(fresh, reader, request, verify)
+            if not failed:
+                self.stats[shard] = stat
                 for buffer, data in zip(buffers, fresh, strict=True):
                     buffer[:] = data
-                return None
-        wrong = _mismatches(runs, fresh) or runs
-        part = "its header does not" if wrong[0].piece.offset == 0 else "its bytes do not"
-        tensors = [run.piece.tensor for run in wrong if run.piece.tensor >= 0]
-        return f"{part} match the checksum", tensors
+                return
+            part = "its header does not" if failed[0].offset == 0 else "its bytes do not"
+            problem = f"{part} match the checksum"
+        tensors = [chunks.tensor for chunks in failed if chunks.tensor != NO_TENSOR]
+        raise self._damage(shard, problem, tensors or wanted.of(shard))
 
     def _damage(self, shard: Shard, problem: str, tensors: Sequence[int]) -> CorruptCheckpointError:
-        self.confirm_unchanged()
         return CorruptCheckpointError(self.shard_location(shard), problem, self.names_of(tensors))
 
 
-def _fetch(reader: Reader, request: Request, buffers: list[memoryview], verify: bool) -> bool:
-    # Not `read`, which lets a local file grow, at the price of hashing all that it returns.
-    filled = reader.read_many(request.offset, buffers)
-    return filled == request.size and not (verify and _mismatches(request.runs, buffers))
+def _read_into(
+    buffers: list[memoryview], reader: Reader, request: Request, verify: bool
+) -> list[Chunks]:
+    """Fill a buffer for each part of the request. Returns the parts that failed."""
+    # `Reader.read` would hash all that it returns a second time, to let a local file grow.
+    is_short = reader.read_many(request.offset, buffers) < request.size
+    failed = _mismatches(request.parts, buffers) if verify else []
+    return failed or (request.parts if is_short else [])
 
 
-def _mismatches(runs: list[Run], buffers: list[memoryview]) -> list[Run]:
-    expected = [run.piece.digests for run in runs]
+def _mismatches(wanted: list[Chunks], stored: list[memoryview]) -> list[Chunks]:
+    """Those whose `stored` bytes do not have their digests."""
+    expected = [chunks.digests for chunks in wanted]
     if not all(expected):
-        buffers = list(compress(buffers, expected))
-        runs, expected = list(compress(runs, expected)), list(filter(None, expected))
-    actual = all_digests(buffers, [run.piece.chunk_size for run in runs])
-    return [] if actual == expected else list(compress(runs, map(ne, actual, expected)))
+        stored = list(compress(stored, expected))
+        wanted, expected = list(compress(wanted, expected)), list(filter(None, expected))
+    actual = all_digests(stored, [chunks.chunk_size for chunks in wanted])
+    return [] if actual == expected else list(compress(wanted, map(ne, actual, expected)))

@@ -11,9 +11,10 @@ from ..format import manifest
 from ..format.errors import parsing
 from ..format.manifest import Head, Part
 from ..format.pieces import Shard
+from .plan import merge_ranges
 from .versions import changed, confirm_version, read_twice_if_damaged
 
-_READ_WHOLE_BYTES = 16 << 20  # A second round trip would cost more than the rest of these.
+_READ_WHOLE_BYTES = 16 << 20  # Up to this size, one read costs less than two round trips.
 _FIRST_READ_BYTES = 1 << 20
 _OPEN_ATTEMPTS = 4
 
@@ -28,7 +29,7 @@ class ManifestFile:
         self._caching = caching
         self._start = memoryview(b"")
         self._parts: dict[int, Part] = {}
-        self.head, self._bounds = self._insist(self._read_head)
+        self.head, self._bounds = self._read_twice(self._read_head)
 
     @classmethod
     def find(cls, directory: Location, caching: Caching = Caching.BULK) -> "ManifestFile | None":
@@ -51,8 +52,11 @@ class ManifestFile:
         """The parts with these numbers, or all."""
         wanted = range(len(self.head.parts)) if numbers is None else sorted(set(numbers))
         missing = [number for number in wanted if number not in self._parts]
-        workers = 1 if self.is_in_memory else self.location.capabilities.concurrency
-        run_parallel(self._load_parts, self._neighbours(missing), workers=workers)
+        limits, bounds = self.location.capabilities, self._bounds
+        ranges = [(bounds[number], bounds[number + 1] - bounds[number], 0) for number in missing]
+        groups = [missing[at] for at, _, _ in merge_ranges(ranges, limits.request_size, max_gap=0)]
+        workers = 1 if self.is_in_memory else limits.concurrency
+        run_parallel(self._load_parts, groups, workers=workers)
         return {number: self._parts[number] for number in wanted}
 
     def shards(self) -> set[Shard]:
@@ -61,12 +65,13 @@ class ManifestFile:
     def confirm_unchanged(self) -> None:
         """Raise `FileChangedError` unless this manifest still stands."""
         confirm_version(self.location, self.stat)
+        # Where a store has no versions, the preamble's digest tells two manifests apart.
         if self.stat.version is None and len(self._start) >= manifest.PREAMBLE_SIZE:
             preamble = self._fetch(0, manifest.PREAMBLE_SIZE, Caching.REFRESH)
             if preamble != self._start[: manifest.PREAMBLE_SIZE]:
                 raise changed(self.location)
 
-    def _insist(self, read: Callable[[Caching], _Result]) -> _Result:
+    def _read_twice(self, read: Callable[[Caching], _Result]) -> _Result:
         return read_twice_if_damaged(read, self._caching, self.confirm_unchanged)
 
     def _read_head(self, caching: Caching) -> tuple[Head, list[int]]:
@@ -90,18 +95,6 @@ class ManifestFile:
                     manifest.verify(self._start[bounds[number] : bounds[number + 1]], expected)
         return head, bounds
 
-    def _neighbours(self, numbers: list[int]) -> list[list[int]]:
-        """Group adjacent parts into requests."""
-        groups: list[list[int]] = []
-        limit = self.location.capabilities.request_size
-        for number in numbers:
-            is_next = groups and groups[-1][-1] == number - 1
-            if is_next and self._bounds[number + 1] - self._bounds[groups[-1][0]] <= limit:
-                groups[-1].append(number)
-            else:
-                groups.append([number])
-        return groups
-
     def _load_parts(self, numbers: list[int]) -> None:
         bounds, base = self._bounds, self._bounds[numbers[0]]
 
@@ -112,7 +105,7 @@ class ManifestFile:
                     section = data[bounds[n] - base : bounds[n + 1] - base]
                     self._parts[n] = Part(section, self.head.parts[n][1])
 
-        self._insist(read)
+        self._read_twice(read)
 
     def _bytes(self, begin: int, end: int, caching: Caching) -> memoryview:
         is_held = end <= len(self._start) and (self.is_in_memory or caching is self._caching)

@@ -17,7 +17,7 @@ from ..format.boxes import Box, tiles
 from ..format.errors import CorruptCheckpointError, parsing
 from ..format.manifest import Layout, Part
 from ..format.pieces import Piece, Shard, digest
-from .fetch import PieceSource, Users
+from .fetch import PieceSource, TensorsByShard
 from .manifest_file import ManifestFile
 from .plan import Found
 from .source import Fill, ReadOptions
@@ -27,7 +27,7 @@ class Rows(NamedTuple):
     """One piece for each of several tensors, all from one part and all holding the same box."""
 
     positions: Array
-    """Which of the tensors that were asked for."""
+    """Their positions among the tensors that were asked for."""
     box: Box | None
     """None for the whole tensor."""
     part: Part
@@ -45,7 +45,7 @@ class _Query(NamedTuple):
 
 
 class Lookup:
-    """Fetches only the parts that it needs, and checks only the pieces that it finds."""
+    """Finds tensors' pieces in a manifest. It fetches and checks no more of it than they need."""
 
     def __init__(self, file: ManifestFile) -> None:
         self._file = file
@@ -53,7 +53,7 @@ class Lookup:
         self._tilings: dict[int, _Tiling] = {}
 
     def find(self, tensors: Sequence[int], boxes: Mapping[int, Box] = {}) -> list[Rows]:
-        """The pieces of `tensors`; at the positions in `boxes`, only those that may touch it."""
+        """The pieces of `tensors`; at the positions in `boxes`, only those that touch the box."""
         indices = np.array(tensors, np.int64)
         with parsing(self._file.location):
             queries = list(self._queries(self.layout_numbers[indices], boxes))
@@ -65,13 +65,15 @@ class Lookup:
         head = self._file.head
         used, which = np.unique(numbers, return_inverse=True)
         layouts = [head.layouts[number] for number in used.tolist()]
-        homes = np.array([_home(layout, len(head.parts)) for layout in layouts], np.int64)[which]
+        holders = np.array([_whole_in(layout, len(head.parts)) for layout in layouts], np.int64)[
+            which
+        ]
         needs = np.array([_needs(layout.dtype, layout.shape) for layout in layouts], np.int64)
-        for part in set(homes.tolist()) - {-1}:
-            positions = np.flatnonzero(homes == part)
+        for part in set(holders.tolist()) - {-1}:
+            positions = np.flatnonzero(holders == part)
             yield _Query(positions, None, part, 0, needs[which[positions]])
         alike: dict[tuple[int, Box | None], list[int]] = {}
-        for position in np.flatnonzero(homes < 0).tolist():
+        for position in np.flatnonzero(holders < 0).tolist():
             alike.setdefault((int(numbers[position]), boxes.get(position)), []).append(position)
         for (number, box), group in alike.items():
             if number not in self._tilings:
@@ -110,8 +112,8 @@ class _Tiling:
         return np.flatnonzero((np.maximum(self._starts, start) < ends).all(axis=1)).tolist()
 
 
-def _home(layout: Layout, part_count: int) -> int:
-    """The part that holds a tensor whole, or -1."""
+def _whole_in(layout: Layout, part_count: int) -> int:
+    """The number of the part that holds a tensor whole, or -1 if the tensor is split."""
     rank = len(layout.shape)
     part = int.from_bytes(layout.boxes[:8], "little")
     is_whole = layout.boxes[8:] == struct.pack(f"<{8 * rank}x{rank}q", *layout.shape)
@@ -123,6 +125,7 @@ def _needs(dtype: str, shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def _answer(query: _Query, part: Part, indices: Array) -> Rows:
+    """The rows that `query` asks for, once their sizes are found to fit their shapes."""
     rows = part.rows(indices[query.positions], query.ordinal)
     sizes, widths = query.needs.T
     is_exact = (part.size[rows] == sizes) & (part.chunk_size[rows] % np.maximum(widths, 1) == 0)
@@ -131,8 +134,8 @@ def _answer(query: _Query, part: Part, indices: Array) -> Rows:
     return Rows(query.positions, query.box, part, rows)
 
 
-# Up to this much memory is reserved on the word of a remote manifest, which spares a round trip.
-# None of it is touched until bytes arrive.
+# A forged manifest could ask for any amount of memory, so a load first checks the shards' sizes.
+# A remote load of up to this size skips that round trip. Its memory is untouched until bytes come.
 _RESERVED_ON_TRUST = 1 << 30
 
 
@@ -179,7 +182,7 @@ class NativeSource(PieceSource):
             raise CorruptCheckpointError(self.file.location, "its tensors exceed their shards")
         if size > _RESERVED_ON_TRUST or self.location.capabilities.local:
             pieces = (piece for *_, part, rows in found for piece in part.pieces(rows))
-            self.look_at(shards, Users(pieces), ReadOptions())
+            self.check_shards(shards, TensorsByShard(pieces), ReadOptions())
 
     def fingerprint(self, tensor: int) -> bytes:
         return self.fingerprints([tensor])[0]
@@ -195,7 +198,8 @@ class NativeSource(PieceSource):
     @cached_property
     def _pool(self) -> Location:
         step = self.location
-        if is_link(step) and (step / ".." / manifest.POOL).find():  # Beside the link's target.
+        # A link to a step, such as `latest`, may lie outside the run that holds the pool.
+        if is_link(step) and (step / ".." / manifest.POOL).find():
             return step / ".." / manifest.POOL
         return step.parent / manifest.POOL
 

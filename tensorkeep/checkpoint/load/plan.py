@@ -1,7 +1,7 @@
 """Deciding which bytes to read, into what, and in which requests. No I/O happens here."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
@@ -15,6 +15,7 @@ from ...runtime.dtypes import RAGGED, Array, bytes_of, dtype_named
 from ...runtime.table import Spec
 from ..format.boxes import Box, boxes_of_range, ranges_of_box
 from ..format.pieces import MIN_CHUNK_SIZE, Piece, Shard, decode_ragged
+from .chunks import Chunks, all_chunks, chunks_between, gap
 from .source import Fill
 
 Found: TypeAlias = tuple[Fill, Piece, Box | None]
@@ -23,84 +24,68 @@ Found: TypeAlias = tuple[Fill, Piece, Box | None]
 _MIN_REQUEST_SIZE = 1 << 20
 _SCRATCH_BUDGET = 64 << 20  # For all requests in flight together.
 _MAX_GAP = 32 << 10  # Reading a hole this small is cheaper than another request.
-_MAX_LOCAL_RUNS = 128  # Few enough that their memoryviews are gone before the next collection.
-
-
-class Run(Struct, gc=False):
-    """Whole chunks of a piece, read straight into `out`, or into scratch for `deliver`."""
-
-    piece: Piece
-    out: Array | memoryview | None = None
-    """An array must be C-contiguous."""
-    deliver: Callable[[memoryview], object] | None = None
-
-    def buffer(self) -> memoryview:
-        """Made late, since many long-lived memoryviews keep the garbage collector busy."""
-        out = self.out
-        return bytes_of(out) if isinstance(out, np.ndarray) else out or self.scratch()
-
-    def scratch(self) -> memoryview:
-        return np.empty(self.piece.size, np.uint8).data
+# A request has a memoryview for each of its parts. Too many at once set off garbage collections.
+_MAX_LOCAL_PARTS = 128
 
 
 class Request(Struct):
-    """Runs that follow each other in one shard, and are read in one call."""
+    """Stored bytes that follow each other in one shard, and are read in one call."""
 
     shard: Shard
     offset: int
     size: int
-    runs: list[Run]
+    parts: list[Chunks]
 
 
 class Planner:
-    """Collects runs, and packs them into requests that suit a store."""
+    """Collects the chunks that a read needs, and merges them into requests that suit a store."""
 
     def __init__(self, limits: Capabilities, total: int) -> None:
         share = max(total // limits.concurrency, _MIN_REQUEST_SIZE)
         self._request_size = min(limits.request_size, share)
         self._scratch_size = min(self._request_size, _SCRATCH_BUDGET // limits.concurrency)
-        self._max_runs = _MAX_LOCAL_RUNS if limits.local else sys.maxsize
+        self._max_parts = _MAX_LOCAL_PARTS if limits.local else sys.maxsize
         self._limits = limits
-        self._runs: list[Run] = []
+        self._wanted: list[Chunks] = []
 
     def add(self, found: Iterable[Found], specs: Sequence[Spec]) -> None:
         """Plan to read what each fill wants of its piece."""
         for fill, piece, box in found:
             out, spec = fill.out, specs[fill.tensor]
-            # The destination, if stored bytes can go into it as they are.
+            # The destination, if it needs no cast.
             array = (
                 out if type(out) is np.ndarray and out.dtype == dtype_named(spec.dtype) else None
             )
             if spec.dtype in RAGGED:
                 deliver = partial(_deliver_ragged, fill, spec.dtype, box or Box.whole(spec.shape))
-                self._runs.append(Run(piece, None, deliver))
+                self._wanted.append(all_chunks(piece, None, deliver))
             elif box or fill.start or array is None or not array.flags.c_contiguous:
-                self._add_part(fill, spec, piece, box or Box.whole(spec.shape), array)
+                self._add_overlap(fill, spec, piece, box or Box.whole(spec.shape), array)
             elif piece.size > self._request_size:
                 self._add_direct(piece, 0, bytes_of(array))
             elif piece.size:
-                self._runs.append(Run(piece, array))
+                self._wanted.append(all_chunks(piece, array))
 
-    def add_runs(self, runs: Iterable[Run]) -> None:
-        """Plan runs that the caller has cut to size."""
-        self._runs += runs
+    def add_chunks(self, chunks: Iterable[Chunks]) -> None:
+        """Plan to read chunks that the caller has already cut to a request's size."""
+        self._wanted += chunks
 
     def add_unused(self, piece: Piece) -> None:
         """Plan to verify bytes that nobody wants."""
         spans = _spans(0, piece.size, self._scratch_size, piece.chunk_size)
-        self._runs += [Run(piece.cut(*span)) for span in spans]
+        self._wanted += [chunks_between(piece, *span) for span in spans]
 
-    def _add_part(
+    def _add_overlap(
         self, fill: Fill, spec: Spec, piece: Piece, box: Box, array: Array | None
     ) -> None:
+        """Plan to read where `box` overlaps the fill, with no copy wherever `array` allows."""
         if (common := box.overlap(fill.box)) is None:
             return
         dtype, chunk = dtype_named(spec.dtype), piece.chunk_size
         width = dtype.itemsize
-        gap = max(2 * chunk, MIN_CHUNK_SIZE) // width + 1
-        ranges = [
-            (a * width, b * width) for a, b in ranges_of_box(box.shape, common.within(box), gap)
-        ]
+        min_gap = max(2 * chunk, MIN_CHUNK_SIZE) // width + 1
+        elements = ranges_of_box(box.shape, common.within(box), min_gap)
+        ranges = [(a * width, b * width) for a, b in elements]
         if array is not None and ranges[0][1] - ranges[0][0] == common.volume * width:
             target = common.within(fill.box).view(array)
             begin, end = ranges[0]
@@ -109,24 +94,24 @@ class Planner:
                 # Only the chunks at the two ends, which stick out, need a copy.
                 self._add_direct(piece, first, bytes_of(target)[first - begin : last - begin])
                 ranges = [(a, b) for a, b in ((begin, first), (last, end)) if a < b]
+        deliver = partial(_deliver, fill, dtype, box)
         for begin, end in ranges:
             stop = min(end + -end % chunk, piece.size)
             for a, b in _spans(begin - begin % chunk, stop, self._scratch_size, chunk):
-                deliver = partial(_deliver, fill, dtype, box, a // width)
-                self._runs.append(Run(piece.cut(a, b), None, deliver))
+                self._wanted.append(chunks_between(piece, a, b, None, deliver))
 
     def _add_direct(self, piece: Piece, begin: int, out: memoryview) -> None:
         for a, b in _spans(begin, begin + len(out), self._request_size, piece.chunk_size):
-            self._runs.append(Run(piece.cut(a, b), out[a - begin : b - begin]))
+            self._wanted.append(chunks_between(piece, a, b, out[a - begin : b - begin]))
 
     def requests(self) -> list[Request]:
-        by_shard: dict[Shard, list[Run]] = {}
-        for shard, runs in groupby(self._runs, attrgetter("piece.shard")):
-            by_shard.setdefault(shard, []).extend(runs)
+        by_shard: dict[Shard, list[Chunks]] = {}
+        for shard, wanted in groupby(self._wanted, attrgetter("shard")):
+            by_shard.setdefault(shard, []).extend(wanted)
         requests = [
             request
-            for shard, runs in by_shard.items()
-            for request in self._pack(shard, sorted(runs, key=attrgetter("piece.offset")))
+            for shard, wanted in by_shard.items()
+            for request in self._merge(shard, sorted(wanted, key=attrgetter("offset")))
         ]
         if not self._limits.local:  # A large request must not be the last to start.
             return sorted(requests, key=lambda request: -request.size)
@@ -134,33 +119,60 @@ class Planner:
         stretch = -(-len(requests) // self._limits.concurrency)
         return [request for at in range(stretch) for request in requests[at::stretch]]
 
-    def _pack(self, shard: Shard, runs: Iterable[Run]) -> Iterator[Request]:
-        packed: list[Run] = []
-        begin = end = scratch = 0
-        for run in runs:
-            offset, size = run.piece.offset, run.piece.size
-            gap = offset - end
-            extra = gap if run.out is not None else gap + size
-            if packed and not (
-                0 <= gap <= _MAX_GAP
-                and offset + size - begin <= self._request_size
-                and scratch + extra <= self._scratch_size
-                and len(packed) < self._max_runs
-            ):
-                yield Request(shard, begin, end - begin, packed)
-                packed = []
-            if not packed:
-                begin, scratch = offset, extra - gap
-            else:
-                scratch += extra
-                if gap:
-                    packed.append(Run(Piece(-1, shard, end, gap, gap, b"")))
-            packed.append(run)
-            end = offset + size
-        yield Request(shard, begin, end - begin, packed)
+    def _merge(self, shard: Shard, wanted: list[Chunks]) -> Iterator[Request]:
+        ranges = ((c.offset, c.stored_size, c.size if c.out is None else 0) for c in wanted)
+        for group, offset, size in merge_ranges(
+            ranges, self._request_size, max_scratch=self._scratch_size, max_count=self._max_parts
+        ):
+            parts = wanted[group]
+            if sum(map(attrgetter("stored_size"), parts)) < size:
+                parts = list(_with_gaps(parts))
+            yield Request(shard, offset, size, parts)
+
+
+def merge_ranges(
+    ranges: Iterable[tuple[int, int, int]],
+    max_size: int,
+    *,
+    max_gap: int = _MAX_GAP,
+    max_scratch: int = sys.maxsize,
+    max_count: int = sys.maxsize,
+) -> Iterator[tuple[slice, int, int]]:
+    """Group neighbours among a file's ascending ranges, so that one request reads each group.
+
+    A range is (offset, size, the scratch memory that it needs), and a gap needs scratch too. A
+    group is (which of the ranges, offset, size).
+    """
+    first = count = begin = end = scratch = 0
+    for offset, size, needed in ranges:
+        hole = offset - end
+        scratch += hole + needed
+        if count and not (
+            0 <= hole <= max_gap
+            and offset + size - begin <= max_size
+            and scratch <= max_scratch
+            and count < max_count
+        ):
+            yield slice(first, first + count), begin, end - begin
+            first, count = first + count, 0
+        if not count:
+            begin, scratch = offset, needed
+        count, end = count + 1, offset + size
+    if count:
+        yield slice(first, first + count), begin, end - begin
+
+
+def _with_gaps(parts: list[Chunks]) -> Iterator[Chunks]:
+    end = parts[0].offset
+    for chunks in parts:
+        if chunks.offset > end:
+            yield gap(chunks.shard, end, chunks.offset - end)
+        yield chunks
+        end = chunks.offset + chunks.stored_size
 
 
 def _spans(begin: int, end: int, limit: int, chunk_size: int) -> list[tuple[int, int]]:
+    """A range cut between chunks, into spans of at most `limit` bytes or else of one chunk."""
     step = max(limit - limit % chunk_size, chunk_size)
     return [(at, min(at + step, end)) for at in range(begin, end, step)]
 
@@ -168,13 +180,13 @@ def _spans(begin: int, end: int, limit: int, chunk_size: int) -> list[tuple[int,
 def _deliver(
     fill: Fill, dtype: np.dtype[np.generic], box: Box, begin: int, data: memoryview
 ) -> None:
-    """Hand `fill` the elements of `box` from `begin` on."""
-    values = np.frombuffer(data, np.uint8).view(dtype)
-    for part in boxes_of_range(box.shape, begin, begin + len(values)):
+    """Hand `fill` the elements of `box` from byte `begin` on."""
+    values, first = np.frombuffer(data, np.uint8).view(dtype), begin // dtype.itemsize
+    for part in boxes_of_range(box.shape, first, first + len(values)):
         start = tuple(a + b for a, b in zip(box.start, part.start, strict=True))
         fill.put(Box(start, part.shape), values[: part.volume].reshape(part.shape))
         values = values[part.volume :]
 
 
-def _deliver_ragged(fill: Fill, dtype: str, box: Box, data: memoryview) -> None:
+def _deliver_ragged(fill: Fill, dtype: str, box: Box, begin: int, data: memoryview) -> None:
     fill.put(box, decode_ragged(data, dtype, box.volume).reshape(box.shape))

@@ -1,4 +1,4 @@
-"""What every format offers once it is open, and what every format is given to write."""
+"""What every format offers once it is open: a tree, its tensors' specs, and a way to read."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -75,14 +75,15 @@ class Source(ABC):
     specs: Sequence[Spec]
     """Indexed as the tree's tensors are."""
     refusals: Mapping[int, str] = {}
-    """Why a value cannot be loaded. It stands in the tree as a tensor, and blocks no other."""
+    """Why each value that cannot be loaded cannot be. The tree has it as a tensor, so the rest
+    can still be loaded."""
 
     @abstractmethod
     def read(self, fills: Sequence[Fill], options: ReadOptions) -> None:
         """Complete every fill, or raise. Nothing touches an `out` once this has returned."""
 
     def check(self, tensors: Sequence[int]) -> None:  # noqa: B027
-        """Raise unless stored bytes back these tensors' sizes. It precedes allocating for them."""
+        """Raise unless the files can hold these tensors. Call it before allocating for them."""
 
     def fingerprint(self, tensor: int) -> bytes | None:
         """Equal, for two tensors of one dtype and shape, only if their values are."""
@@ -110,17 +111,9 @@ class Source(ABC):
             return build(node, tensors)
 
     def dtype_named(self, name: str) -> np.dtype[Any]:
-        """One of its dtypes, which may be another processor's."""
+        """One of its dtypes, or an error with its URI if only another processor has that one."""
         with self._naming_failures():
             return dtype_named(name)
-
-    def read_whole(self, tensors: Sequence[int], options: ReadOptions) -> list[Array]:
-        """Each tensor in a new array of its own."""
-        self.check(tensors)
-        specs = [self.specs[tensor] for tensor in tensors]
-        arrays = [np.empty(spec.shape, dtype_named(spec.dtype)) for spec in specs]
-        self.read(list(map(Fill, tensors, arrays)), options)
-        return arrays
 
     def verify(self, tensors: Sequence[int], options: ReadOptions) -> None:
         """Read every byte of these tensors, and keep none."""
@@ -141,6 +134,8 @@ class Source(ABC):
 
 
 class _Nowhere:
+    """Stands in for an array, and discards what it is given."""
+
     def __init__(self, spec: Spec) -> None:
         self.shape = spec.shape
         self.dtype: np.dtype[np.generic] = dtype_named(spec.dtype)

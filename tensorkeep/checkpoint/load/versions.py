@@ -12,9 +12,13 @@ from ...filesystem.handles import Reader
 from ...filesystem.location import Location
 from ...filesystem.parallel import sleep
 from ...filesystem.store import Caching
-from ..format.errors import CUT_SHORT, TELLTALE_BYTES, CorruptCheckpointError, impostor
+from ..format.errors import CUT_SHORT, CorruptCheckpointError
 
 _Result = TypeVar("_Result")
+
+# In seconds. Together they outlast the 5 for which gcsfuse remembers that a file was missing.
+_WAITS = (0, 0.1, 0.4, 1.5, 4.0)
+_TELLTALE_BYTES = 512
 
 
 def changed(location: Location) -> FileChangedError:
@@ -31,13 +35,22 @@ def confirm_version(location: Location, stat: Stat) -> None:
 
 
 def read_twice_if_damaged(
-    read: Callable[[Caching], _Result], caching: Caching, confirm_unchanged: Callable[[], None]
+    read: Callable[[Caching], _Result],
+    caching: Caching,
+    confirm_unchanged: Callable[[], None],
+    *,
+    again: Callable[[Caching], _Result] | None = None,
 ) -> _Result:
-    """Damage counts only if it is there past every cache, and no overwrite explains it."""
+    """Call `read`, and if it raises `CorruptCheckpointError`, once more past every cache.
+
+    A stale cache, a garbled transfer and an overwrite all look like damage, and a step that is
+    called damaged gets set aside. So damage counts only if the second read finds it too, and
+    `confirm_unchanged` raises nothing. Pass `again` if the second read must differ from the first.
+    """
     with suppress(CorruptCheckpointError):
         return read(caching)
     try:
-        return read(Caching.REFRESH)
+        return (again or read)(Caching.REFRESH)
     except CorruptCheckpointError:
         confirm_unchanged()
         raise
@@ -51,14 +64,11 @@ def read_exactly(reader: Reader, offset: int, size: int) -> memoryview:
     return out
 
 
-_WAITS = (0, 0.1, 0.4, 1.5, 4.0)
-"""In seconds. Together they outlast the 5 for which gcsfuse remembers a missing file."""
-
-
 def find_surely(location: Location) -> Stat | None:
-    """Like `Location.find`, for a caller that will set aside or delete on the word "missing".
+    """Like `Location.find`, for a caller that deletes or sets things aside if it is missing.
 
-    Raises `BlockingIOError` if the file is listed, and stays out of reach.
+    A mount may cache a name as missing, so this asks the folder's listing too. It raises
+    `BlockingIOError` if the file is listed and stays out of reach.
     """
     for wait in (*_WAITS, None):
         if stat := location.find(Caching.REFRESH):
@@ -75,10 +85,23 @@ def find_surely(location: Location) -> Stat | None:
     )
 
 
-def impostor_at(location: Location, stat: Stat) -> str | None:
-    start = memoryview(bytearray(min(stat.size, TELLTALE_BYTES)))
-    with location.open(stat, Caching.REFRESH) as reader:
-        return impostor(bytes(start[: reader.read(0, start)]))
+def impostor_at(location: Location, stat: Stat, caching: Caching = Caching.REFRESH) -> str | None:
+    """What a file that failed to load really is, if a failed download has plainly left it."""
+    with location.open(stat, caching) as reader:
+        buffer = memoryview(bytearray(min(stat.size, _TELLTALE_BYTES)))
+        start = bytes(buffer[: reader.read(0, buffer)])
+    if not start:
+        return f"it is empty, {CUT_SHORT}"
+    if start == bytes(_TELLTALE_BYTES):
+        return "it begins with nothing but zeros, as a download does that was never finished"
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith((b"version https://git-lfs", b"version https://hawser")):
+        return "it is a Git LFS pointer and not the file itself, which `git lfs pull` would fetch"
+    if text.startswith((b"<!doctype html", b"<html", b"<head", b"<body", b"<!--")):
+        return "it is an HTML page, such as a server sends for an error or a login"
+    if text.startswith((b"<?xml", b"<error>")) and b"<error>" in text:
+        return "it is an XML error page from a server"
+    return None
 
 
 def why_not_whole(location: Location, stat: Stat | None, size: int) -> str:
@@ -86,6 +109,4 @@ def why_not_whole(location: Location, stat: Stat | None, size: int) -> str:
     if stat is None or stat.is_directory:
         return "it is missing"
     sizes = f"it has {stat.size:,} bytes instead of {size:,}"
-    if stat.size > size:
-        return impostor_at(location, stat) or sizes
-    return impostor_at(location, stat) or f"{sizes}, {CUT_SHORT}"
+    return impostor_at(location, stat) or (sizes if stat.size > size else f"{sizes}, {CUT_SHORT}")

@@ -1,4 +1,4 @@
-"""Lists of what is wrong with a checkpoint, and the part of that which shows without reading it."""
+"""Lists of damage, and a check for the damage that shows without reading any tensor."""
 
 from collections.abc import Callable, Iterable
 
@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from ..format.errors import CorruptCheckpointError
-from ..load.fetch import PieceSource, Users
+from ..load.fetch import PieceSource, TensorsByShard
 from ..load.source import Fill, ReadOptions, Source
 
 
@@ -30,8 +30,8 @@ def check_files(
     on_damage: Callable[[CorruptCheckpointError], object] | None = None,
 ) -> None:
     """Raise, or report, unless every file that these tensors need is there and has its size."""
-    if isinstance(source, PieceSource):  # Any other kind has looked at its files in order to open.
+    if isinstance(source, PieceSource):  # Any other source checked its files when it was opened.
         unused = np.empty(0)
         pieces = [piece for _, piece, _ in source.find([Fill(n, unused) for n in tensors])]
         shards = dict.fromkeys([piece.shard for piece in pieces])
-        source.look_at(shards, Users(pieces), ReadOptions(on_damage=on_damage))
+        source.check_shards(shards, TensorsByShard(pieces), ReadOptions(on_damage=on_damage))
