@@ -1,4 +1,4 @@
-"""Sizes and durations, as people type them."""
+"""Sizes, durations and names, as people type them."""
 
 import datetime
 import math
@@ -46,14 +46,21 @@ def parse_duration(value: object) -> float:
     return _parse(value, _SECONDS, "a duration, such as 30s, 500ms or 1h30m", most_terms=4)
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about a misspelt `word`: the nearest choice, or else all of them."""
+def nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
+    """The choice that `word` is probably a misspelling of, ignoring case."""
     import difflib  # Only mistakes need it.
 
-    spellings = {choice.lower(): choice for choice in choices if choice}
-    if close := difflib.get_close_matches(word.lower(), spellings, n=1):
-        return f"did you mean {spellings[close[0]]}?"
-    return f"the choices are {', '.join(spellings.values())}."
+    spellings = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), spellings, n=1, cutoff=likeness)
+    return spellings[close[0]] if close else None
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about a misspelt `word`: the nearest choice, or else all of them."""
+    choices = list(filter(None, choices))
+    if close := nearest(word, choices):
+        return f"did you mean {close}?"
+    return f"the choices are {', '.join(choices)}."
 
 
 def _parse(value: object, units: Mapping[str, float], expected: str, most_terms: int) -> float:

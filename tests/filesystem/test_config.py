@@ -1,4 +1,5 @@
 import logging
+import math
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import pytest
 
 import tensorkeep
@@ -137,7 +139,7 @@ def test_gcs_is_another_spelling_of_gs(gcs_server):
 
 def test_a_folder_with_accents_works_in_an_ascii_locale(config_file, tmp_path):
     config_file('[cache]\ndisk_dir = "caf\xe9"')
-    program = "from tensorkeep.filesystem.config.report import *; import os\n"
+    program = "from tensorkeep.filesystem.config.settings import *; import os\n"
     program += "os.mkdir(disk_cache_dir('memory://'))"
     ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     subprocess.run([sys.executable, "-c", program], env=os.environ | ascii_locale, check=True)
@@ -165,6 +167,8 @@ def test_tensorflows_variables_set_the_gcs_cache(monkeypatch):
     [
         *(("token", "0123", "0123"), ("part_size", "64MiB", 64 * MIB), ("timeout", "2m", 120.0)),
         *(("verify", "No", False), ("mode", "FAST", "fast"), ("home", "/a", Path("/a"))),
+        *(("verify", "on", True), ("part_size", "0100", 100), ("timeout", "-1", -1.0)),
+        *(("part_size", "1.5G", 1536 * MIB), ("workers", "0.5", 0.5), ("timeout", "inf", math.inf)),
         *(("extra", '{"a": "b"}', {"a": "b"}), ("workers", "9", 9), ("client", "1", "1")),
     ],
 )
@@ -224,9 +228,9 @@ def test_a_mistaken_variable_is_named(scheme, variable, name, text, advice):
         ("max_bytes = 1", "did you mean cache.max_bytes"),
         ("[acme]\nendpont = 'x'", "did you mean endpoint"),
         ("[acme.cache]\nblock_size = '4 MiBs'", "did you mean MiB"),
-        ("[cache]\nblock_size = 4MiB", "line 2.*in quotes"),
-        ('[cache]\ndisk_dir = "C:\\Users\\me"', "single quotes"),
-        ("[cache]\nblock_size = \u201c4MiB\u201d", "curly quotes"),
+        ("[cache]\nblock_size = 4MiB", "line 2"),
+        ('[cache]\ndisk_dir = "C:\\Users\\me"', "line 2.*single quotes"),
+        ("[cache]\nblock_size = \u201c4MiB\u201d", "line 2.*straight quotes"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(scheme, config_file, text, advice):
@@ -235,10 +239,19 @@ def test_a_mistake_in_the_file_is_named(scheme, config_file, text, advice):
         store(scheme)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
-def test_a_file_saved_on_windows(scheme, config_file, tmp_path, encoding):
-    config_file("# Zoë's\n[acme]\ncache.disk_dir = 'café'\n", encoding, newline="\r\n")
-    assert store(scheme).settings.cache.disk_dir == str(tmp_path / "café")
+@pytest.mark.parametrize("folder", ["café", "€uro", "½§°"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_a_file_saved_on_windows(scheme, config_file, tmp_path, encoding, folder):
+    config_file(f"[acme]\ncache.disk_dir = '{folder}'\n", encoding, newline="\r\n")
+    assert store(scheme).settings.cache.disk_dir == str(tmp_path / folder)
+
+
+def test_objects_reach_the_plugin_as_they_are_and_scalars_as_builtins(scheme):
+    extra, client = {"retries": 3}, object()
+    configure(scheme, extra=extra, client=client, part_size=np.int64(7), token=Path("a"), verify=0)
+    received = store(scheme).handle
+    assert received["extra"] is extra and received["client"] is client
+    assert repr([received[name] for name in ("part_size", "token", "verify")]) == "[7, 'a', False]"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="XDG_CONFIG_HOME is Linux's")

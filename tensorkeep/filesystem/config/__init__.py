@@ -1,7 +1,5 @@
-"""The settings in force for each scheme and prefix: calls, then variables, then a file."""
+"""Configuration: which options exist, where their values are read, and which value wins."""
 
-from .calls import configure
-from .resolved import Settings
-from .settings import scope_for, settings_for
+from .settings import Settings, configure, scope_for, settings_for
 
 __all__ = ["Settings", "configure", "scope_for", "settings_for"]

@@ -1,24 +1,40 @@
 """The options that a scheme has, under flat names such as `endpoint` and `cache.block_size`."""
 
+import contextlib
 import inspect
+import json
 import math
+import numbers
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ...cache.config import PARSERS, CacheConfig, given_fields
-from ...util.units import parse_duration, suggestion
+from ...process.imports import import_module
+from ...util.units import parse_duration, parse_size, suggestion
 from ..errors import redact
 from ..registry import table_for
 from ..retry import RetryPolicy
-from .values import convert
 
 HIDDEN = "***"
 _SECRET_NAME = re.compile(
     r"token|secret|pass|pwd|key|cred|auth|sas|sig|header|cookie|connection_string", re.IGNORECASE
 )
+_FLAGS = {"yes": "true", "on": "true", "no": "false", "off": "false"}
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number, or a size such as 64MiB",
+    float: "a number, or a duration such as 30s",
+    str: "text, in quotes",
+    dict: 'a table, such as {"name": "value"}',
+    list: 'a list, such as ["a", "b"]',
+    tuple: 'a list, such as ["a", "b"]',
+}
 
 
 class Setting(NamedTuple):
@@ -64,13 +80,14 @@ class Options:
         self.defaults: dict[str, Any] = {}
         self.required: list[str] = []
         self.takes_any = False
-        parameters = _parameters(table_for(scheme).init)
+        init = table_for(scheme).init
+        parameters = _parameters(init)
         self.takes_retry = "retry" in parameters
         for name, parameter in parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
                 self.takes_any = True
             elif parameter.kind is not parameter.VAR_POSITIONAL and name not in GROUPS:
-                self.parsers[name] = partial(convert, _annotation(parameter))
+                self.parsers[name] = partial(_convert, _type_of(parameter, init))
                 if parameter.default is parameter.empty:
                     self.required.append(name)
                 else:
@@ -80,7 +97,7 @@ class Options:
         if name not in self.parsers and (not self.takes_any or "." in name):
             raise ValueError(
                 f"{self.scheme}:// has no option {name!r} (from {source}); "
-                f"{suggest_option(name, self.parsers)}"
+                f"{suggestion(name, self.parsers)}"
             )
 
     def parse(self, setting: Setting) -> Setting:
@@ -94,19 +111,6 @@ class Options:
         except ValueError as error:
             shown = without_secrets(name, value)
             raise ValueError(f"{name} = {shown!r:.80} (from {source}) {error}") from None
-
-
-def suggest_option(name: str, choices: Mapping[str, Any]) -> str:
-    """Also finds the option whose group was left out, such as `block_size`."""
-    import difflib  # Only mistakes need it.
-
-    by_field = {choice.rpartition(".")[2]: choice for choice in choices}
-    group, _, field = name.rpartition(".")
-    if close := difflib.get_close_matches(field.lower(), by_field, n=1):
-        return f"did you mean {by_field[close[0]]}?"
-    if siblings := [choice for choice in choices if choice.startswith(f"{group}.")]:
-        return suggestion(name, siblings)
-    return suggestion(name, dict.fromkeys(choice.partition(".")[0] for choice in choices))
 
 
 def flatten(name: str, value: Any, source: str) -> Iterator[Setting]:
@@ -146,30 +150,78 @@ def _parameters(init: Callable[..., Any] | None) -> Mapping[str, inspect.Paramet
     if init is None:
         return {}
     try:
-        signature = inspect.signature(init)
+        return inspect.signature(init).parameters
     except ValueError:  # Built-ins, such as `dict`, have no signature.
         return {"options": inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD)}
-    # One at a time, since some annotations may name what only a type checker imports.
-    function = init.__init__ if isinstance(init, type) else getattr(init, "func", init)  # type: ignore[misc]
-    namespace = getattr(inspect.unwrap(function), "__globals__", {})
-    return {
-        name: parameter.replace(annotation=_evaluated(parameter.annotation, namespace))
-        for name, parameter in signature.parameters.items()
-    }
 
 
-def _evaluated(annotation: Any, namespace: dict[str, Any]) -> Any:
-    if not isinstance(annotation, str):
-        return annotation
-    try:
-        return eval(annotation, namespace)  # The plugin's own source, as `typing` would read it.
-    except Exception:
-        return inspect.Parameter.empty
-
-
-def _annotation(parameter: inspect.Parameter) -> Any:
-    """Without one, a default that is a number or a flag says what text should become."""
+def _type_of(parameter: inspect.Parameter, init: Any) -> Any:
+    """The parameter's annotation, or else the type of a default that is a number or a flag."""
     if parameter.annotation is not parameter.empty:
-        return parameter.annotation
-    guesses = {bool: bool, int: int | float, float: float}
-    return guesses.get(type(parameter.default), Any)
+        function = init.__init__ if isinstance(init, type) else getattr(init, "func", init)  # type: ignore[misc]
+        namespace = getattr(inspect.unwrap(function), "__globals__", {})
+        # Each is resolved alone, since another may name what only a type checker imports.
+        alone = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+        with contextlib.suppress(Exception):
+            return typing.get_type_hints(alone, namespace)["it"]
+    by_default = {bool: bool, int: int | float, float: float}
+    return by_default.get(type(parameter.default), Any)
+
+
+def _convert(annotation: Any, value: object) -> Any:
+    """`value` as the first type in `annotation` that takes it, or else a `ValueError`."""
+    is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+    kinds = typing.get_args(annotation) if is_union else [annotation]
+    if isinstance(value, str) and str in kinds:
+        return value
+    refusals = []
+    for kind in kinds:
+        try:
+            if kind is not types.NoneType:
+                return _convert_to(kind, value)
+        except ValueError as refusal:
+            refusals.append(refusal)
+    if refusals:
+        raise refusals[0]
+    return value
+
+
+def _convert_to(annotation: Any, value: object) -> Any:
+    """Only text and scalars are converted. Other objects are for the plugin to check."""
+    kind = typing.get_origin(annotation) or annotation
+    if kind is Literal:
+        choices = {str(choice).lower(): choice for choice in typing.get_args(annotation)}
+        if (text := str(value).strip().lower()) not in choices:
+            raise ValueError(f"is not a choice; {suggestion(text, map(str, choices.values()))}")
+        return choices[text]
+    if isinstance(value, str) and isinstance(kind, type):
+        if kind is bytes:
+            return value.encode()
+        if issubclass(kind, PurePath):
+            return kind(value)
+        if issubclass(kind, Mapping | Sequence) and not issubclass(kind, str | tuple):
+            kind = dict if issubclass(kind, Mapping) else list
+    if kind not in (_KINDS if isinstance(value, str) else (bool, int, float, str)):
+        return value
+    msgspec = import_module("msgspec")  # Most programs set no option.
+    try:
+        return msgspec.convert(_to_builtin(kind, value), kind, strict=False)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        raise ValueError(f"must be {_KINDS[kind]}") from None
+
+
+def _to_builtin(kind: type, value: object) -> object:
+    """Translate the spellings that msgspec does not know: units, yes and no, JSON, NumPy."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if not isinstance(value, str):
+        return value
+    if kind is bool:
+        return _FLAGS.get(word := value.strip().lower(), word)
+    if kind is int or kind is float:
+        with contextlib.suppress(ValueError):
+            return kind(value)
+        return parse_size(value) if kind is int else parse_duration(value)
+    return json.loads(value)
