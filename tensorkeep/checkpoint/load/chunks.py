@@ -37,11 +37,6 @@ class Chunks(Struct, gc=False):
     """C-contiguous memory that takes the stored bytes as they are. Else they go to scratch."""
     deliver: Deliver | None = None
 
-    def buffer(self) -> memoryview:
-        """Where to read them. It is made late, since long-lived memoryviews slow the collector."""
-        out = self.out
-        return bytes_of(out) if isinstance(out, np.ndarray) else out or self.scratch()
-
     def scratch(self) -> memoryview:
         return np.empty(self.stored_size, np.uint8).data
 
@@ -73,3 +68,11 @@ def chunks_between(
 def gap(shard: Shard, offset: int, size: int) -> Chunks:
     """Stored bytes that give nothing, and are read only to join their neighbours in one request."""
     return Chunks(NO_TENSOR, shard, offset, size, b"", size, 0, 0)
+
+
+def buffers_for(parts: list[Chunks]) -> list[memoryview]:
+    """Where to read each. They are made late, since long-lived memoryviews slow the collector."""
+    return [
+        bytes_of(out) if type(out := chunks.out) is np.ndarray else out or chunks.scratch()
+        for chunks in parts
+    ]

@@ -14,7 +14,7 @@ from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ..format.errors import CorruptCheckpointError
 from ..format.pieces import Piece, Shard, UnreadableError, all_digests
-from .chunks import NO_TENSOR, Chunks
+from .chunks import NO_TENSOR, Chunks, buffers_for
 from .plan import Found, Planner, Request
 from .source import Fill, ReadOptions, Source
 from .versions import changed, read_twice_if_damaged, why_not_whole
@@ -132,7 +132,7 @@ class PieceSource(Source):
         yield reader
 
     def _fetch_one(self, options: ReadOptions, wanted: TensorsByShard, request: Request) -> None:
-        shard, buffers = request.shard, [chunks.buffer() for chunks in request.parts]
+        shard, buffers = request.shard, buffers_for(request.parts)
 
         def read(caching: Caching) -> None:
             with (

@@ -50,13 +50,15 @@ class Planner:
 
     def add(self, found: Iterable[Found], specs: Sequence[Spec]) -> None:
         """Plan to read what each fill wants of its piece."""
+        last = None
         for fill, piece, box in found:
-            out, spec = fill.out, specs[fill.tensor]
+            if (spec := specs[fill.tensor]) is not last:  # Thousands of neighbours may share one.
+                last = spec
+                dtype, is_ragged = dtype_named(spec.dtype), spec.dtype in RAGGED
+            out = fill.out
             # The destination, if it needs no cast.
-            array = (
-                out if type(out) is np.ndarray and out.dtype == dtype_named(spec.dtype) else None
-            )
-            if spec.dtype in RAGGED:
+            array = out if type(out) is np.ndarray and out.dtype == dtype else None
+            if is_ragged:
                 deliver = partial(_deliver_ragged, fill, spec.dtype, box or Box.whole(spec.shape))
                 self._wanted.append(all_chunks(piece, None, deliver))
             elif box or fill.start or array is None or not array.flags.c_contiguous:
@@ -125,7 +127,7 @@ class Planner:
             ranges, self._request_size, max_scratch=self._scratch_size, max_count=self._max_parts
         ):
             parts = wanted[group]
-            if sum(map(attrgetter("stored_size"), parts)) < size:
+            if sum([chunks.stored_size for chunks in parts]) < size:
                 parts = list(_with_gaps(parts))
             yield Request(shard, offset, size, parts)
 

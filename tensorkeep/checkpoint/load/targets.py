@@ -1,9 +1,10 @@
 """What newly loaded tensors become: whose they are, of which dtype, and on which device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from ...runtime.dtypes import Array, floating_name, is_floating
 from ...runtime.registry import runtime_named
@@ -19,12 +20,13 @@ def fills_of(tensor: int, landing: Landing) -> list[Fill]:
     ]
 
 
-class _Plan(NamedTuple):
+class _Plan(Struct):
     """How the tensors of one `Spec` are made."""
 
     runtime: RuntimeOps
     dtype: np.dtype[Any]
     land: Callable[[], Landing] | None
+    """Makes the memory for one, if the runtime wants other memory than a NumPy array."""
 
 
 class Placement:
@@ -36,7 +38,7 @@ class Placement:
         self.device = device
 
     def specs_of(self, source: Source, tensors: Sequence[int]) -> list[Spec]:
-        """What these tensors become. Casting a part of a quantized one would change its meaning."""
+        """What these tensors become. A quantized one's parts, such as its scales, are not cast."""
         specs = list(map(source.specs.__getitem__, tensors))
         if self._dtype is None:
             return specs
@@ -65,19 +67,19 @@ class Placement:
         fills: list[Fill] = []
         landings: list[Landing] = []
         arrays: list[Array] = []
-        for tensor, spec, (_, dtype, land) in zip(tensors, specs, plans, strict=True):
-            if land:
-                landings.append(landing := land())
+        for tensor, spec, plan in zip(tensors, specs, plans, strict=True):
+            if plan.land:
+                landings.append(landing := plan.land())
                 fills += fills_of(tensor, landing)
             else:
-                arrays.append(array := np.empty(spec.shape, dtype))
+                arrays.append(array := np.empty(spec.shape, plan.dtype))
                 fills.append(Fill(tensor, array))
 
         def finish() -> list[Any]:
             landed, filled, device = iter(finish_all(landings)), iter(arrays), self.device
             return [
-                next(landed) if land else runtime.from_host(next(filled), spec.kind, device)
-                for spec, (runtime, _, land) in zip(specs, plans, strict=True)
+                next(landed) if how.land else how.runtime.from_host(next(filled), spec.kind, device)
+                for spec, how in zip(specs, plans, strict=True)
             ]
 
         return fills, finish
