@@ -20,7 +20,7 @@ from .load.source import ReadOptions, Source
 from .load.targets import Placement
 
 _CACHED_READ_BYTES = 4 << 20  # Anything larger is unlikely to be read twice.
-_MAX_COSTLY_BOXES = 16
+_MAX_COSTLY_BOXES = 16  # Where a box costs more than its size, a slice is read in no more.
 
 
 def open_checkpoint(uri: URI, *, framework: str | None = None, verify: bool = True) -> "Checkpoint":
@@ -93,8 +93,8 @@ class Checkpoint(Mapping[str, "LazyTensor"]):
         source, spec = self._source, self._source.specs[tensor]
         if self._closed:
             raise ValueError(f"{source.location} is closed; read tensors inside the `with` block")
-        # That looks at all of a tensor's shards. A small read can risk its memory, and will
-        # itself check the few that it needs.
+        # `check` stats every shard of a tensor before memory is allocated. For a small slice
+        # the memory is no risk, and the read itself checks the few shards that it needs.
         if byte_size(spec.dtype, picks.bounds.shape) > _CACHED_READ_BYTES:
             source.check([tensor])
         out = np.empty(picks.shape, source.dtype_named(spec.dtype))
@@ -165,7 +165,7 @@ class LazyTensor:
 
 
 def _gap_worth_skipping(source: Source, spec: Spec) -> int:
-    """In bytes. Two reads that are any closer might both have to fetch the same ones."""
+    """The least gap, in bytes, at which to split a read. Closer reads could share a chunk."""
     size = byte_size(spec.dtype, spec.shape)
     if spec.dtype in RAGGED:  # Its strings are decoded all together.
         return size

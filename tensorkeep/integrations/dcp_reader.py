@@ -41,7 +41,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
 
     def read_metadata(self) -> Any:
         self._source = source = open_source(locate(self._uri))
-        source.close()  # DCP may never call again. Reading opens what it needs.
+        source.close()  # DCP may never call `read_data`, which reopens the files that it needs.
         leaves: dict[str, tuple[_Path, Node]] = {}
         for leaf in _leaves(source.tree, ()):
             if (first := leaves.setdefault(".".join(map(str, leaf[0])), leaf)) is not leaf:
@@ -84,7 +84,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         inner = list({tensor for _, node in values for tensor in tensors_in(node)})
         with source:
             fills, finish = placement.allocate(source, inner)
-            # Tied weights are two items with one memory.
+            # Tied weights are two items that share memory, which two threads must not both fill.
             unique = {
                 (node, identity_of(room), item.storage_offsets): Fill(
                     node, memory_of(room), tuple(item.storage_offsets)
@@ -110,7 +110,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
 
 
 def _room_for(target: Any) -> Any:
-    """The target, or a stand-in if only `copy_` knows how to fill it, or why that cannot be."""
+    """The target, or a stand-in if it is a subclass or expanded, which is left to `copy_`."""
     is_dense = type(target).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if is_dense and (target.is_contiguous() or 0 not in target.stride()):
         return target

@@ -48,7 +48,7 @@ class Index(Struct):
 
 
 class _Budget(Struct):
-    """What is left for all blocks together, since compression and shared keys both multiply."""
+    """The bytes that all blocks may still expand to, by compression and by shared key prefixes."""
 
     block_bytes: int
     key_bytes: int
@@ -195,7 +195,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
 
 
 def _entry(message: bytes) -> Entry:
-    """Most differ from many others only in their offset and CRC, so the rest is parsed once."""
+    """Many entries differ only in offset and CRC, so what they share is parsed once."""
     if _BEFORE_SHAPE.match(message):
         shape_end = 4 + message[3]
         if match := _AFTER_SHAPE.fullmatch(message, shape_end):

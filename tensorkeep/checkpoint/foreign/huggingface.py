@@ -35,7 +35,7 @@ from .opening import (
 INDEX_NAME = "model.safetensors.index.json"
 
 _MAX_SHARDS = 20_000
-_FILES_AT_ONCE = 2  # Each is moved in parallel itself. A second hides the pause between two.
+_FILES_AT_ONCE = 2  # Each is read in parallel itself. A second hides the pause between two.
 
 
 class _Index(msgspec.Struct):

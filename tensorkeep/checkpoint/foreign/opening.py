@@ -65,7 +65,7 @@ def read_start(location: Location, stat: Stat, size: int, caching: Caching) -> b
 
 
 def read_table(location: Location, stat: Stat, caching: Caching) -> bytes:
-    """All of a file that only lists things."""
+    """The whole of an index file, unless it is too large to be one."""
     if stat.size > limits.MAX_HEADER_BYTES:
         limit = limits.MAX_HEADER_BYTES
         raise UnsupportedError(f"it has {stat.size:,} bytes, and an index may have {limit:,}")
@@ -130,7 +130,7 @@ class _WatchedFile(ReadableFile):
 
 
 UNREADABLE = Spec("bytes", ())
-"""Stands for a value that is in a source's `refusals`."""
+"""The spec of a value that cannot be loaded. The source's `refusals` say why."""
 
 MAX_INFLATION = 32
 """Compressed bytes count as at most this many times their size, unless memory is plentiful."""
@@ -141,6 +141,7 @@ _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.lim
 
 
 def check_refusals(source: Source, tensors: Sequence[int]) -> None:
+    """Raise if any of these tensors stands for a value that cannot be loaded."""
     if source.refusals and (refused := source.refusals.keys() & tensors):
         [name, *_] = source.names_of([min(refused)])
         others = f", like {len(refused) - 1} more" if len(refused) > 1 else ""
@@ -182,12 +183,14 @@ def _memory_size() -> int:
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     sizes += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # It is absent, or says "max".
+        with contextlib.suppress(OSError, ValueError):  # The file is absent, or says "max".
             sizes.append(int(Path(path).read_text()))
     return min(size for size in sizes if size > 0)
 
 
 class OneFileSource(PieceSource):
+    """A checkpoint that is one file, which is its only shard."""
+
     def __init__(self, location: Location, stat: Stat) -> None:
         super().__init__()
         self.location, self._stat = location, stat

@@ -159,7 +159,7 @@ def _global(module: object, name: object) -> Global:
         raise TypeError("a global's name is not text")
     if module == "__builtin__":
         name = _PYTHON2_NAMES.get(name, name)
-    # The memo can give one long name to any number of globals.
+    # The memo can give one long name to any number of globals, so cut it to bound the memory.
     return Global(f"{_PYTHON2_MODULES.get(module, module):.150}.{name:.100}")
 
 

@@ -115,7 +115,7 @@ class Bundle(ExtentSource):
 def open_latest(state: Location, stat: Stat) -> Bundle:
     """The bundle that a folder's `checkpoint` file names.
 
-    That is often by its path on the machine that wrote it, so it is looked for only in this folder.
+    The file often gives a path on the machine that wrote it, so only this folder is searched.
     """
     path = insist(state, stat, lambda caching: _latest_in(read_text(state, stat, caching)))
     name = path.rpartition("/")[2]

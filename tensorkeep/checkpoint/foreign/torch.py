@@ -42,7 +42,7 @@ class TorchFile(OneFileSource, ExtentSource):
 
     def __init__(self, location: Location, stat: Stat, is_shard: bool) -> None:
         super().__init__(location, stat)
-        # What any small file is allowed would add up over the shards of a folder.
+        # A shard gets no spare allowance, or a folder of many tiny ones could exhaust memory.
         self._spare_values = 0 if is_shard else _SPARE_VALUES
         self._spare_repeats = 0 if is_shard else _SPARE_REPEATS
 

@@ -1,4 +1,4 @@
-"""What stands among the values of a torch.save file for all that is not plain data.
+"""Stand-ins for the values of a torch.save file that are not plain data, such as its tensors.
 
 That includes objects of the classes that the program has allowed with
 `torch.serialization.add_safe_globals`. Only those are ever made, and only they need PyTorch.

@@ -24,7 +24,7 @@ from .pickles import Call, Global, Persistent
 from .torch_objects import Composite, Doubtful, TrustedObjects, Unreadable, View
 
 BYTES_PER_VALUE = 16
-"""Text and bytes count as one value for each so many."""
+"""Towards the limit on a pickle's values, a string counts as one value for every so many bytes."""
 
 KIND = "numpy:torch"
 """The tensors load as NumPy arrays, but unlike the file's own arrays they were PyTorch's."""
@@ -74,7 +74,7 @@ def storage_dtype(kind: object) -> str:
 
 class _Made(Struct):
     record: Any
-    """Kept so that no other record can get its id."""
+    """Records are looked up by `id`, so each is kept alive lest another reuse its address."""
     value: Any
     count: int = 1
     """How many values it counts as."""
@@ -168,7 +168,7 @@ class Interpreter:
         raise _Refusal("unpickling it could run any code")
 
     def _part(self, record: Any, *kinds: type) -> Any:
-        """A value without which the one that is being made is unreadable too."""
+        """A part of the value that is being made. If the part is unreadable, so is the whole."""
         value = self.value(record)
         if type(value) is Unreadable:
             raise _Refusal(value.reason)

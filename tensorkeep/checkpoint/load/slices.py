@@ -23,7 +23,7 @@ class Picks:
     def __init__(self, shape: Shape, index: Any) -> None:
         self._whole = shape
         self._axes, self.index = _resolve(shape, index if isinstance(index, tuple) else (index,))
-        """`index` gives of the packed elements what the original gives of the tensor."""
+        """`packed[self.index]` equals `tensor[index]`."""
         self.shape = tuple(map(len, self._axes))
 
     @property
@@ -51,7 +51,7 @@ class Picks:
 
 
 class _Sieve:
-    """Stands for a box with holes. It is given the box bit by bit, and keeps what is picked."""
+    """Stands in for the array of a box, and keeps only the picked elements of what it is given."""
 
     def __init__(self, box: Box, axes: list[_Positions], packed: Array) -> None:
         self.shape, self.dtype = box.shape, packed.dtype
@@ -85,7 +85,7 @@ def _bounds(axes: list[_Positions]) -> Box:
 
 
 def _cuts(positions: _Positions, min_hole: int) -> Sequence[int]:
-    """Which positions follow a hole that large."""
+    """The indices of the positions that follow a hole of at least `min_hole`."""
     if isinstance(positions, range):
         return range(1, len(positions)) if positions.step > min_hole else ()
     cuts: list[int] = (np.flatnonzero(np.diff(positions) > min_hole) + 1).tolist()
@@ -96,7 +96,8 @@ def _resolve(shape: Shape, index: tuple[Any, ...]) -> tuple[list[_Positions], tu
     axes: list[_Positions] = list(map(range, shape))
     items = [i if i is None or i is ... or isinstance(i, slice) else np.asarray(i) for i in index]
     if any(isinstance(item, np.ndarray) and not _takes_one_axis(item) for item in items):
-        return axes, index  # A mask over several axes; or nonsense, which NumPy will name.
+        # This is a mask over several axes, or invalid. Read everything, and leave it to NumPy.
+        return axes, index
     spare = len(shape) - sum(item is not None and item is not ... for item in items)
     if spare < 0 or sum(item is ... for item in items) > 1:
         raise IndexError(f"Too many indices for a tensor of shape {shape}")

@@ -32,7 +32,7 @@ class Comparison(NamedTuple):
     changed: dict[str, Change]
     unchanged: int
     unread: int = 0
-    """How many of the unchanged were taken to be so on their checksums' word."""
+    """How many of the unchanged were not read, because their checksums are equal."""
 
     @property
     def differs(self) -> bool:
@@ -82,7 +82,7 @@ def compare_entries(
 
 
 def _same(one: Any, other: Any) -> bool:
-    if isinstance(one, dict) and isinstance(other, dict):  # Both are empty.
+    if isinstance(one, dict) and isinstance(other, dict):  # Only an empty dict is a leaf.
         return True
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(_same, one, other))
@@ -90,7 +90,7 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def _unsettled(first: Source, second: Source, pairs: list[_Pair]) -> list[_Pair]:
-    """Those that their checksums do not show to be equal."""
+    """The pairs that must be read, since their checksums do not show them to be equal."""
     ours = first.fingerprints([tensor for tensor, _ in pairs])
     theirs = second.fingerprints([tensor for _, tensor in pairs])
     return [

@@ -24,8 +24,8 @@ def named_tensors(tree: Node, selection: Selection | None = None) -> dict[str, i
 
 
 def named_values(tree: Node, selection: Selection | None = None) -> dict[str, Any]:
-    """All that is no tensor, with codecs left undecoded. A list of scalars is one value."""
-    leaves = Leaves(_sealed(tree), tensors=False)
+    """Every value but the tensors, with codecs left undecoded. A list of scalars is one value."""
+    leaves = Leaves(_with_whole_lists(tree), tensors=False)
     names = distinct(leaves.names, reserved=Leaves(tree).names) if leaves.names else []
     return {
         name: build(node[1] if type(node) is list and node[0] == _WHOLE else node, raw=True)
@@ -38,14 +38,15 @@ def names_in(tree: Node) -> list[str]:
     return [*named_tensors(tree), *named_values(tree)]
 
 
-def _sealed(node: Node) -> Node:
+def _with_whole_lists(node: Node) -> Node:
+    """The tree with each list of scalars wrapped, so that `Leaves` takes it for one value."""
     node = without_codecs(node)
     if not _is_container(node) or all_of_type(int, node[-1]):
         return node
     inside = list(map(without_codecs, node[-1]))
     if node[0] in SEQUENCES and not any(type(n) is int or _is_container(n) for n in inside):
         return [_WHOLE, node]
-    return [*node[:-1], list(map(_sealed, inside))]
+    return [*node[:-1], list(map(_with_whole_lists, inside))]
 
 
 def _is_container(node: Node) -> bool:

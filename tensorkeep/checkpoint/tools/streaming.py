@@ -8,6 +8,7 @@ import numpy as np
 
 from ...runtime.dtypes import RAGGED, Array, byte_size, dtype_named, item_size
 from ...runtime.table import Shape, Spec
+from ...util.batching import batch_by_size
 from ..format.boxes import Box
 from ..load.source import Fill, ReadOptions, Source
 
@@ -27,25 +28,18 @@ def batches(
     specs: Sequence[Spec], tensors: Iterable[int], limit: int, *, may_split: bool
 ) -> Iterator[list[Slab]]:
     """All elements of the tensors in order, `limit` bytes at a time. A larger slab goes alone."""
-    batch: list[Slab] = []
-    room = limit
+    slabs: list[Slab] = []
     for tensor in tensors:
         spec = specs[tensor]
         boxes = [Box.whole(spec.shape)]
         if may_split and spec.dtype not in RAGGED and byte_size(spec.dtype, spec.shape) > limit:
             boxes = list(_split(spec.shape, max(limit // item_size(spec.dtype), 1)))
-        for box in boxes:
-            size = byte_size(spec.dtype, box.shape)
-            if batch and size > room:
-                yield batch
-                batch, room = [], limit
-            batch.append(Slab(tensor, box, size))
-            room -= size
-    if batch:
-        yield batch
+        slabs += [Slab(tensor, box, byte_size(spec.dtype, box.shape)) for box in boxes]
+    return batch_by_size(slabs, [slab.size for slab in slabs], limit)
 
 
 def _split(shape: Shape, limit: int) -> Iterator[Box]:
+    """Contiguous boxes of at most `limit` elements each, which together are the whole."""
     if not shape:
         yield Box((), ())
     elif (row := math.prod(shape[1:])) <= limit:
