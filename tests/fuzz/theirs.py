@@ -9,7 +9,7 @@ import cramjam
 import numpy as np
 
 from tensorkeep.checkpoint.foreign import bundle_index
-from tensorkeep.checkpoint.foreign.crc import CRC32C
+from tensorkeep.checkpoint.foreign.extents import CRC32C
 from tests.fuzz.choices import Choices
 from tests.fuzz.oracle import read_every_way
 from tests.support.formats import npy, numbered, sharded

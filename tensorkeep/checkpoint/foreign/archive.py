@@ -15,9 +15,7 @@ from ..format.errors import CUT_SHORT
 from ..format.pieces import Shard
 from ..load.plan import merge_ranges
 from ..load.versions import read_exactly
-from .crc import CRC32
-from .extent_source import Inflater
-from .extents import Extent
+from .extents import CRC32, Extent, Inflater
 from .opening import MalformedError, UnsupportedError, as_file
 
 START_BYTES = 2 << 10

@@ -12,7 +12,7 @@ from ...runtime.table import Shape
 from ..format import limits
 from ..format.boxes import Box
 from ..format.errors import CUT_SHORT
-from .crc import CRC32C
+from .extents import CRC32C
 from .opening import MalformedError, UnsupportedError
 
 _MAGIC = bytes.fromhex("57fb808b247547db")

@@ -18,7 +18,7 @@ from ..format import limits
 from ..format.errors import CorruptCheckpointError
 from ..load.source import Fill, ReadOptions, Source
 from ..progress import Meter
-from .extent_source import ExtentSource
+from .extents import ExtentSource
 from .folders import find_entry
 from .model_names import is_index
 from .opening import (

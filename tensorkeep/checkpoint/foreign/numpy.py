@@ -16,9 +16,7 @@ from ..format import limits
 from ..format.errors import CUT_SHORT
 from ..load.versions import read_exactly
 from .archive import START_BYTES, Archive, Member
-from .crc import CRC32
-from .extent_source import ExtentSource
-from .extents import Extent, Stored
+from .extents import CRC32, Extent, ExtentSource, Stored
 from .opening import UNREADABLE, MalformedError, OneFileSource, UnsupportedError
 
 _MAGIC = b"\x93NUMPY"

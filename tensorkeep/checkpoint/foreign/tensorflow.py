@@ -25,9 +25,7 @@ from ..format.pieces import Shard, UnreadableError
 from ..load.versions import confirm_version
 from . import bundle_index
 from .bundle_index import Entry, Index
-from .crc import CRC32C
-from .extent_source import ExtentSource
-from .extents import Extent, Stored
+from .extents import CRC32C, Extent, ExtentSource, Stored
 from .opening import (
     UNREADABLE,
     MalformedError,

@@ -23,8 +23,7 @@ from ..format.errors import CUT_SHORT
 from ..format.pieces import Shard
 from . import pickles
 from .archive import Archive
-from .extent_source import ExtentSource
-from .extents import Extent, Stored, dense_axes, elements
+from .extents import Extent, ExtentSource, Stored, dense_axes, elements
 from .opening import UNREADABLE, MalformedError, OneFileSource, UnsupportedError, as_file
 from .torch_objects import Composite, Doubtful, TrustedObjects, Unreadable, View
 from .torch_values import BYTES_PER_VALUE, Interpreter, storage_dtype

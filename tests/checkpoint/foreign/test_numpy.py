@@ -10,8 +10,8 @@ import pytest
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.foreign.crc import CRC32, CRC32C
 from tensorkeep.checkpoint.foreign.detect import open_source
+from tensorkeep.checkpoint.foreign.extents import CRC32, CRC32C
 from tensorkeep.checkpoint.load.source import Fill, ReadOptions
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing.faults import Faults

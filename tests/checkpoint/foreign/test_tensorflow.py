@@ -11,8 +11,8 @@ import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.foreign import bundle_index
-from tensorkeep.checkpoint.foreign.crc import CRC32C
 from tensorkeep.checkpoint.foreign.detect import open_source
+from tensorkeep.checkpoint.foreign.extents import CRC32C
 from tensorkeep.checkpoint.tools.damage import check_files
 from tensorkeep.filesystem.location import locate
 from tests.fuzz.theirs import bundle_table, snappy
