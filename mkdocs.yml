@@ -25,6 +25,7 @@ nav:
       - guarantees.md
       - benchmarks.md
       - api.md
+      - reference.md
       - format.md
       - run-format.md
       - architecture.md
