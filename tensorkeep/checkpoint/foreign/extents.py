@@ -1,4 +1,7 @@
-"""How other tools store a tensor: in a run of bytes under one CRC, in some order. No I/O here."""
+"""Other tools' tensors, which lie in extents: ranges of a file that have one CRC each.
+
+An extent is read in parallel, a window at a time, and its windows' CRCs are joined to verify it.
+"""
 
 import math
 import zlib
@@ -26,6 +29,14 @@ from ..load.plan import Found, Planner
 from ..load.source import Fill, ReadOptions
 from ..load.versions import read_exactly, read_twice_if_damaged
 from .opening import MAX_INFLATION, check_expansion, check_refusals
+
+_ONE = 1 << 31  # Polynomials are reflected: the top bit is the constant term.
+_WINDOW_BUDGET = 128 << 20  # For all windows in flight together.
+_MIN_WINDOW = 1 << 20
+_SMALL = 64 << 10  # For an extent this small, tracking a window costs more than its CRC.
+_NOTHING = memoryview(b"")
+
+_item_size = lru_cache(item_size)
 
 
 class Extent(Struct, eq=False, gc=False):
@@ -109,7 +120,7 @@ class Target(Struct, gc=False):
         values, box = elements(data, self.spec.dtype, stored.big_endian), self.box
         first = begin // values.itemsize
         axes = stored.axes or range(len(box.shape))
-        back = inverse(axes)
+        back = sorted(range(len(axes)), key=axes.__getitem__)
         for part in boxes_of_range(tuple(box.shape[a] for a in axes), first, first + len(values)):
             block = values[: part.volume].reshape(part.shape).transpose(back)
             start = tuple(base + part.start[a] for base, a in zip(box.start, back, strict=True))
@@ -120,10 +131,6 @@ class Target(Struct, gc=False):
 def elements(data: memoryview, dtype: str, big_endian: bool) -> Array:
     values = np.frombuffer(data, np.uint8).view(dtype_named(dtype))
     return values.byteswap() if big_endian else values
-
-
-def inverse(axes: Sequence[int]) -> list[int]:
-    return sorted(range(len(axes)), key=axes.__getitem__)
 
 
 def dense_axes(shape: Shape, strides: Shape) -> Shape | None:
@@ -137,16 +144,15 @@ def dense_axes(shape: Shape, strides: Shape) -> Shape | None:
     return axes if is_dense else None
 
 
-_ONE = 1 << 31  # Polynomials are reflected: the top bit is the constant term.
-
-
 class Crc(NamedTuple):
+    """A 32-bit CRC that can be computed in parts, on several threads, and then joined."""
+
     of: Callable[..., int]
     """(bytes, the CRC of those before them = 0) -> the CRC of all. It releases the GIL."""
     polynomial: int
 
     def join(self, first: int, second: int, second_size: int) -> int:
-        """The CRC of two runs of bytes end to end, given that of each."""
+        """The CRC of two ranges of bytes end to end, given that of each."""
         if not first:
             return second
         return _times(_shift(second_size, self.polynomial), first, self.polynomial) ^ second
@@ -173,14 +179,6 @@ def _shift(size: int, polynomial: int) -> int:
         return _ONE >> 8 * size
     half = _shift(size // 2, polynomial)
     return _times(_times(half, half, polynomial), _ONE >> 8 * (size % 2), polynomial)
-
-
-_WINDOW_BUDGET = 128 << 20  # For all windows in flight together.
-_MIN_WINDOW = 1 << 20
-_SMALL = 64 << 10  # For an extent this small, tracking a window costs more than its CRC.
-_NOTHING = memoryview(b"")
-
-_item_size = lru_cache(item_size)
 
 
 class _Job(Struct, gc=False):
@@ -228,13 +226,11 @@ class ExtentSource(PieceSource):
         check_expansion(self, tensors, self.inflated_bytes(tensors), lambda: self.stored_bytes)
 
     def inflated_bytes(self, tensors: Sequence[int]) -> int:
-        """How many bytes are decompressed to read these tensors."""
         extents = {part.extent for n in tensors for part in self.stored[n] if part.extent.deflated}
         return sum(extent.size for extent in extents)
 
     @cached_property
     def stored_bytes(self) -> int:
-        """How many bytes of values its files can account for."""
         extents = {part.extent for parts in self.stored for part in parts}
         inflated = [min(e.size, MAX_INFLATION * e.deflated[0]) for e in extents if e.deflated]
         return sum(shard.size for shard in {extent.shard for extent in extents}) + sum(inflated)

@@ -18,8 +18,6 @@ from ..format import limits
 from ..format.errors import CorruptCheckpointError
 from ..load.source import Fill, ReadOptions, Source
 from ..progress import Meter
-from .extents import ExtentSource
-from .folders import find_entry
 from .model_names import is_index
 from .opening import (
     MalformedError,
@@ -51,7 +49,7 @@ class ShardedFolder(Source):
         self, index: Location, stat: Stat, open_shard: Callable[[Location, Stat], Source]
     ) -> None:
         self.location = index.parent
-        homes = insist(index, stat, partial(_read_index, index, stat))
+        homes = read_index(index, stat)
         files = sorted(set(homes.values()))
         shards = self._open_shards(index, files, homes, open_shard)
         self._shards = list(shards.values())
@@ -81,12 +79,8 @@ class ShardedFolder(Source):
         wanted: dict[Source, list[int]] = {}
         for shard, tensor in map(self._places.__getitem__, tensors):
             wanted.setdefault(shard, []).append(tensor)
-        inflated = sum(
-            shard.inflated_bytes(own)
-            for shard, own in wanted.items()
-            if isinstance(shard, ExtentSource)
-        )
-        check_expansion(self, tensors, inflated, lambda: sum(map(_stored_bytes, self._shards)))
+        inflated = sum(shard.inflated_bytes(own) for shard, own in wanted.items())
+        check_expansion(self, tensors, inflated, lambda: sum(s.stored_bytes for s in self._shards))
         for shard, own in wanted.items():
             shard.check(own)
 
@@ -177,28 +171,12 @@ def _as_numpy(spec: Spec) -> Spec:
     return spec if spec.kind.startswith("numpy") else Spec(spec.dtype, spec.shape)
 
 
-def _stored_bytes(shard: Source) -> int:
-    if isinstance(shard, ExtentSource):
-        return shard.stored_bytes
-    return sum(byte_size(spec.dtype, spec.shape) for spec in shard.specs)
+def read_index(location: Location, stat: Stat) -> dict[str, str]:
+    """The file that holds each tensor."""
+    return insist(location, stat, partial(_parse_index, location, stat))
 
 
-def listed_shards(location: Location) -> list[tuple[Location, list[str]]]:
-    """Each shard and its tensors' names, if `location` is a sound index or the folder of one."""
-    try:
-        index, stat = (location, found) if (found := find_file(location)) else find_entry(location)
-        if not is_index(index.name):
-            return []
-        homes = insist(index, stat, partial(_read_index, index, stat))
-    except (FileNotFoundError, PermissionError, ValueError, CorruptCheckpointError):
-        return []
-    files: dict[str, list[str]] = {}
-    for name, file in homes.items():
-        files.setdefault(file, []).append(name)
-    return [(index.parent / file, files[file]) for file in sorted(files)]
-
-
-def _read_index(location: Location, stat: Stat, caching: Caching) -> dict[str, str]:
+def _parse_index(location: Location, stat: Stat, caching: Caching) -> dict[str, str]:
     try:
         index = msgspec.json.decode(read_text(location, stat, caching), type=_Index)
     except (msgspec.DecodeError, RecursionError) as error:

@@ -12,7 +12,7 @@ from msgspec import Struct
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...process.properties import cached_property
-from ...runtime.dtypes import Array, cast, dtype_named
+from ...runtime.dtypes import Array, byte_size, cast, dtype_named
 from ...runtime.table import Shape, Spec, Writable
 from ...runtime.tree import Node, build
 from ...runtime.tree.names import Leaves
@@ -84,6 +84,15 @@ class Source(ABC):
 
     def check(self, tensors: Sequence[int]) -> None:  # noqa: B027
         """Raise unless the files can hold these tensors. Call it before allocating for them."""
+
+    def inflated_bytes(self, tensors: Sequence[int]) -> int:
+        """How many bytes are decompressed to read these tensors."""
+        return 0
+
+    @cached_property
+    def stored_bytes(self) -> int:
+        """How many bytes of values its files can account for."""
+        return sum(byte_size(spec.dtype, spec.shape) for spec in self.specs)
 
     def fingerprint(self, tensor: int) -> bytes | None:
         """Equal, for two tensors of one dtype and shape, only if their values are."""

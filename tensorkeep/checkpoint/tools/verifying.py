@@ -12,7 +12,9 @@ from ...filesystem.store import Caching
 from ...runtime.dtypes import byte_size
 from ..foreign.detect import open_source
 from ..foreign.files import open_file
-from ..foreign.huggingface import listed_shards
+from ..foreign.folders import find_entry
+from ..foreign.huggingface import read_index
+from ..foreign.model_names import is_index
 from ..foreign.opening import find_file
 from ..format.errors import CorruptCheckpointError
 from ..load.native import NativeSource
@@ -40,7 +42,7 @@ def verify_checkpoint(location: Location, meter: Meter | None = None) -> Verdict
     verdict = Verdict(str(location))
     try:
         with open_source(location) as source:
-            verdict.uri = str(source.location)  # A folder may hold others too.
+            verdict.uri = str(source.location)  # Name the file that was chosen within a folder.
             _read_all(source, verdict, meter)
     except CorruptCheckpointError as error:
         damage = [] if verdict.format else _damage_to_shards(location, meter)
@@ -53,7 +55,7 @@ def verify_checkpoint(location: Location, meter: Meter | None = None) -> Verdict
 def _damage_to_shards(location: Location, meter: Meter | None) -> list[Damage]:
     """A folder of whole files does not open if one is damaged, so each is verified by itself."""
     found = Verdict(str(location))
-    for shard, tensors in listed_shards(location):
+    for shard, tensors in _listed_shards(location):
         try:
             if (stat := find_file(shard)) is None:
                 raise CorruptCheckpointError(shard, "it is missing")
@@ -65,6 +67,19 @@ def _damage_to_shards(location: Location, meter: Meter | None) -> list[Damage]:
         except CorruptCheckpointError as error:
             found.damage.append(Damage(str(shard), error.problem, sorted(tensors)))
     return found.damage
+
+
+def _listed_shards(location: Location) -> list[tuple[Location, list[str]]]:
+    """Each shard and its tensors' names, if `location` is a sound index or the folder of one."""
+    try:
+        index, stat = (location, found) if (found := find_file(location)) else find_entry(location)
+        homes = read_index(index, stat) if is_index(index.name) else {}
+    except (FileNotFoundError, PermissionError, ValueError, CorruptCheckpointError):
+        return []
+    files: dict[str, list[str]] = {}
+    for name, file in homes.items():
+        files.setdefault(file, []).append(name)
+    return [(index.parent / file, files[file]) for file in sorted(files)]
 
 
 def _read_all(source: Source, verdict: Verdict, meter: Meter | None) -> None:
