@@ -13,11 +13,12 @@ from .foreign.detect import WRITERS, format_for, open_source
 from .load.pipeline import restore
 from .load.source import ReadOptions
 from .load.targets import Placement
-from .progress import Meter, Progress, metering
+from .progress import Progress, metering
 from .ranks.team import Team
+from .run.guarding import spare_runs
 from .save import background as lane
 from .save.commit import Destination
-from .save.payloads import Contents
+from .save.payloads import Contents, WriteOptions
 from .save.pipeline import Enlistment, write_folder, write_to
 
 
@@ -58,7 +59,8 @@ def save(
     def store() -> None:
         team.meet()  # As `save_async` does, which another rank may have called.
         with metering(progress, "Saving") as meter:
-            write(location, format, contents, team=team, overwrite=overwrite, meter=meter)
+            options = WriteOptions(overwrite=overwrite, guard=spare_runs, meter=meter)
+            write(location, format, contents, team=team, options=options)
 
     lane.PLAIN.run(location, store, team)
 
@@ -69,14 +71,13 @@ def write(
     contents: Contents,
     *,
     team: Team,
-    overwrite: bool,
-    meter: Meter | None = None,
+    options: WriteOptions,
 ) -> None:
     if team.size == 1:
-        WRITERS[format](location, contents, overwrite=overwrite, meter=meter)
+        WRITERS[format](location, contents, options)
     elif WRITERS[format] is write_folder:
-        destination = Destination(location, overwrite=overwrite)
-        write_to(destination, contents, meter=meter, team=team)
+        destination = Destination(location, options)
+        write_to(destination, contents, team=team)
     else:
         raise ValueError(
             f"Cannot save to {location}: several ranks cannot write the {format} format; save to "
@@ -105,7 +106,8 @@ def save_async(
         contents = enlistment.take_apart(location, metadata)
         format = format_for(location, format)
     team = enlistment.join()
-    store = partial(write, location, format, team=team, overwrite=overwrite)
+    options = WriteOptions(overwrite=overwrite, guard=spare_runs, in_background=True)
+    store = partial(write, location, format, team=team, options=options)
     return lane.PLAIN.submit(location, contents, store, team, may_recur=True)
 
 

@@ -17,9 +17,10 @@ from ..checkpoint.format.boxes import Box, tiles
 from ..checkpoint.format.header import METADATA_KEY
 from ..checkpoint.format.manifest import Layout
 from ..checkpoint.format.pieces import Piece
+from ..checkpoint.run.guarding import spare_runs
 from ..checkpoint.save.agreement import Claim, are_replicas, fingerprints, not_replicas, rewrite
 from ..checkpoint.save.commit import Attempt
-from ..checkpoint.save.payloads import payload
+from ..checkpoint.save.payloads import WriteOptions, payload
 from ..checkpoint.save.shards import ShardWriter, delete_quietly
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
@@ -51,7 +52,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
     def __init__(
         self, uri: URI, *, metadata: Mapping[str, Any] | None = None, overwrite: bool = True
     ) -> None:
-        self._uri, self._overwrite = uri, overwrite
+        self._uri, self._options = uri, WriteOptions(overwrite=overwrite, guard=spare_runs)
         self._metadata = flatten_metadata(metadata)
         self._attempt: Attempt | None = None
 
@@ -98,7 +99,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         claims = _claims(planner)
         names = distinct([key for key, *_ in places], reserved=[METADATA_KEY])
         payloads = [payload(n, names[n], t.spec, t.data) for n, t in enumerate(sources)]
-        pieces = ShardWriter(attempt.directory, attempt.id).write(payloads)
+        pieces = ShardWriter(attempt.directory, attempt.id).write(payloads, self._options)
         written = [_Written(*places[piece.tensor], piece) for piece in pieces]
         size = sum(piece.size for piece in pieces)
         return completed([WriteResult(MetadataIndex(""), size, (trees, written, claims))])
@@ -122,7 +123,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         attempt.commit(encoded, on_loss=discard)
 
     def _begin(self) -> Attempt:
-        return Attempt(locate(self._uri), overwrite=self._overwrite)
+        return Attempt(locate(self._uri), self._options)
 
 
 def completed(result: object) -> Any:

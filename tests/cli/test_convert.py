@@ -10,7 +10,8 @@ from safetensors.numpy import load_file, save_file
 import tensorkeep
 from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.foreign.detect import WRITERS, open_source
-from tensorkeep.checkpoint.save.payloads import Contents
+from tensorkeep.checkpoint.run.guarding import spare_runs
+from tensorkeep.checkpoint.save.payloads import Contents, WriteOptions
 from tensorkeep.checkpoint.tools import comparing, paging
 from tensorkeep.filesystem.location import locate
 from tensorkeep.runtime.table import HostTensor, Spec
@@ -40,7 +41,9 @@ def test_keeps_everything(cli, root, tmp_path, small_pages, name):
 def test_keeps_kinds_and_codecs_that_this_process_lacks(cli, memory_root):
     tree, spec = ["dict", ["x"], [["codec", "acme.thing", 0]]], Spec("float64", (2,), "acme:tensor")
     contents = Contents(tree, ["dict", [], []], [HostTensor(spec, np.ones(2))])
-    WRITERS["tensorkeep"](locate(f"{memory_root}/a"), contents, overwrite=True, meter=None)
+    WRITERS["tensorkeep"](
+        locate(f"{memory_root}/a"), contents, WriteOptions(overwrite=True, guard=spare_runs)
+    )
     cli("convert", f"{memory_root}/a", f"{memory_root}/b")
     with open_source(locate(f"{memory_root}/b")) as source:
         assert (source.tree, list(source.specs)) == (tree, [spec])

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from typing import Protocol
+from collections.abc import Callable
 
 from ...filesystem.location import Location
 from ..format import manifest
@@ -11,8 +11,7 @@ from ..load.manifest_file import ManifestFile
 from ..load.native import NativeSource
 from ..load.source import Source
 from ..load.versions import impostor_at
-from ..progress import Meter
-from ..save.payloads import Contents
+from ..save.payloads import Contents, WriteOptions
 from ..save.pipeline import write_folder
 from . import safetensors
 from .files import open_file
@@ -22,19 +21,13 @@ from .opening import find_file
 _BUNDLE_DATA = re.compile(r"(.+)\.data-\d{5}-of-\d{5}")
 
 
-class Write(Protocol):
-    def __call__(
-        self, location: Location, contents: Contents, /, *, overwrite: bool, meter: Meter | None
-    ) -> None: ...
-
-
-def _export(folder: Location, contents: Contents, *, overwrite: bool, meter: Meter | None) -> None:
+def _export(folder: Location, contents: Contents, options: WriteOptions) -> None:
     from .export import write
 
-    write(folder, contents, meter)
+    write(folder, contents, options)
 
 
-WRITERS: dict[str, Write] = {
+WRITERS: dict[str, Callable[[Location, Contents, WriteOptions], None]] = {
     "tensorkeep": write_folder,
     "safetensors": safetensors.write,
     "huggingface": _export,

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 
 import msgspec
+from msgspec.structs import replace
 
 from ...filesystem.location import Location
 from ...runtime import tree
@@ -18,10 +19,7 @@ from ...runtime.table import HostTensor
 from ...runtime.tree.names import Leaves, join
 from ..format import manifest
 from ..format.header import METADATA_KEY, can_describe
-from ..progress import Meter
-from ..run.guarding import spare_runs
-from ..save.payloads import Contents
-from ..save.sending import begins_with
+from ..save.payloads import Contents, WriteOptions
 from . import safetensors
 from .huggingface import INDEX_NAME, shares_of
 from .model_names import is_model_index
@@ -38,9 +36,10 @@ _WEIGHTS = re.compile(
 _log = logging.getLogger("tensorkeep.checkpoint")
 
 
-def write(folder: Location, contents: Contents, meter: Meter | None) -> None:
+def write(folder: Location, contents: Contents, options: WriteOptions) -> None:
     """Several files cannot replace a model atomically, so this never replaces one."""
     groups = _plan(_named_tensors(folder, contents))
+    options.guard(folder)
     _refuse_occupied(folder)
     files = [
         f"model-{n + 1:05}-of-{len(groups):05}{safetensors.SUFFIX}" for n in range(len(groups))
@@ -63,13 +62,13 @@ def write(folder: Location, contents: Contents, meter: Meter | None) -> None:
 
     try:
         # One at a time, so that the first shard settles a race between two exports.
-        for file, group, share in zip(files, groups, shares_of(meter, sizes), strict=True):
+        for file, group, share in zip(files, groups, shares_of(options.meter, sizes), strict=True):
             part = Contents(tree.flat_tree(list(group)), contents.metadata, list(group.values()))
             # Or a rival that exports the same model would take this shard for its own.
             nonce = os.urandom(16).hex() if file == files[0] else None
-            shard = safetensors.Outgoing(folder / file, part, nonce)
+            shard = safetensors.Outgoing(folder / file, part, replace(options, meter=share), nonce)
             with creating(file, shard.head):
-                shard.send(if_absent, share)
+                shard.send(if_absent)
         with creating(INDEX_NAME, index):
             (folder / INDEX_NAME).write([memoryview(index)], **if_absent)
     except BaseException:
@@ -143,7 +142,6 @@ def _plan(named: dict[str, HostTensor]) -> list[dict[str, HostTensor]]:
 
 
 def _refuse_occupied(folder: Location) -> None:
-    spare_runs(folder)
     if find_file(folder):
         raise folder.error(errno.ENOTDIR, "This is a file, and a Hugging Face model is a folder")
     for name, _ in folder.children():
@@ -163,7 +161,7 @@ def _withdraw(folder: Location, begun: dict[str, bytes]) -> None:
     """Delete what a failed export wrote, given how each file starts: a name may be a rival's."""
     try:
         for file, start in reversed(begun.items()):  # While an index may stand, its shards do too.
-            if begins_with(folder / file, memoryview(start)):
+            if (folder / file).holds([memoryview(start)], whole=False):
                 folder.delete_files([file])
     except Exception as error:
         _log.warning("Files of a failed export remain in %s: %s", folder, error)

@@ -18,11 +18,9 @@ from ..format.pieces import Piece, Shard, digest
 from ..load.plan import Found
 from ..load.source import Fill
 from ..load.versions import read_exactly
-from ..progress import Meter
-from ..run.guarding import spare_runs
 from ..save.commit import lost, refuse_unsafe
-from ..save.payloads import Contents, aligned, digests_of_all, whole_payloads
-from ..save.sending import begins_with, send_hashed
+from ..save.payloads import Contents, WriteOptions, aligned, digests_of_all, whole_payloads
+from ..save.sending import send_hashed
 from ..save.shards import plan_shards
 from . import single_file as seal
 from .opening import MalformedError, OneFileSource, check_refusals
@@ -33,45 +31,56 @@ FIRST_READ_BYTES = 64 << 10
 _MAX_HASHING_THREADS = 8
 
 
-def write(location: Location, contents: Contents, *, overwrite: bool, meter: Meter | None) -> None:
-    spare_runs(location, is_file=True)
+def write(location: Location, contents: Contents, options: WriteOptions) -> None:
+    overwrite = options.overwrite
+    options.guard(location, is_file=True)
     seen = location.find(Caching.REFRESH)
     if seen and seen.is_directory:
         raise location.error(errno.EISDIR)
     refuse_unsafe(location, seen, overwrite=overwrite)
     conditions = location.if_still(seen)  # This also refuses a pipe, a device or a broken link.
-    file = Outgoing(location, contents)
+    file = Outgoing(location, contents, options)
     # A request can arrive after it was given up and sent again, and must not undo a later save.
     # A local write cannot, so there the last of two writers simply wins. A symbolic link keeps its
     # condition, without which the write would go through it and change the file that it leads to.
     is_fenced = not (overwrite and location.capabilities.local) or bool(seen and seen.is_symlink)
     try:
-        file.send(conditions if is_fenced else Conditions(), meter)
+        file.send(conditions if is_fenced else Conditions())
     except (FileExistsError, FileChangedError):
         # Ranks that all save the same state to one name have all got what they asked for.
-        if not (overwrite and begins_with(location, memoryview(file.head))):
+        if not (overwrite and location.holds([memoryview(file.head)], whole=False)):
             raise lost(location, overwrite=overwrite) from None
 
 
 class Outgoing:
     """A file that is ready to be sent. Its header holds the checksums, so they are taken first."""
 
-    def __init__(self, location: Location, contents: Contents, nonce: str | None = None) -> None:
+    def __init__(
+        self,
+        location: Location,
+        contents: Contents,
+        options: WriteOptions,
+        nonce: str | None = None,
+    ) -> None:
         """With a `nonce`, its header differs from that of any other file of the same contents."""
-        self._location, limits = location, location.capabilities
+        self._location, self._options, limits = location, options, location.capabilities
         leaves = Leaves(contents.tree)  # Other readers know no ties, so each name gets its bytes.
         self._payloads = aligned(whole_payloads(contents, leaves.nodes, leaves.names))
         groups = plan_shards(self._payloads, limits)
         hashed = run_parallel(
-            digests_of_all, groups, workers=min(limits.concurrency, _MAX_HASHING_THREADS)
+            lambda group: digests_of_all(group, options.hash),
+            groups,
+            workers=min(limits.concurrency, _MAX_HASHING_THREADS),
         )
         self._digests = list(chain.from_iterable(hashed))
         self.head = seal.sealed_header(contents, self._payloads, self._digests, nonce)
 
-    def send(self, conditions: Conditions, meter: Meter | None) -> None:
-        if meter:
+    def send(self, conditions: Conditions) -> None:
+        if meter := self._options.meter:
             meter.expect(sum(payload.size for payload in self._payloads))
-        send_hashed(self._location, self.head, self._payloads, self._digests, meter, conditions)
+        send_hashed(
+            self._location, self.head, self._payloads, self._digests, conditions, self._options
+        )
 
 
 class SafetensorsFile(OneFileSource):

@@ -1,6 +1,6 @@
 """Pieces: runs of a tensor's bytes in a shard, checksummed in chunks."""
 
-from contextvars import ContextVar
+from collections.abc import Callable
 
 import numpy as np
 from msgspec import Struct
@@ -64,9 +64,10 @@ def chunk_size_for(size: int, item_size: int) -> int:
     return max(chunk - chunk % item_size, item_size)
 
 
-def digests_of(data: memoryview, chunk_size: int) -> bytes:
-    hashed = unbroken_digest if in_background.get() else digest
-    return b"".join([hashed(data[at : at + chunk_size]) for at in range(0, len(data), chunk_size)])
+def digests_of(
+    data: memoryview, chunk_size: int, hash: Callable[[memoryview], bytes] = digest
+) -> bytes:
+    return b"".join([hash(data[at : at + chunk_size]) for at in range(0, len(data), chunk_size)])
 
 
 def all_digests(buffers: list[memoryview], chunk_sizes: list[int]) -> list[bytes]:
@@ -103,8 +104,6 @@ def decode_ragged(data: memoryview, dtype: str, count: int) -> Array:
     return array
 
 
-in_background = ContextVar("tensorkeep_in_background", default=False)
-"""True in a save that runs beside the program."""
 _HASHED_UNDER_THE_GIL = 64 << 10  # xxhash lets go of it for anything longer.
 
 

@@ -22,7 +22,7 @@ from ..load.manifest_file import ManifestFile
 from ..progress import Meter
 from ..ranks.team import Team
 from ..save.commit import Destination, refuse_unsafe, shards_of
-from ..save.payloads import Payload
+from ..save.payloads import Payload, WriteOptions
 from ..save.shards import ShardWriter
 from . import names, reuse
 from .evidence import set_aside
@@ -48,8 +48,8 @@ class _Unread(Exception):
 class StepDestination(Destination):
     """`store` moves bytes, on every rank. All the rest decides, on the leader alone."""
 
-    def __init__(self, run: Run, order: Order, team: Team) -> None:
-        super().__init__(run.root / names.step_folder(order.step), overwrite=order.rewind)
+    def __init__(self, run: Run, order: Order, team: Team, options: WriteOptions) -> None:
+        super().__init__(run.root / names.step_folder(order.step), options)
         self._run, self._order, self._team = run, order, team
         self._seen: Stat | None = None
         self._reserve = Reserve()
@@ -73,23 +73,21 @@ class StepDestination(Destination):
         base = index.base_for(self._order.step)
         return self._id, [self._id, self._claim.folder, base and base.folder, self._claim.pooled]
 
-    def store(
-        self, stem: str, ticket: Any, payloads: Sequence[Payload], meter: Meter | None
-    ) -> list[Piece]:
+    def store(self, stem: str, ticket: Any, payloads: Sequence[Payload]) -> list[Piece]:
         root, (attempt, folder, base, borrowed) = self._run.root, ticket
         is_pooled = self._order.incremental
         directory, kept = root / (manifest.POOL if is_pooled else folder), []
         if is_pooled and base and borrowed:
             stored = reuse.stored_pieces(root / base, set(borrowed), self._team)
-            kept = reuse.reusable(directory, payloads, stored)
+            kept = reuse.reusable(directory, payloads, stored, self.options)
             unchanged = {piece.tensor for piece in kept}
             payloads = [payload for payload in payloads if payload.tensor not in unchanged]
         # A second try takes new names, since a delete of the first one's shards may arrive late.
-        stems, meters = iter((stem, f"{stem}-0")), _meters_for_tries(meter)
+        stems, meters = iter((stem, f"{stem}-0")), _meters_for_tries(self.options.meter)
 
         def write() -> list[Piece]:
             writer = ShardWriter(directory, next(stems), pooled=is_pooled)
-            return writer.write(payloads, next(meters))
+            return writer.write(payloads, replace(self.options, meter=next(meters)))
 
         with self._abortable():
             if self._team.rank == 0:

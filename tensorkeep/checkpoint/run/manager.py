@@ -17,9 +17,10 @@ from ..ranks.joining import holds_shards, join, spreads_shards, subject_of
 from ..ranks.stop import StopVote
 from ..ranks.team import ALONE, Team
 from ..save.background import Lane
-from ..save.payloads import Contents
+from ..save.payloads import Contents, WriteOptions
 from ..save.pipeline import Enlistment, write_to
 from .committer import StepDestination
+from .guarding import spare_runs
 from .order import Order, checked_step
 from .preemption import Preemption
 from .restore import Restoration, Restored, TeamRun
@@ -101,7 +102,8 @@ class CheckpointManager:
             if rewind:
                 team.meet()  # As `save_async` does, which another rank may have called.
             with metering(progress, "Saving") as meter:
-                write_to(StepDestination(self._run, order, team), contents, meter=meter, team=team)
+                options = WriteOptions(overwrite=rewind, guard=spare_runs, meter=meter)
+                write_to(StepDestination(self._run, order, team, options), contents, team=team)
 
         self._lane.run(f"step {order.step} of {self._run.root}", store, team)
 
@@ -120,7 +122,8 @@ class CheckpointManager:
         by `wait`, by `close`, or by the next save once that has been stored.
         """
         order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
-        write = partial(write_to, StepDestination(self._run, order, team), team=team)
+        options = WriteOptions(overwrite=rewind, guard=spare_runs, in_background=True)
+        write = partial(write_to, StepDestination(self._run, order, team, options), team=team)
         what = f"step {order.step} of {self._run.root}"
         return self._lane.submit(what, contents, write, team, may_recur=rewind)
 

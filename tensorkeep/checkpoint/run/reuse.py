@@ -13,8 +13,7 @@ from ..format.errors import CorruptCheckpointError
 from ..format.pieces import Piece, Shard
 from ..load.manifest_file import ManifestFile
 from ..ranks.team import Team
-from ..save.payloads import Payload, digests_of_all
-from ..save.shards import workers_for
+from ..save.payloads import Hash, Payload, WriteOptions, digests_of_all
 
 _HASHED_PER_JOB = 8 << 20
 
@@ -31,12 +30,14 @@ def stored_pieces(base: Location, borrowed: Collection[str], team: Team) -> list
     return [piece for piece in pieces if piece.shard.pooled and piece.shard.name in borrowed]
 
 
-def reusable(pool: Location, payloads: Sequence[Payload], stored: Sequence[Piece]) -> list[Piece]:
+def reusable(
+    pool: Location, payloads: Sequence[Payload], stored: Sequence[Piece], options: WriteOptions
+) -> list[Piece]:
     """The pieces that need no writing, each numbered as its payload is."""
     sizes = {(piece.size, piece.chunk_size) for piece in stored}
     candidates = [payload for payload in payloads if (payload.size, payload.chunk_size) in sizes]
-    workers = workers_for(pool.capabilities)
-    pieces = match(candidates, _digests(candidates, workers), stored)
+    workers = options.workers(pool.capabilities)
+    pieces = match(candidates, _digests(candidates, workers, options.hash), stored)
     shards = list({piece.shard for piece in pieces})
     stats = run_parallel(lambda s: (pool / s.name).find(Caching.REFRESH), shards, workers=workers)
     whole = {s for s, stat in zip(shards, stats, strict=True) if stat and stat.size == s.size}
@@ -59,7 +60,7 @@ def match(
     return [p for p in pieces if 2 * live[p.shard] >= p.shard.size - p.shard.header_size]
 
 
-def _digests(payloads: Sequence[Payload], workers: int) -> list[bytes]:
+def _digests(payloads: Sequence[Payload], workers: int, hash: Hash) -> list[bytes]:
     jobs: list[list[Payload]] = []
     room = 0
     for payload in payloads:
@@ -68,5 +69,5 @@ def _digests(payloads: Sequence[Payload], workers: int) -> list[bytes]:
             room = _HASHED_PER_JOB
         jobs[-1].append(payload)
         room -= payload.size
-    hashed = run_parallel(digests_of_all, jobs, workers=workers)
+    hashed = run_parallel(lambda job: digests_of_all(job, hash), jobs, workers=workers)
     return [digests for job in hashed for digests in job]

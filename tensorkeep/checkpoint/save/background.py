@@ -20,7 +20,6 @@ from typing import Any, TypeAlias
 from ...filesystem import check_cancelled
 from ...filesystem.location import Location
 from ...process.threads import POLL_SECONDS, Latch, Task, is_exiting, run_shielded, shielded
-from ..format.pieces import in_background
 from ..ranks.failures import Failure
 from ..ranks.team import Team
 from .payloads import Contents
@@ -207,7 +206,6 @@ class Lane:
                 check_cancelled()  # If the caller has left, it may have changed the tensors.
                 _unreported[save], save.is_handed_over = None, True
                 may_return.set()
-                in_background.set(True)
                 try:
                     write(snapshot)
                 except BaseException as error:

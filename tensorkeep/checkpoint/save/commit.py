@@ -17,9 +17,7 @@ from ..format.errors import CorruptCheckpointError, NewerFormatError
 from ..format.pieces import Piece, Shard
 from ..load.manifest_file import ManifestFile
 from ..load.versions import find_surely
-from ..progress import Meter
-from ..run.guarding import spare_runs
-from .payloads import Payload
+from .payloads import Payload, WriteOptions
 from .sending import begins_with
 from .shards import ShardWriter, delete_quietly
 
@@ -66,9 +64,10 @@ def shards_of(encoded: Sequence[memoryview]) -> list[Shard]:
 class Attempt:
     """One try at saving to a directory. Making it looks at the directory and writes nothing."""
 
-    def __init__(self, directory: Location, *, overwrite: bool) -> None:
+    def __init__(self, directory: Location, options: WriteOptions) -> None:
         self.directory = directory
-        self._overwrite = overwrite
+        self._overwrite = overwrite = options.overwrite
+        self._guard = options.guard
         self._location = directory / manifest.NAME
         self.seen, entry = self._look()
         if entry and not entry.is_directory and not self.seen:
@@ -117,12 +116,12 @@ class Attempt:
         directory, limits = self.directory, self.directory.capabilities
         if limits.local and limits.real_directories:
             entry = directory.find(Caching.REFRESH)
-            spare_runs(directory, may_be_root=entry is not None)
+            self._guard(directory, may_be_root=entry is not None)
             return entry and self._location.find(Caching.REFRESH), entry
         looks: list[Callable[[], Stat | None]] = [
             partial(self._location.find, Caching.REFRESH),
             partial(directory.find, Caching.REFRESH),
-            partial(spare_runs, directory),
+            partial(self._guard, directory),
         ]
         workers = 1 if limits.local else len(looks)
         seen, entry, _ = run_parallel(lambda look: look(), looks, workers=workers)
@@ -164,24 +163,22 @@ def _highest_generation(shards: dict[str, str]) -> int:
 class Destination:
     """Where one save goes: a folder of its own, unless a subclass says otherwise."""
 
-    def __init__(self, directory: Location, *, overwrite: bool) -> None:
+    def __init__(self, directory: Location, options: WriteOptions) -> None:
         self.directory = directory
         self.is_shared = False
         """Whether other ranks write here too."""
-        self._overwrite = overwrite
+        self.options = options
         self._shards: ShardWriter | None = None
 
     def begin(self) -> tuple[str, Any]:
         """On the leader: start an attempt. Returns its id, and plain data for every rank."""
-        self._attempt = Attempt(self.directory, overwrite=self._overwrite)
+        self._attempt = Attempt(self.directory, self.options)
         return self._attempt.id, None
 
-    def store(
-        self, stem: str, ticket: Any, payloads: Sequence[Payload], meter: Meter | None
-    ) -> list[Piece]:
+    def store(self, stem: str, ticket: Any, payloads: Sequence[Payload]) -> list[Piece]:
         """On every rank: a durable piece for each payload, in shards named after `stem`."""
         self._shards = ShardWriter(self.directory, stem)
-        return self._shards.write(payloads, meter)
+        return self._shards.write(payloads, self.options)
 
     def commit(self, encoded: Sequence[memoryview]) -> None:
         """On the leader, once all ranks have stored their pieces."""

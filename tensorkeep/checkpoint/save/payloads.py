@@ -1,21 +1,26 @@
 """What a save stores: a tree, and its tensors as the bytes that are written."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ...filesystem import Capabilities
+from ...filesystem.location import Location
 from ...runtime.dtypes import RAGGED, Array, bytes_of, dtype_named, item_size
 from ...runtime.table import HostTensor, Readable, Spec
 from ...runtime.tree import Node
 from ...runtime.tree.names import Leaves, distinct
 from ..format.boxes import Box, boxes_of_range
 from ..format.header import METADATA_KEY
-from ..format.pieces import chunk_size_for, digest, digests_of, encode_ragged
+from ..format.pieces import chunk_size_for, digest, digests_of, encode_ragged, unbroken_digest
+from ..progress import Meter
+
+Hash: TypeAlias = Callable[[memoryview], bytes]
 
 
 class Contents(Struct):
@@ -28,6 +33,32 @@ class Contents(Struct):
     """Patterns for the values in which other ranks may differ from the first."""
     wrappers: Sequence[str] | None = None
     """If the state is a module: the prefixes of its names that end in a wrapper's attribute."""
+
+
+class Guard(Protocol):
+    """Raises if a checkpoint at `target` would take a name that belongs to something else."""
+
+    def __call__(
+        self, target: Location, *, is_file: bool = False, may_be_root: bool = True
+    ) -> None: ...
+
+
+class WriteOptions(Struct, frozen=True, kw_only=True):
+    """How to write, in any format."""
+
+    overwrite: bool
+    guard: Guard
+    meter: Meter | None = None
+    in_background: bool = False
+    """The program runs meanwhile, and the save should take as little from it as it can."""
+
+    @property
+    def hash(self) -> Hash:
+        return unbroken_digest if self.in_background else digest
+
+    def workers(self, limits: Capabilities) -> int:
+        """A local store has a thread for each core, and a running program should keep one core."""
+        return max(limits.concurrency - (limits.local and self.in_background), 1)
 
 
 WINDOW_SIZE = 4 << 20
@@ -82,14 +113,14 @@ class Payload(Struct, gc=False):
                 filled += box.volume
             yield bytes_of(staging[:filled])
 
-    def digests(self) -> bytes:
-        return b"".join([digests_of(window, self.chunk_size) for window in self.windows()])
+    def digests(self, hash: Hash = digest) -> bytes:
+        return b"".join([digests_of(window, self.chunk_size, hash) for window in self.windows()])
 
 
-def digests_of_all(payloads: Sequence[Payload]) -> list[bytes]:
+def digests_of_all(payloads: Sequence[Payload], hash: Hash) -> list[bytes]:
     """The digests of each, with no Python call for the many that are one small chunk."""
     return [
-        digest(p.array) if p.array is not None and 0 < p.size <= p.chunk_size else p.digests()  # type: ignore[arg-type]
+        digest(p.array) if p.array is not None and 0 < p.size <= p.chunk_size else p.digests(hash)  # type: ignore[arg-type]
         for p in payloads
     ]
 

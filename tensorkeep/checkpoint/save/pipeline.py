@@ -11,23 +11,18 @@ from ...runtime.registry import runtimes_in_use
 from ...runtime.scope.selection import Selection
 from ...runtime.tree import holds_per_rank
 from ..format import limits
-from ..progress import Meter
 from ..ranks.joining import RankFlattener, join, subject_of
 from ..ranks.team import ALONE, Team
 from .commit import Destination
-from .payloads import Contents
+from .payloads import Contents, WriteOptions
 from .shares import share_of
 
 
-def write_folder(
-    directory: Location, contents: Contents, *, overwrite: bool, meter: Meter | None
-) -> None:
-    write_to(Destination(directory, overwrite=overwrite), contents, meter=meter)
+def write_folder(directory: Location, contents: Contents, options: WriteOptions) -> None:
+    write_to(Destination(directory, options), contents)
 
 
-def write_to(
-    destination: Destination, contents: Contents, *, meter: Meter | None = None, team: Team = ALONE
-) -> None:
+def write_to(destination: Destination, contents: Contents, *, team: Team = ALONE) -> None:
     """The one way that a checkpoint is written. If it fails, `team` is disbanded."""
     destination.is_shared = team.size > 1
     is_ours_to_abandon = False
@@ -48,7 +43,7 @@ def write_to(
         share = share_of(contents, team, begin)
         attempt, ticket = share.begun
         stem = f"{attempt}-{team.rank}" if team.rank else attempt
-        store = partial(destination.store, stem, ticket, share.payloads, meter)
+        store = partial(destination.store, stem, ticket, share.payloads)
         team.decide(share.part(team.guard(store)), commit)
     except BaseException as error:
         team.disband(error)

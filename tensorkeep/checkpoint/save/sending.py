@@ -15,7 +15,7 @@ from ...process.threads import POLL_SECONDS
 from ...runtime.dtypes import Array
 from ..format.pieces import digest, digests_of
 from ..progress import Meter
-from .payloads import WINDOW_SIZE, Payload, digests_of_all
+from .payloads import WINDOW_SIZE, Hash, Payload, WriteOptions, digests_of_all
 
 _MAX_BYTES = 512 << 20
 _SMALL_BYTES = 16 << 10  # Making views of such a tensor takes longer than copying it twice.
@@ -90,15 +90,18 @@ def send_shard(
     location: Location,
     head: bytes,
     payloads: list[Payload],
-    meter: Meter | None,
+    options: WriteOptions,
     budget: CopyBudget,
 ) -> list[bytes]:
     """Write a file that nothing names yet, and return each payload's digests."""
+    meter = options.meter
     size, to_copy = sum([payload.size for payload in payloads]), _bytes_to_copy(payloads)
     is_in_memory = all(payload.array is not None for payload in payloads)
     if location.store.plugin.write_file and is_in_memory and to_copy <= budget.size:
         with budget.reserve(to_copy):
-            digests = _send(payloads, lambda b: location.write([memoryview(head), *b]), Copier())
+            digests = _send(
+                payloads, lambda b: location.write([memoryview(head), *b]), Copier(), options.hash
+            )
         if meter:
             meter.advance(size)
         return digests
@@ -106,7 +109,7 @@ def send_shard(
     def attempt() -> list[bytes]:
         with _Tally(meter) as tally, location.create() as writer:
             writer.append(memoryview(head))
-            return _stream(writer, payloads, tally, budget, watch=True)
+            return _stream(writer, payloads, tally, budget, options.hash, watch=True)
 
     return location.store.retry.run(attempt)
 
@@ -116,8 +119,8 @@ def send_hashed(
     head: bytes,
     payloads: list[Payload],
     digests: list[bytes],
-    meter: Meter | None,
     conditions: Conditions,
+    options: WriteOptions,
 ) -> None:
     """Publish a file whose `head` holds `digests`, unless the payloads no longer match them."""
     attempts = 0
@@ -125,9 +128,16 @@ def send_hashed(
     def attempt() -> None:
         nonlocal attempts
         attempts += 1
-        with _Tally(meter) as tally, location.create(**conditions) as writer:
+        with _Tally(options.meter) as tally, location.create(**conditions) as writer:
             writer.append(memoryview(head))
-            sent = _stream(writer, payloads, tally, CopyBudget(location.capabilities), watch=False)
+            sent = _stream(
+                writer,
+                payloads,
+                tally,
+                CopyBudget(location.capabilities),
+                options.hash,
+                watch=False,
+            )
             _confirm(payloads, digests, sent)
 
     try:
@@ -169,7 +179,13 @@ class _Tally:
 
 
 def _stream(
-    writer: Writer, payloads: list[Payload], tally: _Tally, budget: CopyBudget, *, watch: bool
+    writer: Writer,
+    payloads: list[Payload],
+    tally: _Tally,
+    budget: CopyBudget,
+    hash: Hash,
+    *,
+    watch: bool,
 ) -> list[bytes]:
     """Append the payloads a batch at a time, and return the digests of each."""
     limits, plugin = writer.location.capabilities, writer.location.store.plugin
@@ -182,7 +198,7 @@ def _stream(
         limit = _LOCAL_COPY_SIZE if to_copy and limits.local else WINDOW_SIZE
 
     def send(batch: list[Payload]) -> list[bytes]:
-        digests = _send(batch, writer.append_many, copier, watch=watch)
+        digests = _send(batch, writer.append_many, copier, hash, watch=watch)
         tally.advance(sum([payload.size for payload in batch]))
         return digests
 
@@ -202,6 +218,7 @@ def _send(
     batch: list[Payload],
     write: Callable[[list[memoryview]], object],
     copier: Copier,
+    hash: Hash,
     *,
     watch: bool = True,
 ) -> list[bytes]:
@@ -213,11 +230,11 @@ def _send(
     """
     if all(payload.is_stable for payload in batch):
         write([payload.view() for payload in batch if payload.size])
-        return digests_of_all(batch)
+        return digests_of_all(batch, hash)
     copy, digests = copier.copy(batch)
     write([copy] if copy else [])
     if watch:
-        _confirm(batch, digests, digests_of_all(batch))
+        _confirm(batch, digests, digests_of_all(batch, hash))
     return digests
 
 

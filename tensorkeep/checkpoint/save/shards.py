@@ -9,9 +9,8 @@ from itertools import accumulate
 from ...filesystem import Capabilities, run_parallel
 from ...filesystem.location import Location
 from ..format import header
-from ..format.pieces import Piece, Shard, digest, in_background
-from ..progress import Meter
-from .payloads import Payload, aligned
+from ..format.pieces import Piece, Shard, digest
+from .payloads import Payload, WriteOptions, aligned
 from .sending import CopyBudget, send_shard
 
 _MAX_REQUESTS_PER_SHARD = 16
@@ -46,21 +45,21 @@ class ShardWriter:
         self._staging = threading.BoundedSemaphore(_MAX_STAGING_SHARDS)
         self._budget = CopyBudget(directory.capabilities)
 
-    def write(self, payloads: Sequence[Payload], meter: Meter | None = None) -> list[Piece]:
+    def write(self, payloads: Sequence[Payload], options: WriteOptions) -> list[Piece]:
         """Store the payloads durably, or else raise and leave nothing behind."""
         limits = self._directory.capabilities
         groups = plan_shards(payloads, limits)
         jobs = [(sum([p.size for p in group]), n, group) for n, group in enumerate(groups)]
-        if meter:
-            meter.expect(sum(size for size, _, _ in jobs))
+        if options.meter:
+            options.meter.expect(sum(size for size, _, _ in jobs))
         jobs.sort(key=lambda job: -job[0])  # The largest first, or it would be the last to end.
         try:
             written = run_parallel(
                 lambda job: self._write_shard(
-                    f"{self._stem}-{job[1]:05}.safetensors", job[2], meter
+                    f"{self._stem}-{job[1]:05}.safetensors", job[2], options
                 ),
                 jobs,
-                workers=workers_for(limits),
+                workers=options.workers(limits),
             )
         except BaseException:
             self.discard()
@@ -72,7 +71,9 @@ class ShardWriter:
         names, self._begun = self._begun, []
         delete_quietly(self._directory, names)
 
-    def _write_shard(self, name: str, payloads: list[Payload], meter: Meter | None) -> list[Piece]:
+    def _write_shard(
+        self, name: str, payloads: list[Payload], options: WriteOptions
+    ) -> list[Piece]:
         sizes = [payload.size for payload in payloads]
         entries = header.encode_entries(
             [p.name for p in payloads], [p.spec for p in payloads], sizes
@@ -81,7 +82,7 @@ class ShardWriter:
         is_staged = any(payload.array is None for payload in payloads)
         self._begun.append(name)
         with self._staging if is_staged else contextlib.nullcontext():
-            digests = send_shard(self._directory / name, head, payloads, meter, self._budget)
+            digests = send_shard(self._directory / name, head, payloads, options, self._budget)
         shard = Shard(name, len(head) + sum(sizes), len(head), digest(head), self._pooled)
         offsets = accumulate(sizes, initial=len(head))
         return [
@@ -96,9 +97,3 @@ def delete_quietly(directory: Location, names: Sequence[str]) -> None:
         directory.delete_files(names)
     except Exception as error:
         _log.warning("Unused shards remain in %s, for `tensorkeep gc`: %s", directory, error)
-
-
-def workers_for(limits: Capabilities) -> int:
-    """A local store has a thread for each core, and the program should keep one core."""
-    spares_a_core = limits.local and in_background.get()
-    return max(limits.concurrency - spares_a_core, 1)

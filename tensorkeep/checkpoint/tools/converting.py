@@ -12,7 +12,8 @@ from ..foreign.detect import WRITERS
 from ..load.source import Source
 from ..load.targets import Placement
 from ..progress import Meter
-from ..save.payloads import Contents
+from ..run.guarding import spare_runs
+from ..save.payloads import Contents, WriteOptions
 from .outline import compacted, no_match
 from .paging import Pager
 
@@ -34,7 +35,9 @@ def convert(
     dtypes = {tensor: spec.dtype for tensor, spec in zip(tensors, specs, strict=True)}
     data = list(Pager(source, dtypes, target.capabilities.concurrency).tensors.values())
     contents = Contents(tree, source.metadata, list(map(HostTensor, specs, data)))
-    WRITERS[format](target, contents, overwrite=overwrite, meter=meter)
+    WRITERS[format](
+        target, contents, WriteOptions(overwrite=overwrite, guard=spare_runs, meter=meter)
+    )
     if overflowed := [number for number, tensor in enumerate(data) if tensor.overflowed]:
         name = Leaves(tree).first_names()[overflowed[0]]
         others = f" and {len(overflowed) - 1} more" if overflowed[1:] else ""
