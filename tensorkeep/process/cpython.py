@@ -4,6 +4,7 @@ The standard library offers no public way to do any of these.
 """
 
 import _imp
+import _signal  # type: ignore[import-not-found]
 import _thread
 import atexit
 import contextlib
@@ -19,6 +20,8 @@ IMPORT_MACHINERY = "<frozen importlib._bootstrap>"
 
 acquire_import_lock, release_import_lock = _imp.acquire_lock, _imp.release_lock
 current_frame, frames_of_threads = sys._getframe, sys._current_frames
+get_signal_handler = _signal.getsignal
+"""`signal.getsignal`, without the microseconds that it spends on trying an enum."""
 start_raw_thread = _thread.start_new_thread
 """Unlike `Thread.start`, it takes no lock that Ctrl-C could leave taken."""
 
@@ -90,6 +93,11 @@ def call_before_executors_stop(function: Callable[[], object]) -> None:
 def allow_executors_during_exit() -> None:
     """Let executors be imported. They register an exit hook, which `threading` now refuses."""
     threading._register_atexit = atexit.register  # type: ignore[attr-defined]
+
+
+def holds_thread_table() -> bool:
+    """Whether this thread holds the lock that every new thread needs in order to start."""
+    return bool(threading._active_limbo_lock._is_owned())  # type: ignore[attr-defined]
 
 
 def join_threads() -> None:

@@ -12,14 +12,16 @@ import functools
 import logging
 import math
 import os
+import queue
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
-from typing import Generic, ParamSpec, TypeVar
+from types import CodeType, FrameType
+from typing import Any, Generic, ParamSpec, TypeVar
 
-from .cpython import IMPORT_MACHINERY, current_frame, start_raw_thread
+from . import cpython
 from .cpython import is_exiting as is_exiting
 
 _Parameters = ParamSpec("_Parameters")
@@ -27,7 +29,13 @@ _Result = TypeVar("_Result")
 
 POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5.0  # A plugin that never calls `check_cancelled` must not disable Ctrl-C.
-_LOCKING_MODULES = (IMPORT_MACHINERY, logging.Handler.handle.__code__.co_filename)
+_IDLE_SECONDS = 1.0
+_LOCKING_MODULES = (cpython.IMPORT_MACHINERY, logging.Handler.handle.__code__.co_filename)
+_SIGNALS = [
+    int(getattr(signal, name))
+    for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGUSR2", "SIGHUP", "SIGALRM", "SIGXCPU")
+    if hasattr(signal, name)
+]
 
 _interrupts: contextvars.ContextVar[list[BaseException]] = contextvars.ContextVar(
     "tensorkeep_interrupts"
@@ -72,26 +80,19 @@ class Task(Generic[_Result]):
 
     def start(self, *, daemon: bool = True) -> None:
         """Run it on a new thread, or here and now if there is none to be had."""
-        try:
-            if sys.is_finalizing():
-                raise RuntimeError("A new thread would never get to run")
-            if is_main_thread():  # `Thread.start` waits on an event, so it needs shielding too.
-                start_raw_thread(self._launch, (daemon,))
-            else:
-                self._launch(daemon)
-        except RuntimeError:
-            self.run()
+        _start_thread(self.run, self.run, daemon=daemon)
 
-    def run(self) -> None:
-        """Make the call, unless it has been made or withdrawn."""
-        if function := self._claim():
-            try:
+    def run(self, before_end: Callable[[], object] = lambda: None) -> None:
+        """Make the call, unless it has been withdrawn."""
+        try:
+            if function := self._claim():
                 self._result = function()
-            except BaseException as error:
-                self._errors.append(error)
-            finally:
-                del function  # Let go of its buffers before anyone learns that it has ended.
-                self.ended.set()
+        except BaseException as error:
+            self._errors.append(error)
+        finally:
+            function = None  # Let go of its buffers before anyone learns that it has ended.
+            before_end()
+            self.ended.set()
 
     def interrupt(self, patience: float = _GRACE_SECONDS) -> None:
         """Have the call stop at its next `check_interrupt`, and wait for it to end."""
@@ -107,17 +108,82 @@ class Task(Generic[_Result]):
             raise self._errors.pop()  # Kept here, it would form a cycle with its traceback.
         return self._result
 
-    def _launch(self, daemon: bool) -> None:
-        try:
-            threading.Thread(target=self.run, name="tensorkeep", daemon=daemon).start()
-        except BaseException:
-            self.run()
-
     def _claim(self) -> Callable[[], _Result] | None:
         try:
             return self._unclaimed.pop()
         except IndexError:
             return None
+
+
+class _Helper:
+    """A thread that runs the main thread's tasks, and ends when it has been idle for a second.
+
+    Handing over a task costs a fraction of starting a thread, and a plugin that keeps a connection
+    for each thread can use it again.
+    """
+
+    def __init__(self) -> None:
+        # This queue is written in C, so no signal handler can interrupt it halfway.
+        self.inbox: queue.SimpleQueue[Task[Any] | None] = queue.SimpleQueue()
+
+    def serve(self) -> None:
+        self.thread = threading.current_thread()
+        while task := self._next_task():
+            # It is listed before the main thread wakes, so that the very next call finds it.
+            task.run(before_end=lambda: _idle_helpers.append(self))
+            del task  # It holds the result, which may be large.
+
+    def _next_task(self) -> Task[Any] | None:
+        with contextlib.suppress(queue.Empty):
+            return self.inbox.get(timeout=_IDLE_SECONDS)
+        with contextlib.suppress(ValueError):
+            _idle_helpers.remove(self)
+            return None
+        return self.inbox.get()  # Whoever took it off the list is about to send something.
+
+
+_idle_helpers: list[_Helper] = []
+
+
+def _hand_over(task: Task[Any]) -> None:
+    """Have an idle helper run `task`, or else a new one."""
+    if _idle_helpers and not sys.is_finalizing():
+        with contextlib.suppress(IndexError):  # It has just ended.
+            return _idle_helpers.pop().inbox.put(task)
+    helper = _Helper()
+    helper.inbox.put(task)
+    return _start_thread(helper.serve, task.run, daemon=True)
+
+
+def end_idle_helpers() -> None:
+    """Before a fork, since Python warns about forking a process that has other threads."""
+    with contextlib.suppress(IndexError):
+        while helper := _idle_helpers.pop():
+            helper.inbox.put(None)
+            helper.thread.join(POLL_SECONDS)
+
+
+os.register_at_fork(before=end_idle_helpers, after_in_child=_idle_helpers.clear)
+
+
+def _start_thread(target: Callable[[], None], instead: Callable[[], None], *, daemon: bool) -> None:
+    """Call `target` on a new thread. If there is none to be had, call `instead` without one."""
+
+    def launch() -> None:
+        try:
+            threading.Thread(target=target, name="tensorkeep", daemon=daemon).start()
+        except BaseException:
+            instead()
+
+    if sys.is_finalizing():  # A new thread would never get to run.
+        instead()
+    elif not is_main_thread():
+        launch()
+    else:
+        try:  # `Thread.start` waits on an event, whose lock Ctrl-C could leave taken.
+            cpython.start_raw_thread(launch, ())
+        except RuntimeError:
+            instead()
 
 
 def check_interrupt() -> None:
@@ -144,11 +210,11 @@ def shielded(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, 
 
 def run_shielded(function: Callable[[], _Result], *, patience: float = _GRACE_SECONDS) -> _Result:
     """Call `function` as `shielded` does. Once interrupted, it gets `patience` seconds to end."""
-    if not is_main_thread() or _is_importing_or_logging():
+    if not is_main_thread() or _would_block_a_helper():
         return function()
     task = Task(function, contextvars.copy_context())
     try:
-        task.start()
+        _hand_over(task)
         task.ended.wait()
     except BaseException:
         task.interrupt(patience)
@@ -160,9 +226,40 @@ def is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def _is_importing_or_logging() -> bool:
-    """Whether this thread holds an import or logging lock, on which a helper would deadlock."""
-    frame: FrameType | None = current_frame()
-    while frame and frame.f_code.co_filename not in _LOCKING_MODULES:
+def _would_block_a_helper() -> bool:
+    """Whether the main thread holds a lock that a helper may need, and would wait for in vain.
+
+    A call can come from an import, a log handler, a finalizer or a signal handler, in the middle of
+    the standard library's own work.
+    """
+    handlers = _signal_handlers()
+    frame: FrameType | None = cpython.current_frame()
+    while frame:
+        code = frame.f_code
+        if code.co_filename in _LOCKING_MODULES or (id(code) in handlers and _is_printing()):
+            return True
         frame = frame.f_back
-    return frame is not None
+    return cpython.holds_thread_table()
+
+
+def _signal_handlers() -> set[int]:
+    """The identity of each handler's code, which is what a frame shows."""
+    handlers = filter(callable, map(cpython.get_signal_handler, _SIGNALS))
+    return {id(_code_of(handler)) for handler in handlers}
+
+
+def _code_of(handler: Any) -> CodeType | None:
+    function = getattr(handler, "func", handler)
+    return getattr(function, "__code__", None) or getattr(function.__call__, "__code__", None)
+
+
+def _is_printing() -> bool:
+    """Whether a signal has interrupted this thread's write to standard output or error."""
+    for stream in (sys.__stdout__, sys.__stderr__):
+        try:
+            stream.buffer.write(b"")  # type: ignore[union-attr]
+        except RuntimeError:  # The stream refuses to be entered twice.
+            return True
+        except (AttributeError, OSError, ValueError):  # It is absent or closed.
+            continue
+    return False

@@ -24,6 +24,7 @@ import numpy as np
 import tensorkeep
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
+from tensorkeep.process.threads import end_idle_helpers
 
 PATIENCE_SECONDS = 60
 BLOB = random.Random(0).randbytes(40_000)
@@ -133,6 +134,7 @@ def at_instant(nth, act, *, on_main):
         if is_watched and event in ("call", "c_return") and next(instants) == nth:
             act()
 
+    end_idle_helpers()  # Only a new thread gets the hook.
     threading.setprofile(hook)
     sys.setprofile(hook)
     try:
