@@ -8,8 +8,7 @@ import re
 from typing import Literal
 
 from ..checkpoint.foreign.detect import format_for, open_source
-from ..checkpoint.foreign.files import names_weights
-from ..checkpoint.foreign.folders import find_entry
+from ..checkpoint.foreign.folders import find_entry, names_weights
 from ..checkpoint.foreign.opening import find_file
 from ..checkpoint.format.manifest import POOL
 from ..checkpoint.run import names

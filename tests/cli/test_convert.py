@@ -12,7 +12,8 @@ from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.foreign.detect import WRITERS, open_source
 from tensorkeep.checkpoint.run.guarding import spare_runs
 from tensorkeep.checkpoint.save.payloads import Contents, WriteOptions
-from tensorkeep.checkpoint.tools import comparing, paging
+from tensorkeep.checkpoint.tools import comparing
+from tensorkeep.checkpoint.tools import converting as paging
 from tensorkeep.filesystem.location import locate
 from tensorkeep.runtime.table import HostTensor, Spec
 from tests.support.stores import read_tree

@@ -4,7 +4,9 @@ import contextlib
 import re
 from collections.abc import Callable
 
+from ...filesystem import Stat
 from ...filesystem.location import Location
+from ...filesystem.store import Caching
 from ..format import manifest
 from ..format.errors import CorruptCheckpointError
 from ..load.manifest_file import ManifestFile
@@ -14,9 +16,10 @@ from ..load.versions import impostor_at
 from ..save.payloads import Contents, WriteOptions
 from ..save.pipeline import write_folder
 from . import safetensors
-from .files import open_file
-from .folders import find_entry, unfinished
-from .opening import find_file
+from . import single_file as seal
+from .folders import find_entry, names_weights, unfinished
+from .model_names import is_index
+from .opening import MalformedError, UnsupportedError, find_file, insist, read_start
 
 _BUNDLE_DATA = re.compile(r"(.+)\.data-\d{5}-of-\d{5}")
 
@@ -94,3 +97,103 @@ def _open_theirs(folder: Location) -> Source:
 
 def _is_our_shard(source: Source) -> bool:
     return isinstance(source, safetensors.SafetensorsFile) and source.is_shard
+
+
+_OLD_TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+_JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{")
+# Other programs' files that have the names of TensorFlow's.
+_FAISS = re.compile(rb"I[0-9A-Za-z]{3}..\0\0", re.DOTALL)
+_PICKLE_OR_MSGPACK = re.compile(rb"[\x80-\x8f\xde\xdf]")
+_OTHERS = {
+    b"\x80": "a pickle, and unpickling could run any code",
+    b"\x89HDF": "an HDF5 file",
+    b"GGUF": "a GGUF file",
+    b"\x1f\x8b": "compressed with gzip, and has to be unpacked",
+    b"BZh": "compressed with bzip2, and has to be unpacked",
+    b"\xfd7zXZ": "compressed with xz, and has to be unpacked",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard, and has to be unpacked",
+}
+_TAR_MAGIC_AT = 257
+
+
+def open_file(location: Location, stat: Stat, *, is_shard: bool = False) -> Source:
+    """Open a file that holds tensors, or unless it `is_shard`, one that says where they are."""
+
+    def parse(caching: Caching) -> Source:
+        start = read_start(location, stat, safetensors.FIRST_READ_BYTES, caching)
+        source = _open_weights(location, stat, start, caching, is_shard)
+        if source is None and not is_shard:
+            source = _open_index(location, stat, start)
+        return source or _open_by_name(location, stat, start, caching, is_shard)
+
+    return insist(location, stat, parse)
+
+
+def _open_weights(
+    location: Location, stat: Stat, start: bytes, caching: Caching, is_shard: bool
+) -> Source | None:
+    # A length, then JSON. One of ours is known even with a bit flipped there.
+    if start[4:9] == b"\0\0\0\0{" or seal.DIGEST_KEY.encode() in start[:64]:
+        return safetensors.SafetensorsFile(location, stat, start, caching)
+    if start.startswith(b"\x93NUMPY"):
+        from .numpy import NpyFile
+
+        return NpyFile(location, stat, start, caching)
+    if start.startswith((b"PK\3\4", b"PK\5\6")):
+        from .archive import Archive
+
+        archive = Archive(location, stat, caching)
+        if any(name.partition("/")[2] == "data.pkl" for name in archive.names):
+            from .torch import TorchFile
+
+            return TorchFile(location, stat, is_shard).read_archive(archive)
+        from .numpy import NpzFile
+
+        return NpzFile(archive)
+    if _OLD_TORCH_MAGIC in start[:32]:
+        from .torch import TorchFile
+
+        return TorchFile(location, stat, is_shard).read_sequence(caching)
+    return None
+
+
+def _open_index(location: Location, stat: Stat, start: bytes) -> Source | None:
+    name = location.name
+    if name.endswith(".index") and not _FAISS.match(start):
+        from .tensorflow import Bundle
+
+        return Bundle(location, stat)
+    if name == "checkpoint" and not _PICKLE_OR_MSGPACK.match(start):
+        from .tensorflow import open_latest
+
+        return open_latest(location, stat)
+    if is_index(name) or (_JSON.match(start) and not names_weights(name)):
+        from .huggingface import ShardedFolder
+
+        return ShardedFolder(location, stat, lambda *file: open_file(*file, is_shard=True))
+    return None
+
+
+def _open_by_name(
+    location: Location, stat: Stat, start: bytes, caching: Caching, is_shard: bool
+) -> Source:
+    """Say as exactly as possible why a file that begins like no format cannot be read."""
+    name = location.name.lower()
+    if start[4:8] != bytes(4):  # Else it could be the length of a header.
+        for magic, what in _OTHERS.items():
+            if start.startswith(magic):
+                raise UnsupportedError(f"it is {what}")
+    if start.startswith(b"ustar", _TAR_MAGIC_AT):
+        raise UnsupportedError("it is a tar archive, as files of PyTorch 0.1 and NeMo are")
+    is_message = len(start) < 300 and start.isascii() and start.decode().strip().isprintable()
+    if is_message and len(start) >= 8 and names_weights(name):
+        raise MalformedError(f"it holds only the text {start.decode().strip()!r}")
+    if name.endswith(safetensors.SUFFIX):
+        return safetensors.SafetensorsFile(location, stat, start, caching)
+    # Many other programs name their files .bin, .ckpt and so on, so only an index vouches for one.
+    if is_shard or name.endswith((".npy", ".npz")):
+        raise MalformedError(f"its {stat.size:,} bytes begin as no file of weights does")
+    raise UnsupportedError(
+        "it is in none of the formats that can be read: safetensors, Hugging Face, TensorFlow, "
+        "NumPy and torch.save; if it is a part of a checkpoint, name the folder"
+    )

@@ -8,7 +8,7 @@ import re
 from ...filesystem import Stat, run_parallel
 from ...filesystem.location import Location
 from ..format import attempts, manifest
-from .files import names_weights
+from . import safetensors
 from .model_names import best_models, is_shard
 from .opening import find_file
 
@@ -144,3 +144,10 @@ def _why_empty(location: Location) -> str:
 def _some(names: list[str]) -> str:
     more = f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else ""
     return ", ".join(f"{name!r:.100}" for name in names[:_NAMES_SHOWN]) + more
+
+
+_WEIGHTS_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".bin", ".ckpt")
+
+
+def names_weights(name: str) -> bool:
+    return name.lower().endswith((safetensors.SUFFIX, *_WEIGHTS_SUFFIXES))

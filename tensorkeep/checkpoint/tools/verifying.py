@@ -10,8 +10,7 @@ from ...filesystem import FileChangedError
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...runtime.dtypes import byte_size
-from ..foreign.detect import open_source
-from ..foreign.files import open_file
+from ..foreign.detect import open_file, open_source
 from ..foreign.folders import find_entry
 from ..foreign.huggingface import read_index
 from ..foreign.model_names import is_index
