@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from ..process.imports import import_module
@@ -57,3 +57,23 @@ def progress_bar(label: str, *, transient: bool = False) -> Iterator[Callable[[i
     ) as bar:
         task = bar.add_task(label, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def shares_of(meter: Meter | None, sizes: list[int]) -> Sequence[Meter | None]:
+    """A meter for each part of a transfer, so that the whole has its total from the start."""
+    if meter is None:
+        return [None] * len(sizes)
+    meter.expect(sum(sizes))
+
+    def share(size: int) -> Meter:
+        counted = 0
+
+        def report(done: int, total: int) -> None:
+            nonlocal counted
+            now = size * done // max(total, 1)
+            meter.advance(now - counted)
+            counted = now
+
+        return Meter(report)
+
+    return list(map(share, sizes))

@@ -9,8 +9,8 @@ from safetensors import safe_open
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.foreign import single_file as seal
 from tensorkeep.checkpoint.format import header
+from tensorkeep.checkpoint.format import single_file as seal
 from tests.support.trees import assert_same, shards_in
 
 FLAT = {

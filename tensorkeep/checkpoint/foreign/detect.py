@@ -8,6 +8,7 @@ from ...filesystem import Stat
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ..format import manifest
+from ..format import single_file as seal
 from ..format.errors import CorruptCheckpointError
 from ..load.manifest_file import ManifestFile
 from ..load.native import NativeSource
@@ -16,9 +17,7 @@ from ..load.versions import impostor_at
 from ..save.payloads import Contents, WriteOptions
 from ..save.pipeline import write_folder
 from . import safetensors
-from . import single_file as seal
-from .folders import find_entry, names_weights, unfinished
-from .model_names import is_index
+from .folders import find_entry, is_index, names_weights, unfinished
 from .opening import MalformedError, UnsupportedError, find_file, insist, read_start
 
 _BUNDLE_DATA = re.compile(r"(.+)\.data-\d{5}-of-\d{5}")

@@ -19,10 +19,11 @@ from ...runtime.table import HostTensor
 from ...runtime.tree.names import Leaves, join
 from ..format import manifest
 from ..format.header import METADATA_KEY, can_describe
+from ..progress import shares_of
 from ..save.payloads import Contents, WriteOptions
 from . import safetensors
-from .huggingface import INDEX_NAME, shares_of
-from .model_names import is_model_index
+from .folders import is_model_index
+from .huggingface import INDEX_NAME
 from .opening import find_file
 
 SHARD_BYTES = 2_000_000_000

@@ -17,8 +17,8 @@ from ...runtime.tree.names import Leaves
 from ..format import limits
 from ..format.errors import CorruptCheckpointError
 from ..load.source import Fill, ReadOptions, Source
-from ..progress import Meter
-from .model_names import is_index
+from ..progress import Meter, shares_of
+from .folders import is_index
 from .opening import (
     MalformedError,
     UnsupportedError,
@@ -195,23 +195,3 @@ def _parse_index(location: Location, stat: Stat, caching: Caching) -> dict[str, 
         if not stays_inside(file):
             raise MalformedError(f"it names {file!r:.200}, which is outside its folder")
     return homes
-
-
-def shares_of(meter: Meter | None, sizes: list[int]) -> Sequence[Meter | None]:
-    """A meter for each part of a transfer, so that the whole has its total from the start."""
-    if meter is None:
-        return [None] * len(sizes)
-    meter.expect(sum(sizes))
-
-    def share(size: int) -> Meter:
-        counted = 0
-
-        def report(done: int, total: int) -> None:
-            nonlocal counted
-            now = size * done // max(total, 1)
-            meter.advance(now - counted)
-            counted = now
-
-        return Meter(report)
-
-    return list(map(share, sizes))

@@ -13,6 +13,7 @@ from ...runtime.dtypes import item_size
 from ...runtime.flatten import flatten_metadata
 from ...runtime.tree.names import Leaves
 from ..format import header
+from ..format import single_file as seal
 from ..format.errors import NewerFormatError
 from ..format.pieces import Piece, Shard, digest
 from ..load.plan import Found
@@ -22,7 +23,6 @@ from ..save.commit import lost, refuse_unsafe
 from ..save.payloads import Contents, WriteOptions, aligned, digests_of_all, whole_payloads
 from ..save.sending import send_hashed
 from ..save.shards import plan_shards
-from . import single_file as seal
 from .opening import MalformedError, OneFileSource, check_refusals
 
 SUFFIX = ".safetensors"

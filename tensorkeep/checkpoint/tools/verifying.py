@@ -11,9 +11,8 @@ from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...runtime.dtypes import byte_size
 from ..foreign.detect import open_file, open_source
-from ..foreign.folders import find_entry
+from ..foreign.folders import find_entry, is_index
 from ..foreign.huggingface import read_index
-from ..foreign.model_names import is_index
 from ..foreign.opening import find_file
 from ..format.errors import CorruptCheckpointError
 from ..load.native import NativeSource

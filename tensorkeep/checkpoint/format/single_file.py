@@ -16,10 +16,10 @@ from ...runtime import tree
 from ...runtime.dtypes import RAGGED, byte_size, item_size
 from ...runtime.table import Spec
 from ...runtime.tree import Node, versions
-from ..format import header, limits
-from ..format.errors import NewerFormatError
-from ..format.pieces import DIGEST_SIZE, Piece, Shard
 from ..save.payloads import Contents, Payload
+from . import header, limits
+from .errors import NewerFormatError
+from .pieces import DIGEST_SIZE, Piece, Shard
 
 VERSION = 1
 DIGEST_KEY = "tensorkeep.digest"
