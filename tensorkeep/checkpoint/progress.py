@@ -60,7 +60,7 @@ def progress_bar(label: str, *, transient: bool = False) -> Iterator[Callable[[i
 
 
 def shares_of(meter: Meter | None, sizes: list[int]) -> Sequence[Meter | None]:
-    """A meter for each part of a transfer, so that the whole has its total from the start."""
+    """A meter for each part of a transfer, so that the whole knows its total from the start."""
     if meter is None:
         return [None] * len(sizes)
     meter.expect(sum(sizes))

@@ -9,8 +9,7 @@ from safetensors import safe_open
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.format import header
-from tensorkeep.checkpoint.format import single_file as seal
+from tensorkeep.checkpoint.format import header, single_file
 from tests.support.trees import assert_same, shards_in
 
 FLAT = {
@@ -133,7 +132,7 @@ def test_strings_cut_down_to_their_lengths_are_not_taken_for_whole(memory_root):
 
 def test_a_later_version_is_not_damage_whatever_its_table_holds(memory_root, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(seal, "VERSION", 2)
+        later.setattr(single_file, "VERSION", 2)
         later.setitem(header.CODES, "float64", "F128")
         tensorkeep.save(uri := f"{memory_root}/m.safetensors", {"a": np.ones(3)})
     with pytest.raises(ValueError, match=r"format version 2.*upgrade"):

@@ -1,14 +1,20 @@
-"""Telling which format a URI holds, or is to hold. Other tools' formats are imported on need."""
+"""Telling which format a URI holds, or is to hold.
+
+A file's format is told by its first bytes, and by its name only when those are garbled. The readers
+of NumPy's, PyTorch's and TensorFlow's files are slow to import, and so are imported on need.
+"""
 
 import contextlib
 import re
 from collections.abc import Callable
+from functools import partial
+from types import ModuleType
 
 from ...filesystem import Stat
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
-from ..format import manifest
-from ..format import single_file as seal
+from ...process.imports import import_module
+from ..format import manifest, single_file
 from ..format.errors import CorruptCheckpointError
 from ..load.manifest_file import ManifestFile
 from ..load.native import NativeSource
@@ -16,23 +22,32 @@ from ..load.source import Source
 from ..load.versions import impostor_at
 from ..save.payloads import Contents, WriteOptions
 from ..save.pipeline import write_folder
-from . import safetensors
+from . import export, safetensors
 from .folders import find_entry, is_index, names_weights, unfinished
-from .opening import MalformedError, UnsupportedError, find_file, insist, read_start
+from .huggingface import ShardedFolder
+from .opening import MalformedError, UnsupportedError, find_file, parse_file, read_start
 
 _BUNDLE_DATA = re.compile(r"(.+)\.data-\d{5}-of-\d{5}")
-
-
-def _export(folder: Location, contents: Contents, options: WriteOptions) -> None:
-    from .export import write
-
-    write(folder, contents, options)
-
+_OLD_TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
+_JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{")
+# Other programs' files that have the names of TensorFlow's.
+_FAISS = re.compile(rb"I[0-9A-Za-z]{3}..\0\0", re.DOTALL)
+_PICKLE_OR_MSGPACK = re.compile(rb"[\x80-\x8f\xde\xdf]")
+_OTHERS = {
+    b"\x80": "a pickle, and unpickling could run any code",
+    b"\x89HDF": "an HDF5 file",
+    b"GGUF": "a GGUF file",
+    b"\x1f\x8b": "compressed with gzip, and has to be unpacked",
+    b"BZh": "compressed with bzip2, and has to be unpacked",
+    b"\xfd7zXZ": "compressed with xz, and has to be unpacked",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard, and has to be unpacked",
+}
+_TAR_MAGIC_AT = 257
 
 WRITERS: dict[str, Callable[[Location, Contents, WriteOptions], None]] = {
     "tensorkeep": write_folder,
     "safetensors": safetensors.write,
-    "huggingface": _export,
+    "huggingface": export.write,
 }
 
 
@@ -69,7 +84,8 @@ def _open_ours(folder: Location, /) -> Source | None:
     except CorruptCheckpointError:
         location = folder / manifest.NAME
         if (stat := find_file(location)) and (problem := impostor_at(location, stat)):
-            if source := _open_file(folder):  # A web server that has a page for any name.
+            # A web server may answer any name with a page, while `folder` is really a file.
+            if source := _open_file(folder):
                 return source
             raise CorruptCheckpointError(location, problem) from None
         raise
@@ -98,23 +114,6 @@ def _is_our_shard(source: Source) -> bool:
     return isinstance(source, safetensors.SafetensorsFile) and source.is_shard
 
 
-_OLD_TORCH_MAGIC = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
-_JSON = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*\{")
-# Other programs' files that have the names of TensorFlow's.
-_FAISS = re.compile(rb"I[0-9A-Za-z]{3}..\0\0", re.DOTALL)
-_PICKLE_OR_MSGPACK = re.compile(rb"[\x80-\x8f\xde\xdf]")
-_OTHERS = {
-    b"\x80": "a pickle, and unpickling could run any code",
-    b"\x89HDF": "an HDF5 file",
-    b"GGUF": "a GGUF file",
-    b"\x1f\x8b": "compressed with gzip, and has to be unpacked",
-    b"BZh": "compressed with bzip2, and has to be unpacked",
-    b"\xfd7zXZ": "compressed with xz, and has to be unpacked",
-    b"\x28\xb5\x2f\xfd": "compressed with Zstandard, and has to be unpacked",
-}
-_TAR_MAGIC_AT = 257
-
-
 def open_file(location: Location, stat: Stat, *, is_shard: bool = False) -> Source:
     """Open a file that holds tensors, or unless it `is_shard`, one that says where they are."""
 
@@ -125,52 +124,43 @@ def open_file(location: Location, stat: Stat, *, is_shard: bool = False) -> Sour
             source = _open_index(location, stat, start)
         return source or _open_by_name(location, stat, start, caching, is_shard)
 
-    return insist(location, stat, parse)
+    return parse_file(location, stat, parse)
 
 
 def _open_weights(
     location: Location, stat: Stat, start: bytes, caching: Caching, is_shard: bool
 ) -> Source | None:
-    # A length, then JSON. One of ours is known even with a bit flipped there.
-    if start[4:9] == b"\0\0\0\0{" or seal.DIGEST_KEY.encode() in start[:64]:
-        return safetensors.SafetensorsFile(location, stat, start, caching)
-    if start.startswith(b"\x93NUMPY"):
-        from .numpy import NpyFile
-
-        return NpyFile(location, stat, start, caching)
-    if start.startswith((b"PK\3\4", b"PK\5\6")):
-        from .archive import Archive
-
-        archive = Archive(location, stat, caching)
+    source: Source | None = None
+    # A length, then JSON. The digest's key identifies one of ours even if a bit has flipped there.
+    if start[4:9] == b"\0\0\0\0{" or single_file.DIGEST_KEY.encode() in start[:64]:
+        source = safetensors.SafetensorsFile(location, stat, start, caching)
+    elif start.startswith(b"\x93NUMPY"):
+        source = _module("numpy").NpyFile(location, stat, start, caching)
+    elif start.startswith((b"PK\3\4", b"PK\5\6")):
+        archive = _module("archive").Archive(location, stat, caching)
         if any(name.partition("/")[2] == "data.pkl" for name in archive.names):
-            from .torch import TorchFile
-
-            return TorchFile(location, stat, is_shard).read_archive(archive)
-        from .numpy import NpzFile
-
-        return NpzFile(archive)
-    if _OLD_TORCH_MAGIC in start[:32]:
-        from .torch import TorchFile
-
-        return TorchFile(location, stat, is_shard).read_sequence(caching)
-    return None
+            source = _module("torch").TorchFile(location, stat, is_shard).read_archive(archive)
+        else:
+            source = _module("numpy").NpzFile(archive)
+    elif _OLD_TORCH_MAGIC in start[:32]:
+        source = _module("torch").TorchFile(location, stat, is_shard).read_sequence(caching)
+    return source
 
 
 def _open_index(location: Location, stat: Stat, start: bytes) -> Source | None:
     name = location.name
+    source: Source | None = None
     if name.endswith(".index") and not _FAISS.match(start):
-        from .tensorflow import Bundle
+        source = _module("tensorflow").Bundle(location, stat)
+    elif name == "checkpoint" and not _PICKLE_OR_MSGPACK.match(start):
+        source = _module("tensorflow").open_latest(location, stat)
+    elif is_index(name) or (_JSON.match(start) and not names_weights(name)):
+        source = ShardedFolder(location, stat, partial(open_file, is_shard=True))
+    return source
 
-        return Bundle(location, stat)
-    if name == "checkpoint" and not _PICKLE_OR_MSGPACK.match(start):
-        from .tensorflow import open_latest
 
-        return open_latest(location, stat)
-    if is_index(name) or (_JSON.match(start) and not names_weights(name)):
-        from .huggingface import ShardedFolder
-
-        return ShardedFolder(location, stat, lambda *file: open_file(*file, is_shard=True))
-    return None
+def _module(name: str) -> ModuleType:
+    return import_module(f".{name}", __package__)
 
 
 def _open_by_name(
@@ -178,7 +168,7 @@ def _open_by_name(
 ) -> Source:
     """Say as exactly as possible why a file that begins like no format cannot be read."""
     name = location.name.lower()
-    if start[4:8] != bytes(4):  # Else it could be the length of a header.
+    if start[4:8] != bytes(4):  # Otherwise the first bytes could be a header's length.
         for magic, what in _OTHERS.items():
             if start.startswith(magic):
                 raise UnsupportedError(f"it is {what}")

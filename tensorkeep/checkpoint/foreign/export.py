@@ -17,6 +17,7 @@ from ...runtime import tree
 from ...runtime.dtypes import byte_size
 from ...runtime.table import HostTensor
 from ...runtime.tree.names import Leaves, join
+from ...util.batching import batch_by_size
 from ..format import manifest
 from ..format.header import METADATA_KEY, can_describe
 from ..progress import shares_of
@@ -39,7 +40,7 @@ _log = logging.getLogger("tensorkeep.checkpoint")
 
 def write(folder: Location, contents: Contents, options: WriteOptions) -> None:
     """Several files cannot replace a model atomically, so this never replaces one."""
-    groups = _plan(_named_tensors(folder, contents))
+    groups = _shards_of(_named_tensors(folder, contents))
     options.guard(folder)
     _refuse_occupied(folder)
     files = [
@@ -65,9 +66,12 @@ def write(folder: Location, contents: Contents, options: WriteOptions) -> None:
         # One at a time, so that the first shard settles a race between two exports.
         for file, group, share in zip(files, groups, shares_of(options.meter, sizes), strict=True):
             part = Contents(tree.flat_tree(list(group)), contents.metadata, list(group.values()))
-            # Or a rival that exports the same model would take this shard for its own.
+            # Two exports of one model would write equal bytes, and each could take the other's
+            # first shard for its own. A nonce tells them apart.
             nonce = os.urandom(16).hex() if file == files[0] else None
-            shard = safetensors.Outgoing(folder / file, part, replace(options, meter=share), nonce)
+            shard = safetensors.PreparedFile(
+                folder / file, part, replace(options, meter=share), nonce
+            )
             with creating(file, shard.head):
                 shard.send(if_absent)
         with creating(INDEX_NAME, index):
@@ -130,16 +134,9 @@ def _size(tensor: HostTensor) -> int:
     return byte_size(tensor.spec.dtype, tensor.spec.shape)
 
 
-def _plan(named: dict[str, HostTensor]) -> list[dict[str, HostTensor]]:
-    groups: list[dict[str, HostTensor]] = []
-    room = -1
-    for name, tensor in named.items():
-        if _size(tensor) > room:
-            groups.append({})
-            room = SHARD_BYTES
-        groups[-1][name] = tensor
-        room -= _size(tensor)
-    return groups
+def _shards_of(named: dict[str, HostTensor]) -> list[dict[str, HostTensor]]:
+    batches = batch_by_size(list(named.items()), map(_size, named.values()), SHARD_BYTES)
+    return list(map(dict, batches))
 
 
 def _refuse_occupied(folder: Location) -> None:
@@ -159,9 +156,10 @@ def _occupied(folder: Location, name: str) -> OSError:
 
 
 def _withdraw(folder: Location, begun: dict[str, bytes]) -> None:
-    """Delete what a failed export wrote, given how each file starts: a name may be a rival's."""
+    """Delete what a failed export wrote. A file that starts otherwise is another export's."""
     try:
-        for file, start in reversed(begun.items()):  # While an index may stand, its shards do too.
+        # The index goes first, so that no reader finds one whose shards are missing.
+        for file, start in reversed(begun.items()):
             if (folder / file).holds([memoryview(start)], whole=False):
                 folder.delete_files([file])
     except Exception as error:

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from ...filesystem import Stat, run_parallel
 from ...filesystem.location import Location
 from ..format import attempts, manifest
-from . import safetensors
 from .opening import find_file
 
 # In order of preference. They are asked for by name, since some stores cannot list.
@@ -34,6 +33,22 @@ _LESS_USUAL = (
 )
 _STEP = re.compile(r"step_(\d+)")
 _NAMES_SHOWN = 4
+_WEIGHTS_SUFFIXES = (".safetensors", ".npy", ".npz", ".pt", ".pth", ".bin", ".ckpt")
+
+# Hugging Face's libraries have spelt a variant, such as `fp16`, in each of these ways:
+#     model.fp16.safetensors
+#     model.safetensors.index.fp16.json       model.fp16-00001-of-00002.safetensors
+#     model.safetensors.fp16.index.json       model-00001-of-00002.fp16.safetensors
+_WHOLE = re.compile(r"(?P<stem>[^.]+)(\..+)?\.(?P<format>safetensors|bin)")
+_INDEX = re.compile(r"(?P<stem>[^.]+).*\.(?P<format>safetensors|bin)(\..+)?\.index(\..+)?\.json")
+_SHARD = re.compile(r"\d[-_]of[-_]\d")
+_MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
+# What trainers keep beside a model.
+_NO_MODEL = re.compile(
+    r"(?<![a-z])(optim(izer)?s?|scheduler|scaler|sampler|tokenizer|training_args"
+    r"|(rng|random|trainer|training)_states?)(?![a-z])",
+    re.IGNORECASE,
+)
 
 
 def find_entry(location: Location) -> tuple[Location, Stat]:
@@ -62,7 +77,7 @@ def find_entry(location: Location) -> tuple[Location, Stat]:
     files = sorted(name for name, stat in children.items() if _is_visible_file(name, stat))
     if any(map(attempts.is_shard, files)):
         raise unfinished(location)
-    names = best_models(files) or _bundles(files)
+    names = _best_models(files) or _bundles(files)
     if len(names) > 1:
         raise ValueError(f"{location} holds several checkpoints; name one of {_some(names)}")
     if names and (entry := _first_found([location / names[0]])):
@@ -106,13 +121,13 @@ def _why_none(location: Location, children: dict[str, Stat], files: list[str]) -
     if steps := [match for name in children if (match := _STEP.fullmatch(name))]:
         last = max(steps, key=lambda match: int(match[1]))
         reason = f"This is a run of steps, not one checkpoint; name a step, such as {last[0]!r}"
-        is_padded = last[1] != str(int(last[1]))  # And so no manager's.
+        is_padded = last[1] != str(int(last[1]))  # A manager never pads, so cannot restore this.
         return (
             reason
             if is_padded
             else reason + " (`tensorkeep inspect` lists them), or use CheckpointManager.restore"
         )
-    if shards := list(filter(is_shard, files)):
+    if shards := list(filter(_is_numbered_shard, files)):
         return (
             f"There are shards here ({_some(shards)}) but their index is missing, as after an "
             "interrupted download or export"
@@ -126,7 +141,7 @@ def _why_none(location: Location, children: dict[str, Stat], files: list[str]) -
 
 def _why_empty(location: Location) -> str:
     if location.capabilities.real_directories:
-        entry = location.find()  # A file, if a save has just put one here.
+        entry = location.find()  # It may be a file, if a save has just put one here.
         return "the folder is empty" if entry and entry.is_directory else "the path does not exist"
     top = location
     while "/" in top.path.strip("/"):
@@ -134,7 +149,7 @@ def _why_empty(location: Location) -> str:
     try:
         top.stat_entry()
     except FileNotFoundError as error:
-        if error.strerror != os.strerror(errno.ENOENT):  # The store has a word for it.
+        if error.strerror != os.strerror(errno.ENOENT):  # Such as that the bucket is missing.
             return str(error.strerror)
     except PermissionError:  # Access may be limited to a prefix.
         pass
@@ -146,23 +161,8 @@ def _some(names: list[str]) -> str:
     return ", ".join(f"{name!r:.100}" for name in names[:_NAMES_SHOWN]) + more
 
 
-_WEIGHTS_SUFFIXES = (".npy", ".npz", ".pt", ".pth", ".bin", ".ckpt")
-
-
 def names_weights(name: str) -> bool:
-    return name.lower().endswith((safetensors.SUFFIX, *_WEIGHTS_SUFFIXES))
-
-
-_WHOLE = re.compile(r"(?P<stem>[^.]+)(\..+)?\.(?P<format>safetensors|bin)")
-_INDEX = re.compile(r"(?P<stem>[^.]+).*\.(?P<format>safetensors|bin)(\..+)?\.index(\..+)?\.json")
-_SHARD = re.compile(r"\d[-_]of[-_]\d")
-_MODEL_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model")
-# What trainers keep beside a model.
-_NO_MODEL = re.compile(
-    r"(?<![a-z])(optim(izer)?s?|scheduler|scaler|sampler|tokenizer|training_args"
-    r"|(rng|random|trainer|training)_states?)(?![a-z])",
-    re.IGNORECASE,
-)
+    return name.lower().endswith(_WEIGHTS_SUFFIXES)
 
 
 def is_index(name: str) -> bool:
@@ -173,13 +173,13 @@ def is_model_index(name: str) -> bool:
     return bool(_INDEX.fullmatch(name))
 
 
-def is_shard(name: str) -> bool:
+def _is_numbered_shard(name: str) -> bool:
     return bool(_SHARD.search(name))
 
 
-def best_models(files: Sequence[str]) -> list[str]:
+def _best_models(files: Sequence[str]) -> list[str]:
     """The files by which to open the model: none, one, or several that have an equal claim."""
-    has_shards = any(is_shard(name) and _WHOLE.fullmatch(name) for name in files)
+    has_shards = any(_is_numbered_shard(name) and _WHOLE.fullmatch(name) for name in files)
     ranks = {name: rank for name in files if (rank := _rank(name, has_shards))}
     best = min(ranks.values(), default=None)
     return [name for name, rank in ranks.items() if rank == best]
@@ -188,7 +188,11 @@ def best_models(files: Sequence[str]) -> list[str]:
 def _rank(name: str, has_shards: bool) -> tuple[bool, ...] | None:
     """The lowest is preferred, as by `from_pretrained`. None for a file that is no model."""
     index = _INDEX.fullmatch(name)
-    if not (match := index or _WHOLE.fullmatch(name)) or is_shard(name) or _NO_MODEL.search(name):
+    if (
+        not (match := index or _WHOLE.fullmatch(name))
+        or _is_numbered_shard(name)
+        or _NO_MODEL.search(name)
+    ):
         return None
     is_bin = match["format"] == "bin"
     if match["stem"] in _MODEL_STEMS:

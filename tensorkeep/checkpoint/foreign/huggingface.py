@@ -25,7 +25,7 @@ from .opening import (
     check_expansion,
     check_refusals,
     find_file,
-    insist,
+    parse_file,
     read_text,
     stays_inside,
 )
@@ -173,7 +173,7 @@ def _as_numpy(spec: Spec) -> Spec:
 
 def read_index(location: Location, stat: Stat) -> dict[str, str]:
     """The file that holds each tensor."""
-    return insist(location, stat, partial(_parse_index, location, stat))
+    return parse_file(location, stat, partial(_parse_index, location, stat))
 
 
 def _parse_index(location: Location, stat: Stat, caching: Caching) -> dict[str, str]:

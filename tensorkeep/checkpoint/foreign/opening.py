@@ -41,7 +41,7 @@ class UnsupportedError(Exception):
     """A sound file that cannot be loaded. The text goes on from "X cannot be loaded: "."""
 
 
-def insist(location: Location, stat: Stat, parse: Callable[[Caching], _Result]) -> _Result:
+def parse_file(location: Location, stat: Stat, parse: Callable[[Caching], _Result]) -> _Result:
     """Parse a file. It is called damaged only if it is no better past every cache."""
 
     def read(caching: Caching) -> _Result:

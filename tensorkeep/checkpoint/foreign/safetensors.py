@@ -12,8 +12,7 @@ from ...runtime import tree
 from ...runtime.dtypes import item_size
 from ...runtime.flatten import flatten_metadata
 from ...runtime.tree.names import Leaves
-from ..format import header
-from ..format import single_file as seal
+from ..format import header, single_file
 from ..format.errors import NewerFormatError
 from ..format.pieces import Piece, Shard, digest
 from ..load.plan import Found
@@ -39,7 +38,7 @@ def write(location: Location, contents: Contents, options: WriteOptions) -> None
         raise location.error(errno.EISDIR)
     refuse_unsafe(location, seen, overwrite=overwrite)
     conditions = location.if_still(seen)  # This also refuses a pipe, a device or a broken link.
-    file = Outgoing(location, contents, options)
+    file = PreparedFile(location, contents, options)
     # A request can arrive after it was given up and sent again, and must not undo a later save.
     # A local write cannot, so there the last of two writers simply wins. A symbolic link keeps its
     # condition, without which the write would go through it and change the file that it leads to.
@@ -47,12 +46,13 @@ def write(location: Location, contents: Contents, options: WriteOptions) -> None
     try:
         file.send(conditions if is_fenced else Conditions())
     except (FileExistsError, FileChangedError):
-        # Ranks that all save the same state to one name have all got what they asked for.
+        # Several ranks may save one state to one name. If the winner's header, and so its
+        # checksums, are the same as ours, this save has succeeded too.
         if not (overwrite and location.holds([memoryview(file.head)], whole=False)):
             raise lost(location, overwrite=overwrite) from None
 
 
-class Outgoing:
+class PreparedFile:
     """A file that is ready to be sent. Its header holds the checksums, so they are taken first."""
 
     def __init__(
@@ -73,7 +73,9 @@ class Outgoing:
             workers=min(limits.concurrency, _MAX_HASHING_THREADS),
         )
         self._digests = list(chain.from_iterable(hashed))
-        self.head = seal.sealed_header(contents, self._payloads, self._digests, nonce)
+        self.head = single_file.encode_header(
+            contents.tree, contents.metadata, self._payloads, self._digests, nonce
+        )
 
     def send(self, conditions: Conditions) -> None:
         if meter := self._options.meter:
@@ -98,10 +100,10 @@ class SafetensorsFile(OneFileSource):
         if len(head) < size:
             with location.open(stat, caching) as reader:
                 head += read_exactly(reader, len(head), size - len(head))
-        self.checksummed = seal.is_sealed(head)
+        self.checksummed = single_file.is_ours(head)
         with _parsing():
             if self.checksummed:
-                found = seal.unseal(head, self.shard, location)
+                found = single_file.decode(head, self.shard, location)
                 self.tree, self.metadata, self.specs, self._pieces, self._copies = found
             else:
                 self._parse_plain(head)
@@ -127,7 +129,9 @@ class SafetensorsFile(OneFileSource):
         self.is_shard = header.SHARD_KEY in table.metadata
         self.tree, self.specs = tree.flat_tree(table.names), table.specs
         self.refusals = table.refusals
-        theirs = {key: text for key, text in table.metadata.items() if not seal.is_reserved(key)}
+        theirs = {
+            key: text for key, text in table.metadata.items() if not single_file.is_reserved(key)
+        }
         self.metadata = flatten_metadata(theirs)
         widths = {spec: item_size(spec.dtype) for spec in set(table.specs)}
         self._pieces = [
@@ -138,7 +142,7 @@ class SafetensorsFile(OneFileSource):
 
 @contextmanager
 def _parsing() -> Iterator[None]:
-    """Do no I/O inside: a store may raise a `ValueError` too."""
+    """Report a `ValueError` as a malformed file. Do no I/O inside: a store may raise one too."""
     try:
         yield
     except NewerFormatError:

@@ -30,7 +30,7 @@ from .opening import (
     UNREADABLE,
     MalformedError,
     find_file,
-    insist,
+    parse_file,
     read_table,
     read_text,
     stays_inside,
@@ -62,7 +62,7 @@ class Bundle(ExtentSource):
         self._index, self._stat, self._folder = location, stat, location.parent
         self.location = self._folder / location.name.removesuffix(_SUFFIX)
         self.metadata = flatten_metadata(None)
-        insist(location, stat, self._parse)
+        parse_file(location, stat, self._parse)
 
     def shard_location(self, shard: Shard) -> Location:
         return self._folder / shard.name
@@ -115,7 +115,7 @@ def open_latest(state: Location, stat: Stat) -> Bundle:
 
     The file often gives a path on the machine that wrote it, so only this folder is searched.
     """
-    path = insist(state, stat, lambda caching: _latest_in(read_text(state, stat, caching)))
+    path = parse_file(state, stat, lambda caching: _latest_in(read_text(state, stat, caching)))
     name = path.rpartition("/")[2]
     for candidate in filter(stays_inside, dict.fromkeys([path.removeprefix("./"), name])):
         location = state.parent / (candidate + _SUFFIX)

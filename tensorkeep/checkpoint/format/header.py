@@ -47,7 +47,7 @@ class Entry(Struct, gc=False):
 
 
 class Header(Struct):
-    """Its tensors have been found to have their sizes, and to lie end to end."""
+    """A parsed header, whose tensors are known to fit their shapes and to lie end to end."""
 
     metadata: dict[str, str]
     names: list[str]
@@ -165,7 +165,8 @@ def decode_metadata(header: bytes) -> dict[str, str]:
 
 def _refuse_repeats(text: bytes, members: dict[str, msgspec.Raw]) -> None:
     """A JSON parser keeps the last of two equal keys, and other readers might keep the first."""
-    # A member that was dropped leaves a colon over, unless a name spells its own as an escape.
+    # Parsing again is slow, so count colons first: a dropped member leaves the text with more
+    # than the members have. A name with an escaped colon could hide that, so it forces the parse.
     colons = len(members) + "".join(members).count(":") + b"".join(members.values()).count(b":")
     if text.count(b":") != colons or (b"\\" in text and b"\\u003" in text):
         pairs = json.loads(text, object_pairs_hook=list, parse_int=str)

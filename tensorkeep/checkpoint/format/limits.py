@@ -9,9 +9,9 @@ from ...runtime.tree import MAX_BYTES, Node, stored_size
 MAX_TENSORS = 4_000_000
 MAX_DIMENSIONS = 64
 MAX_HEADER_BYTES = 100_000_000
-"""Of one .safetensors file: the limit of the safetensors library."""
+"""For the header of one .safetensors file. It is the safetensors library's own limit."""
 MAX_SECTION_BYTES = MAX_BYTES
-"""Of a manifest's head, which holds the tree and its scalars, and of each of its parts."""
+"""For a manifest's head, which holds the tree and its scalars, and for each of its parts."""
 
 
 def check_tensor_count(count: int) -> None:
@@ -25,7 +25,7 @@ def check_size(what: str, size: int, limit: int) -> None:
 
 
 def check_trees(tree: Node, metadata: Node, limit: int) -> None:
-    """Call before encoding them. Their nodes can share one value any number of times."""
+    """Call before encoding: a small tree in memory can repeat one large value without bound."""
     if (size := stored_size([tree, metadata])) > limit:
         raise ValueError(
             f"its tree and its metadata take {size:,} bytes or more, and the limit is {limit:,}"

@@ -1,4 +1,4 @@
-"""The manifest, as bytes: a preamble, a head, and one part for each writer. No I/O happens here.
+"""The manifest, as bytes: a preamble, a head, and one part for each writer.
 
 The head says what the tensors are, and which writer has which box. A part says where its writer's
 pieces are, in columns. Each section has a checksum, so a reader may fetch only what it needs.
@@ -28,7 +28,8 @@ POOL = "tensorkeep.pool"
 VERSION = 1
 MAGIC = b"\x89TKEEP\r\n"
 
-# Magic, version, size and digest of the head. Its own digest follows, and every version keeps this.
+# The magic, the format's version, and the head's size and digest. A digest of these follows. Every
+# version keeps this layout, so that a newer format is never taken for damage.
 _PREAMBLE = struct.Struct(f"<8sIQ{DIGEST_SIZE}s")
 PREAMBLE_SIZE = _PREAMBLE.size + DIGEST_SIZE
 _COLUMNS = {"tensor": "<u4", "shard": "<u4", "offset": "<u8", "size": "<u8", "chunk_size": "<u4"}
@@ -37,7 +38,7 @@ _Section = TypeVar("_Section")
 
 
 class Layout(Struct, frozen=True, array_like=True):
-    """A description that many tensors may share."""
+    """A tensor's dtype and shape, and how it is split into pieces. Alike tensors share one."""
 
     dtype: str
     shape: Shape
@@ -61,7 +62,7 @@ class Head(Struct, omit_defaults=True):
     parts: list[tuple[Annotated[int, msgspec.Meta(ge=0)], bytes]]
     """The size and the digest of each."""
     versions: Any = None
-    """Of PyTorch's modules. `decode_head` puts them back into the tree."""
+    """The versions of PyTorch's modules. `decode_head` puts them back into the tree."""
 
 
 class _EncodedPart(Struct):

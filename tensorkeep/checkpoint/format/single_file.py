@@ -1,12 +1,13 @@
 """What makes a .safetensors file ours: a digest of its header, and an index in its metadata.
 
-The index holds the tree and the checksums, and places every tensor. No I/O happens here.
+The index holds the tree and the checksums, and places every tensor.
 """
 
 import base64
 import re
+from collections.abc import Sequence
 from itertools import accumulate, repeat
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, Protocol
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,7 +17,6 @@ from ...runtime import tree
 from ...runtime.dtypes import RAGGED, byte_size, item_size
 from ...runtime.table import Spec
 from ...runtime.tree import Node, versions
-from ..save.payloads import Contents, Payload
 from . import header, limits
 from .errors import NewerFormatError
 from .pieces import DIGEST_SIZE, Piece, Shard
@@ -51,10 +51,20 @@ class _Index(Struct, omit_defaults=True):
     entries: list[_Entry]
     """In the order of the header, which is that of the bytes."""
     versions: object = None
-    """Of PyTorch's modules. `unseal` puts them back into the tree."""
+    """The versions of PyTorch's modules. `decode` puts them back into the tree."""
 
 
-class Unsealed(NamedTuple):
+class Member(Protocol):
+    """A tensor that is to be written, under one of its names."""
+
+    tensor: int
+    name: str
+    spec: Spec
+    size: int
+    chunk_size: int
+
+
+class Decoded(NamedTuple):
     tree: Node
     metadata: Node
     specs: list[Spec]
@@ -67,25 +77,26 @@ def is_reserved(key: str) -> bool:
     return key.startswith("tensorkeep.")
 
 
-def is_sealed(head: bytes) -> bool:
+def is_ours(head: bytes) -> bool:
     begins_marked = head.startswith(_BEFORE_DIGEST, header.LENGTH_SIZE)
     return begins_marked or head.rstrip(b" ").endswith(_MARK + b"}")
 
 
-def sealed_header(
-    contents: Contents, payloads: list[Payload], digests: list[bytes], nonce: str | None
+def encode_header(
+    root: Node, metadata: Node, members: Sequence[Member], digests: list[bytes], nonce: str | None
 ) -> bytes:
-    specs = [payload.spec for payload in payloads]
+    """All that precedes the members' bytes, given the digests of each one's chunks."""
+    specs = [member.spec for member in members]
     numbers = {spec: n for n, spec in enumerate(dict.fromkeys(specs))}
     entries = [
-        _Entry(payload.tensor, numbers[payload.spec], payload.chunk_size, hashed)
-        for payload, hashed in zip(payloads, digests, strict=True)
+        _Entry(member.tensor, numbers[member.spec], member.chunk_size, hashed)
+        for member, hashed in zip(members, digests, strict=True)
     ]
     described = [(spec.dtype, spec.shape, spec.kind) for spec in numbers]
     # The index is in base64, which makes four bytes of three.
-    limits.check_trees(contents.tree, contents.metadata, limits.MAX_HEADER_BYTES * 3 // 4)
-    root, metadata, apart = versions.detach(contents.tree, contents.metadata)
-    index = _Index(root, metadata, described, entries, apart)
+    limits.check_trees(root, metadata, limits.MAX_HEADER_BYTES * 3 // 4)
+    bare_root, bare_metadata, apart = versions.detach(root, metadata)
+    index = _Index(bare_root, bare_metadata, described, entries, apart)
     ours = {
         DIGEST_KEY: "0" * 2 * DIGEST_SIZE,
         _VERSION_KEY: str(VERSION),
@@ -93,16 +104,16 @@ def sealed_header(
     }
     if nonce:
         ours[_NONCE_KEY] = nonce
-    pairs = zip(contents.metadata[1], contents.metadata[2], strict=True)
+    pairs = zip(metadata[1], metadata[2], strict=True)
     texts = {k: v for k, v in pairs if type(k) is str and type(v) is str and not is_reserved(k)}
-    members = header.encode_entries([p.name for p in payloads], specs, [p.size for p in payloads])
+    table = header.encode_entries([m.name for m in members], specs, [m.size for m in members])
     # transformers refuses a file that has metadata but no "format".
-    head = header.encode(ours | {"format": "pt"} | texts, members, mark=_MARK)
+    head = header.encode(ours | {"format": "pt"} | texts, table, mark=_MARK)
     return b"".join([head[:_DIGEST_AT], _digest_of(head), memoryview(head)[_DIGEST_END:]])
 
 
-def unseal(head: bytes, shard: Shard, uri: object) -> Unsealed:
-    """What the file `shard` holds, given its sealed header. Raises `ValueError`."""
+def decode(head: bytes, shard: Shard, uri: object) -> Decoded:
+    """What the file `shard` holds, given a header that `is_ours`. Raises `ValueError`."""
     if head[_DIGEST_AT:_DIGEST_END] != _digest_of(head):
         raise ValueError("its header does not match the checksum")
     index = _decode_index(header.decode_metadata(head), uri)
@@ -133,7 +144,7 @@ def unseal(head: bytes, shard: Shard, uri: object) -> Unsealed:
     versions.attach(index.tree, index.metadata, index.versions)
     tree.check(index.tree, len(pieces))
     tree.check_metadata(index.metadata)
-    return Unsealed(index.tree, index.metadata, specs, pieces, copies)
+    return Decoded(index.tree, index.metadata, specs, pieces, copies)
 
 
 def _digest_of(head: bytes) -> bytes:
@@ -154,7 +165,7 @@ def _decode_index(metadata: dict[str, str], uri: object) -> _Index:
 
 
 def _sizes(head: bytes, specs: list[Spec], numbers: list[int], shard: Shard) -> list[int]:
-    """Of each entry. Parsing the header's own table would double the time that opening takes."""
+    """Each entry's size. Parsing the header's table would double the time that opening takes."""
     by_spec = [byte_size(spec.dtype, spec.shape) for spec in specs]
     sizes = list(map(by_spec.__getitem__, numbers))
     has_strings = any(spec.dtype in RAGGED for spec in specs)

@@ -73,6 +73,6 @@ def gap(shard: Shard, offset: int, size: int) -> Chunks:
 def buffers_for(parts: list[Chunks]) -> list[memoryview]:
     """Where to read each. They are made late, since long-lived memoryviews slow the collector."""
     return [
-        bytes_of(out) if type(out := chunks.out) is np.ndarray else out or chunks.scratch()
+        bytes_of(out) if isinstance(out := chunks.out, np.ndarray) else out or chunks.scratch()
         for chunks in parts
     ]

@@ -26,6 +26,12 @@ from ..save.payloads import Contents, WriteOptions
 from .outline import compacted, no_match
 from .streaming import batches, read_slabs
 
+_PAGES_BYTES = 64 << 20  # For the pages of all threads together; and again for oversize pages.
+_MAX_PAGE_BYTES = 16 << 20
+_MAX_THREADS = 16
+_READS_AT_ONCE = 4  # Each is parallel itself.
+_POLL_SECONDS = 0.05
+
 
 def convert(
     source: Source,
@@ -67,15 +73,8 @@ def _choose(source: Source, scope: Scope) -> Node:
     return tree
 
 
-_PAGES_BYTES = 64 << 20  # For the pages of all threads together; and again for oversize pages.
-_MAX_PAGE_BYTES = 16 << 20
-_MAX_THREADS = 16
-_READS_AT_ONCE = 4  # Each is parallel itself.
-_POLL_SECONDS = 0.05
-
-
 class Pager:
-    """Each of a writer's threads goes through tensors in order, and holds the page it is on.
+    """Gives a writer a source's tensors, with one page in memory for each of its threads.
 
     A page is many small tensors, which spares round trips, or a slab of a large one. Where a slice
     costs a whole tensor, that is an oversize page, and threads take turns to hold those.
@@ -85,7 +84,7 @@ class Pager:
         """`dtypes` has the tensors in the order of their tree, each with its dtype to be."""
         self._source = source
         self._limit = min(_PAGES_BYTES // min(threads, _MAX_THREADS), _MAX_PAGE_BYTES)
-        by_alignment: dict[int, list[int]] = {}  # Writers sort by it.
+        by_alignment: dict[int, list[int]] = {}  # Writers take tensors in this order.
         for tensor, dtype in dtypes.items():
             by_alignment.setdefault(math.gcd(item_size(dtype), 8), []).append(tensor)
         self._pages = [
@@ -118,7 +117,7 @@ class Pager:
         return held.arrays
 
     def finish_tensor(self) -> None:
-        """The thread may never ask again, so it must not keep others waiting."""
+        """Release an oversize page, since this thread may be done while others wait for room."""
         if self._held.oversize:
             self._let_go()
 
@@ -147,7 +146,7 @@ class _Held(threading.local):
 
 
 class Paged:
-    """One tensor, cast if need be."""
+    """One tensor as a writer reads it, cast if need be."""
 
     def __init__(
         self,
