@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from .registry import runtimes_in_use
-from .table import Codec, Job
-from .tree import Node
-from .values.codecs import taking
+from .table import Codec, Job, taking
 
 _Value = TypeVar("_Value")
 
@@ -28,15 +26,3 @@ PER_RANK = Codec(PerRank, "tensorkeep.per_rank", lambda own: [own.value], taking
 def current_job() -> Job | None:
     """The job of the first runtime that has one."""
     return next(filter(None, (ops.job() for ops in runtimes_in_use() if ops.job)), None)
-
-
-def own_node(node: Node) -> Node:
-    """This rank's item in a stored `PerRank`. If it has none, a `ValueError` says why."""
-    job = current_job()
-    rank, size = (job.rank, job.size) if job else (0, 1)
-    match node:
-        case ["codec", PER_RANK.name, ["list", items]] if len(items) == size:
-            return items[rank]
-        case ["codec", PER_RANK.name, ["list", items]]:
-            raise ValueError(f"was saved for each of {len(items)} ranks, and this job has {size}")
-    raise ValueError("is a PerRank here, but was not saved as one")

@@ -2,10 +2,10 @@
 
 import itertools
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, Self, TypeAlias
 
 import numpy as np
 from msgspec import Struct
@@ -14,7 +14,8 @@ from .dtypes import Array
 
 Shape: TypeAlias = tuple[int, ...]
 
-PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, dict, OrderedDict, list, tuple})
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+PLAIN_TYPES = SCALARS | {dict, OrderedDict, list, tuple}
 """Stored as they are. No runtime or codec is asked about them."""
 
 
@@ -129,6 +130,23 @@ class Container(Struct):
     ignored: Collection[Any] = ()
     """Stored keys that the target has no use for. They are neither read nor reported."""
 
+    @classmethod
+    def of(
+        cls,
+        parts: Mapping[Any, Any],
+        finish: Callable[[dict[Any, Any]], object],
+        *,
+        keeps_tensors: bool = False,
+        ignored: Collection[Any] = (),
+    ) -> Self:
+        """The container with these `parts`. `finish` is given a dict of their loaded values."""
+        keys = list(parts)
+
+        def rebuild(_: object, values: Sequence[Any]) -> object:
+            return finish(dict(zip(keys, values, strict=True)))
+
+        return cls(keys, list(parts.values()), rebuild, keeps_tensors, ignored)
+
 
 class Loader(Struct):
     """A model that loads itself, and only then knows which names did not fit.
@@ -161,6 +179,20 @@ class Codec:
     decode: Callable[[Any], Any]
     update: Callable[[Any, Any], object] | None = None
     """(target, a valid tree) sets a target of `into=` in place. By default it is replaced."""
+
+
+def taking(kind: type, decode: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A codec's `decode` that checks the stored type first.
+
+    A crafted checkpoint could otherwise hand `list` a huge `range`, and it would never return.
+    """
+
+    def checked(tree: Any) -> Any:
+        if type(tree) is not kind:
+            raise TypeError(f"a {type(tree).__name__} is stored in place of a {kind.__name__}")
+        return decode(tree)
+
+    return checked
 
 
 class KeyValueStore(Protocol):

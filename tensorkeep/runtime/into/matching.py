@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from msgspec import Struct
 
-from ..ranks import PerRank, own_node
+from ..ranks import PerRank
 from ..registry import is_runtime, runtime_named, runtime_of, runtimes_in_use
 from ..table import Codec, Container, Landing, Loader, RuntimeOps, finish_all
 from ..tree import (
@@ -34,9 +34,9 @@ from ..tree.names import join
 from ..values.codecs import codec_of
 from ..values.containers import entries, holds_tensors, is_stateful, unpack
 from .misfits import Findings, Misfits, describe
-from .outline import Load, Stored
+from .outline import Load, Stored, own_node
 from .retyping import NAMESPACES, retyped
-from .updating import refill, room_for
+from .updating import refill, updatable
 
 Finisher: TypeAlias = Callable[[], Any]
 """Runs once all data has been read, and returns the restored value."""
@@ -149,11 +149,11 @@ class Matching:
             if is_stateful(target):
                 return self._stateful(node, target, name)
             try:
-                room = room_for(target, node, name, self.misfits)
+                container = updatable(target, node, name, self.misfits)
             except ValueError as error:
                 return self._mismatch(name, f"does not fit its {type(target).__name__}: {error}")
-            if room:
-                return self._container(without_codecs(node), room, name, owned)
+            if container:
+                return self._container(without_codecs(node), container, name, owned)
         container, inside = unpack(target), children(node)
         if container and inside and (node[0] in MAPPINGS) == (container.keys is not None):
             if name and _is_one_value(node, target, owned):

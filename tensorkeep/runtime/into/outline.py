@@ -6,9 +6,19 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..ranks import PER_RANK, PerRank, own_node
+from ..ranks import PER_RANK, PerRank, current_job
 from ..table import Coded, Spec
-from ..tree import MAPPINGS, SKIPPED, Node, build, children, has_tensors, is_codec, versions_of
+from ..tree import (
+    MAPPINGS,
+    SKIPPED,
+    Node,
+    build,
+    children,
+    has_tensors,
+    is_codec,
+    versions_of,
+    without_codecs,
+)
 
 
 class Load(Struct, kw_only=True):
@@ -44,13 +54,17 @@ class Stored(Struct):
         """The stored state of another object, which these keys lead to from the root."""
         node = self.load.tree
         for key in path:
-            while is_codec(node):
-                node = node[2]
-            keys, nodes = children(node) or ((), [])
+            keys, nodes = children(without_codecs(node)) or ((), [])
             if key not in keys:
                 return None
             node = nodes[keys.index(key)]
         return Stored(node, self.load)
+
+    def below(self, prefix: str) -> "Stored":
+        """The part of a flat dict whose names start with `prefix`, under the rest of them."""
+        pairs = zip(*children(self.node) or (), strict=True)
+        items = {k[len(prefix) :]: n for k, n in pairs if type(k) is str and k.startswith(prefix)}
+        return Stored(["dict", list(items), list(items.values())], self.load)
 
     def _outline(self, node: Node) -> Any:
         if type(node) is int:
@@ -75,3 +89,15 @@ class Stored(Struct):
             return PerRank(self._outline(own_node(node)))
         except ValueError:  # Another number of ranks saved it, which matching reports.
             return None
+
+
+def own_node(node: Node) -> Node:
+    """This rank's item in a stored `PerRank`. If it has none, a `ValueError` says why."""
+    job = current_job()
+    rank, size = (job.rank, job.size) if job else (0, 1)
+    match node:
+        case ["codec", PER_RANK.name, ["list", items]] if len(items) == size:
+            return items[rank]
+        case ["codec", PER_RANK.name, ["list", items]]:
+            raise ValueError(f"was saved for each of {len(items)} ranks, and this job has {size}")
+    raise ValueError("is a PerRank here, but was not saved as one")

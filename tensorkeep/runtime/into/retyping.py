@@ -16,9 +16,10 @@ from functools import lru_cache
 from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 
 from ..flatten import flatten
+from ..table import SCALARS
 from ..tree import build
 from ..values import records
-from ..values.containers import SCALARS, plain_key
+from ..values.containers import plain_key
 
 NAMESPACES = (Namespace, types.SimpleNamespace)
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
@@ -56,15 +57,15 @@ def _retyped_dict(value: dict[Any, Any], like: Any) -> Any:
     if not isinstance(like, dict) or {*map(type, like), *map(type, like.values())} <= SCALARS:
         return value
     keys = {plain_key(key): key for key in like}
-    usual_key, usual_item = (usual(part) for part in (like.keys(), like.values()))
+    other_key, other_item = (exemplar(part) for part in (like.keys(), like.values()))
     pairs = []
     for key, item in value.items():
-        own_key = keys[key] if key in keys else retyped(key, usual_key)
-        pairs.append((own_key, retyped(item, like.get(own_key, usual_item))))
+        own_key = keys[key] if key in keys else retyped(key, other_key)
+        pairs.append((own_key, retyped(item, like.get(own_key, other_item))))
     return _same_kind(value, pairs)
 
 
-def usual(items: Iterable[Any]) -> Any:
+def exemplar(items: Iterable[Any]) -> Any:
     """One of `items` if all are of one type, to stand for any further one."""
     by_type = {type(item): item for item in items}
     return by_type.popitem()[1] if len(by_type) == 1 else None
@@ -102,14 +103,12 @@ def filled(record: Any, attributes: Mapping[str, Any]) -> Any:
     """`record` with these attributes, each as its annotation declares it."""
     kind: Any = type(record)
     hints = _annotations_of(kind)
-    return records.with_attributes(
-        record,
-        [
-            (name, _as_declared(value, hints.get(name)))
-            for name, value in attributes.items()
-            if records.takes_attribute(record, name)
-        ],
-    )
+    declared = {
+        name: _as_declared(value, hints.get(name))
+        for name, value in attributes.items()
+        if records.takes_attribute(record, name)
+    }
+    return records.with_attributes(record, declared)
 
 
 @lru_cache(maxsize=256)

@@ -24,7 +24,7 @@ from ..tree.names import join
 from ..values import configs, records
 from ..values.containers import holds_tensors, is_record, plain_key
 from .misfits import Misfits
-from .retyping import NAMESPACES, filled, retyped, usual
+from .retyping import NAMESPACES, exemplar, filled, retyped
 
 _REFILLED = (dict, list, set, deque, bytearray, io.BytesIO)
 
@@ -55,8 +55,8 @@ def refill(target: Any, value: Any) -> Any:
     return target
 
 
-def room_for(target: Any, node: Node, name: str, misfits: Misfits) -> Container | None:
-    """What to fill of a namespace, a config or a record: a place for each stored attribute.
+def updatable(target: Any, node: Node, name: str, misfits: Misfits) -> Container | None:
+    """A namespace, a config or a record as a container, with a target for each stored key.
 
     None for any other target. Raises `ValueError` if a config cannot hold the stored values.
     """
@@ -64,23 +64,23 @@ def room_for(target: Any, node: Node, name: str, misfits: Misfits) -> Container 
         return None
     is_mapping = _is_mapping(node)
     if type(target) in NAMESPACES and is_mapping:
-        return _whole(vars(target), node, name, misfits, partial(_set_attributes, target))
+        return _mapping(vars(target), node, name, misfits, partial(_set_attributes, target))
     if is_mapping and is_record(target):
         return _record(target, node, name, misfits)
     if configs.is_config(target) and (inside := children(node)):
         own = configs.as_written(target)
         if is_mapping != isinstance(own, dict):
             return None
-        if not has_tensors(node) and not is_partly_skipped(node):  # A trial, before any change.
+        if not has_tensors(node) and not is_partly_skipped(node):  # Fail before any change.
             configs.assign(copy.deepcopy(target), retyped(build(node), own))
         if is_mapping:
-            return _whole(own, node, name, misfits, partial(configs.assign, target))
-        places = [*own, *[None] * len(inside[1])][: len(inside[1])]
-        places = [
-            _place(place, item, join(name, at), misfits)
-            for at, (place, item) in enumerate(zip(places, inside[1], strict=True))
+            return _mapping(own, node, name, misfits, partial(configs.assign, target))
+        targets = [*own, *[None] * len(inside[1])][: len(inside[1])]
+        targets = [
+            _target_for(current, item, join(name, at), misfits)
+            for at, (current, item) in enumerate(zip(targets, inside[1], strict=True))
         ]
-        return Container(None, places, lambda _, values: configs.assign(target, values))
+        return Container(None, targets, lambda _, values: configs.assign(target, values))
     return None
 
 
@@ -98,58 +98,50 @@ def _stored_items(node: Node) -> dict[Any, Node]:
 
 
 def _record(record: Any, node: Node, name: str, misfits: Misfits) -> Container:
-    """Only the fields are required. Other attributes come and go, and were not always stored."""
+    """Only declared fields must be stored. A checkpoint may lack any other attribute."""
     stored, fields = _stored_items(node), records.fields_of(type(record))
     own = records.attributes_of(record)
-    places = {key: value for key, value in own.items() if key in stored or key in fields}
+    targets = {key: value for key, value in own.items() if key in stored or key in fields}
     if records.is_frozen(record):  # It is replaced by a copy, so its own values stay as they are.
-        places |= {
+        targets |= {
             key: copy.copy(value)
-            for key, value in places.items()
+            for key, value in targets.items()
             if isinstance(value, _REFILLED) and not holds_tensors(value)
         }
     for key, item in stored.items():
         if item is not SKIPPED and records.takes_attribute(record, key):
-            place = places.setdefault(key, None)
-            if type(place) is dict and not has_tensors(item) and not holds_tensors(place):
-                places[key] = _place(place, item, join(name, key), misfits)
-    return Container(
-        list(places),
-        list(places.values()),
-        lambda keys, values: filled(record, dict(zip(places, values, strict=True))),
-    )
+            current = targets.setdefault(key, None)
+            if type(current) is dict and not has_tensors(item) and not holds_tensors(current):
+                targets[key] = _target_for(current, item, join(name, key), misfits)
+    return Container.of(targets, partial(filled, record))
 
 
-def _whole(
+def _mapping(
     own: dict[Any, Any], node: Node, name: str, misfits: Misfits, commit: Callable[[Any], Any]
 ) -> Container:
-    """A place for each stored key. `commit` is given a dict of what they hold in the end."""
+    """A target for each stored key. `commit` is given a dict of what they hold in the end."""
     own_keys = {plain_key(key): key for key in own}
-    places = {}
+    targets = {}
     for key, item in _stored_items(node).items():
         if key in own_keys:
-            places[key] = _place(own[own_keys[key]], item, join(name, key), misfits)
+            targets[key] = _target_for(own[own_keys[key]], item, join(name, key), misfits)
         elif item is not SKIPPED:
-            places[key] = None
+            targets[key] = None
     for key, own_key in own_keys.items():
-        if key not in places:
-            # A plain value that is not stored goes, unless the caller asked to spare it.
+        if key not in targets:
+            # A plain value that is not stored is deleted, unless the load is lenient or skips it.
             is_spared = not misfits.strict or not misfits.is_wanted(join(name, key))
             if is_spared or holds_tensors(own[own_key]):
-                places[key] = own[own_key]
-    usual_key = usual(own)
-    keys = [own_keys[key] if key in own_keys else retyped(key, usual_key) for key in places]
-    return Container(
-        list(places),
-        list(places.values()),
-        lambda _, values: commit(dict(zip(keys, values, strict=True))),
-    )
+                targets[key] = own[own_key]
+    other_key = exemplar(own)
+    keys = [own_keys[key] if key in own_keys else retyped(key, other_key) for key in targets]
+    return Container.of(targets, lambda new: commit(dict(zip(keys, new.values(), strict=True))))
 
 
-def _place(value: Any, node: Node, name: str, misfits: Misfits) -> Any:
-    """What stands for `value` inside a target that is updated whole."""
+def _target_for(value: Any, node: Node, name: str, misfits: Misfits) -> Any:
+    """The target for one item of a namespace or config. None accepts whatever is stored."""
     if type(value) is dict and not is_codec(node) and _is_mapping(node):
-        return _whole(value, node, name, misfits, partial(refill, value))
+        return _mapping(value, node, name, misfits, partial(refill, value))
     if has_tensors(node) and isinstance(value, list | tuple) and not holds_tensors(value):
         return None
     return value

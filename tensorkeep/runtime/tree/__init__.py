@@ -25,7 +25,9 @@ import msgspec
 import numpy as np
 
 from ..dtypes import RAGGED, dtype_named, item_size
+from ..ranks import PER_RANK
 from ..registry import is_runtime
+from ..table import SCALARS
 from ..values.codecs import codec_named
 
 Node: TypeAlias = Any
@@ -34,7 +36,8 @@ MAX_DEPTH = 128
 MAX_BYTES = 512 << 20
 """Of a stored tree, with all of its plain values."""
 NUMBERS = frozenset({type(None), bool, int, float})
-LITERALS = frozenset({type(None), bool, float, str, bytes})
+LITERALS = SCALARS - {int}
+"""The types whose values are their own nodes. A bare integer stands for a tensor."""
 SEQUENCES: dict[str, type] = {"list": list, "tuple": tuple}
 MAPPINGS: dict[str, type] = {"dict": dict, "OrderedDict": OrderedDict}
 SKIPPED: Node = ["skipped"]
@@ -255,7 +258,7 @@ def in_codecs_of(model: Node, node: Node) -> Node:
 
 def has_separate_parts(node: Node) -> bool:
     """Whether the value of a codec's node makes sense with some of its parts left out."""
-    return node[1] in ("Namespace", "SimpleNamespace", "tensorkeep.per_rank")
+    return node[1] in ("Namespace", "SimpleNamespace", PER_RANK.name)
 
 
 def is_partly_skipped(node: Node) -> bool:
@@ -294,6 +297,6 @@ def tensors_in(node: Node) -> Iterator[int]:
 
 def holds_per_rank(node: Node) -> bool:
     if is_codec(node):
-        return node[1] == "tensorkeep.per_rank" or holds_per_rank(node[2])
+        return node[1] == PER_RANK.name or holds_per_rank(node[2])
     items = items_of(node) or ()
     return not all_of_type(int, items) and any(map(holds_per_rank, items))

@@ -6,7 +6,7 @@ tree. In a file they lie beside the tree, under a key that an older reader ignor
 
 from typing import Any
 
-from . import Node, has_versions, is_codec, items_of
+from . import Node, has_versions, is_codec, items_of, without_codecs
 
 
 def detach(tree: Node, metadata: Node) -> tuple[Node, Node, list[Any] | None]:
@@ -35,9 +35,7 @@ def attach(tree: Node, metadata: Node, found: Any) -> None:
         for path, versions in found or ():
             node: Node = ["list", [tree, metadata]]
             for position in path:
-                node = node[-1][position]
-                while is_codec(node):
-                    node = node[2]
+                node = without_codecs(node[-1][position])
             if node[0] != "OrderedDict" or len(node) != 3:
                 raise ValueError
             node.insert(2, versions)

@@ -14,17 +14,6 @@ from ..table import PLAIN_TYPES, Codec
 _Value = TypeVar("_Value")
 
 
-def taking(kind: type, decode: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """`decode`, for a stored tree of just this type. Given a range, `list` might never return."""
-
-    def checked(tree: Any) -> Any:
-        if type(tree) is not kind:
-            raise TypeError(f"a {type(tree).__name__} is stored in place of a {kind.__name__}")
-        return decode(tree)
-
-    return checked
-
-
 _by_type: dict[type, Codec] = {}
 _by_name: dict[str, Codec] = {}
 
@@ -82,6 +71,6 @@ def _unchanged(tree: Any) -> Any:
 @cache
 def _standard() -> dict[type | str, Codec]:
     """By type and by name."""
-    # On need, since it imports a dozen modules.
+    # Imported on need, since it would add a dozen modules to the start of every program.
     codecs = import_module(".standard_codecs", __package__).CODECS
     return {key: codec for codec in codecs for key in (codec.cls, codec.name)}

@@ -1,17 +1,17 @@
 """Taking apart the objects that are stored as plain dicts, lists and tuples."""
 
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from enum import Enum
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..registry import runtime_of, runtimes_in_use
-from ..table import PLAIN_TYPES, Container
-from ..tree import LITERALS
+from ..table import PLAIN_TYPES, SCALARS, Container
 from . import configs, records
 from .codecs import codec_of
 
-SCALARS = LITERALS | {int}
+Parts: TypeAlias = Iterable[tuple[Any, Any]]
+"""Keys, or positions, with their values."""
 
 
 def is_stateful(value: object) -> bool:
@@ -21,7 +21,7 @@ def is_stateful(value: object) -> bool:
     # A wrapper may pass these on to what it wraps, but a mapping would look them up as keys.
     holder = type(value) if isinstance(value, Mapping | type) else value
     methods = (_attribute(holder, name) for name in ("state_dict", "load_state_dict"))
-    # A runtime knows its own best: a Keras layer may be a torch module too.
+    # A runtime's own container wins, since a Keras layer may be a torch module too.
     return all(map(callable, methods)) and _runtime_container(value) is None
 
 
@@ -49,8 +49,7 @@ def unpack(value: Any) -> Container | None:
     if isinstance(value, list):
         return Container(None, value, partial(_rebuild_list, value))
     if records.is_record_type(type(value)):
-        own = records.attributes_of(value)
-        return Container(list(own), list(own.values()), partial(_rebuild_record, value))
+        return Container.of(records.attributes_of(value), partial(records.with_attributes, value))
     return None
 
 
@@ -72,29 +71,49 @@ def plain_key(key: Any) -> Any:
     return key
 
 
-def entries(container: Container) -> Iterable[tuple[Any, Any]]:
-    """Each key, or position, with its value."""
+def entries(container: Container) -> Parts:
     keys = range(len(container.values)) if container.keys is None else container.keys
     return zip(keys, container.values, strict=True)
 
 
+def parts_of(value: object) -> Parts:
+    """What is inside a container, or the attributes of a value with a codec, such as a namespace.
+
+    A container of plain scalars yields nothing, since no search is for those.
+    """
+    if container := unpack(value):
+        return () if set(map(type, container.values)) <= SCALARS else entries(container)
+    return records.instance_attributes(value).items() if codec_of(value) else ()
+
+
+def walk(
+    root: object, parts: Callable[[Any], Parts] = parts_of
+) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each object in the user's state once, with its path, in the order that a save takes.
+
+    Plain scalars are left out. `parts` opens an object only after it has been yielded, so a search
+    that stops early opens nothing further.
+    """
+    seen = {id(root): root}  # This keeps each object alive, or a later one could reuse its id.
+    yield (), root
+    stack: list[tuple[tuple[Any, ...], Iterator[tuple[Any, Any]]]] = [((), iter(parts(root)))]
+    while stack:
+        path, waiting = stack[-1]
+        for key, value in waiting:
+            if type(value) not in SCALARS and id(value) not in seen:
+                seen[id(value)] = value
+                yield (inner := (*path, key)), value
+                stack.append((inner, iter(parts(value))))
+                break
+        else:
+            stack.pop()
+
+
 def holds_tensors(value: object) -> bool:
     """Whether a tensor, or an object with a `state_dict`, is anywhere in `value`."""
-    seen: dict[int, object] = {}
-    waiting = [value]
-    while waiting:
-        value = waiting.pop()
-        if type(value) in SCALARS or id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if runtime_of(value) or is_stateful(value):
-            return True
-        if container := unpack(value):
-            if not set(map(type, container.values)) <= SCALARS:
-                waiting += container.values
-        elif codec_of(value):  # A namespace, say.
-            waiting.append(object.__getstate__(value))  # Its attributes and its slots.
-    return False
+    if type(value) in SCALARS:
+        return False
+    return any(runtime_of(part) or is_stateful(part) for _, part in walk(value))
 
 
 def _attribute(value: object, name: str) -> object:
@@ -119,7 +138,3 @@ def _rebuild_mapping(original: Any, keys: list[Any], _: Any, values: Sequence[An
 def _rebuild_list(original: list[Any], keys: Any, values: Sequence[Any]) -> object:
     original[:] = values
     return original
-
-
-def _rebuild_record(original: Any, names: Any, values: Sequence[Any]) -> object:
-    return records.with_attributes(original, zip(names, values, strict=True))

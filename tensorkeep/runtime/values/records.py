@@ -5,7 +5,6 @@ import dataclasses
 import datetime
 import sys
 import types
-from collections.abc import Iterable
 from typing import Any
 
 
@@ -49,11 +48,15 @@ def attributes_of(record: Any) -> dict[str, Any]:
     fields = {n: getattr(record, n) for n in fields_of(type(record)) if hasattr(record, n)}
     if _is_model_type(type(record)):
         return fields | (record.__pydantic_extra__ or {}) | (record.__pydantic_private__ or {})
-    state = object.__getstate__(record)  # Its `__dict__`, or that and its slots.
-    for part in state if isinstance(state, tuple) else (state,):
-        others = part if isinstance(part, dict) else {}
-        fields |= {n: v for n, v in others.items() if n not in fields and not n.startswith("__")}
-    return fields
+    others = instance_attributes(record).items()
+    return fields | {n: v for n, v in others if n not in fields and not n.startswith("__")}
+
+
+def instance_attributes(value: object) -> dict[str, Any]:
+    """What is in the `__dict__` and the slots of any object."""
+    state = object.__getstate__(value)
+    parts: tuple[Any, ...] = state if isinstance(state, tuple) else (state,)
+    return {name: item for part in parts for name, item in (part or {}).items()}
 
 
 def takes_attribute(record: Any, name: object) -> bool:
@@ -77,11 +80,11 @@ def blank(kind: Any, values: dict[str, Any]) -> Any:
     return kind.model_construct(**values) if _is_model_type(kind) else object.__new__(kind)
 
 
-def with_attributes(original: Any, attributes: Iterable[tuple[str, Any]]) -> Any:
+def with_attributes(original: Any, attributes: dict[str, Any]) -> Any:
     """`original` with these attributes set, or a copy if it is frozen."""
     is_model = _is_model_type(type(original))
     record = copy.copy(original) if is_frozen(original) else original
-    for name, value in attributes:
+    for name, value in attributes.items():
         (_set_on_model if is_model else object.__setattr__)(record, name, value)
     return record
 

@@ -1,6 +1,5 @@
 """JAX arrays, typed keys, references and pytrees."""
 
-import importlib
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 from msgspec.structs import replace
 
+from ....process.imports import import_module
 from ...dtypes import Array, dtype_named, name_of_dtype
 from ...into.outline import Stored
 from ...table import (
@@ -22,9 +22,8 @@ from ...table import (
     finish_all,
     shared_spec,
 )
-from .cells import Cell
 from .distributed import blocks_of, job, spans_ranks, submesh_of
-from .memory import Shards, landing_on, memory_of, put
+from .memory import Cell, Shards, landing_on, memory_of, put
 
 _WEAK = "jax:weak"
 _KEY = "jax:key:"
@@ -133,7 +132,7 @@ def state_of(target: Any, stored: Stored) -> Container | None:
 
 def _flax() -> Any:
     """The adapter for flax.nnx, if this process uses that."""
-    return importlib.import_module(".flax", __package__) if sys.modules.get("flax.nnx") else None
+    return import_module(".flax", __package__) if sys.modules.get("flax.nnx") else None
 
 
 def kind_of(array: Any) -> str:
@@ -152,7 +151,7 @@ def as_kind(array: Any, kind: str) -> Any:
     if kind.startswith(_KEY):
         try:
             return jax.random.wrap_key_data(array, impl=kind.removeprefix(_KEY))
-        except TypeError:  # A slice through the keys.
+        except TypeError:  # Only a slice of each key was loaded, so this stays plain data.
             return array
     if kind == _WEAK:
         # Only Python's numbers make weak arrays, and an update keeps what it updates weak.

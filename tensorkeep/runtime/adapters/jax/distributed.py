@@ -7,8 +7,8 @@ import jax
 from jax.sharding import Sharding
 
 from ...table import Block, Job
-from .cells import Cell
-from .memory import memory_of
+from .memory import Cell, memory_of
+from .private import CoordinatorStore, distributed_state
 
 
 def spans_ranks(value: Any) -> bool:
@@ -40,42 +40,9 @@ def _submesh(sharding: Any) -> int | None:
 
 
 def job() -> Job | None:
-    if not jax.distributed.is_initialized():
-        return None
-    # JAX has no public way to its store. Only a distributed job depends on this one.
-    from jax._src.distributed import global_state as state
-
-    return _job(state.client, state.process_id, state.num_processes)
+    return _job(*distributed_state()) if jax.distributed.is_initialized() else None
 
 
 @lru_cache(maxsize=1)
 def _job(client: Any, rank: int, size: int) -> Job:
-    return Job(rank, size, _Store(client))
-
-
-class _Store:
-    def __init__(self, client: Any) -> None:
-        self._client = client
-
-    def get(self, key: str) -> bytes | None:
-        value: bytes | None = self._call(self._client.key_value_try_get_bytes, key)
-        return value
-
-    def set(self, key: str, value: bytes) -> None:
-        self._call(self._client.key_value_set_bytes, key, value, allow_overwrite=True)
-
-    def delete(self, key: str) -> None:
-        self._call(self._client.key_value_delete, key)
-
-    @staticmethod
-    def _call(method: Any, *arguments: object, **options: object) -> Any:
-        try:
-            return method(*arguments, **options)
-        except RuntimeError as error:
-            reason = str(error).partition("\n")[0]
-            if reason.startswith("NOT_FOUND"):
-                return None
-            raise ConnectionError(
-                "jax.distributed's coordinator is out of reach, so rank 0, which hosts it, has "
-                f"probably died ({reason})"
-            ) from error
+    return Job(rank, size, CoordinatorStore(client))

@@ -17,10 +17,10 @@ from ...into.outline import Stored
 from ...registry import runtime_of
 from ...table import Container, Spec
 from ...values.codecs import codec_of
-from .cells import Cell
+from .memory import Cell
+from .private import is_bookkeeping
 
 _NODE = getattr(nnx, "Pytree", None) or nnx.Object  # It was renamed in Flax 0.11.
-_BOOKKEEPING = ("_pytree__", "_object__")
 _PLAIN = (list, tuple, dict)
 
 _cells: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()
@@ -62,7 +62,7 @@ def _container(node: Any, stored: Any, above: tuple[int, ...]) -> Container:
         changes = {
             key: new
             for key, new in zip(parts, values, strict=True)
-            if not (isinstance(children[key], nnx.Variable) or _is_bookkeeping(key))
+            if not (isinstance(children[key], nnx.Variable) or is_bookkeeping(key))
             if not isinstance(new, Container)
         }
         if type(node) is tuple:
@@ -90,16 +90,12 @@ def _is_plain_holder(value: object, above: tuple[int, ...]) -> bool:
     return type(value) in _PLAIN and _holds_state(value, set(above), False)
 
 
-def _is_bookkeeping(key: object) -> bool:
-    return str(key).startswith(_BOOKKEEPING)
-
-
 def _children(node: Any) -> dict[Any, Any]:
     """The attributes that are not static. The items of an `nnx.List` have numbers for keys."""
     if type(node) in _PLAIN:
         return dict(node if type(node) is dict else enumerate(node))
     if not jax.tree_util.is_tree_node(type(node)):
-        found = sorted(pair for pair in vars(node).items() if not _is_bookkeeping(pair[0]))
+        found = sorted(pair for pair in vars(node).items() if not is_bookkeeping(pair[0]))
         return {key: part for key, part in found if _holds_state(part, {id(node)}, False)}
     return {
         key.idx if isinstance(key, jax.tree_util.SequenceKey) else key.name: child
@@ -119,7 +115,7 @@ def _holds_state(value: Any, seen: set[int], is_data: bool = True) -> bool:
     if is_pytree := jax.tree_util.is_tree_node(type(value)):
         parts = [child for _, child in _one_level(value)]
     elif _is_node(value):
-        parts = [part for key, part in vars(value).items() if not _is_bookkeeping(key)]
+        parts = [part for key, part in vars(value).items() if not is_bookkeeping(key)]
     else:
         return is_data
     seen.add(id(value))
@@ -127,7 +123,7 @@ def _holds_state(value: Any, seen: set[int], is_data: bool = True) -> bool:
 
 
 def _one_level(tree: Any) -> list[Any]:
-    """Each child with its path. The root may be its own child, so it is told apart by its turn."""
+    """Each child with its path. The root may be its own child, so only the first visit opens it."""
     turns = itertools.count()
     return list(jax.tree_util.tree_flatten_with_path(tree, lambda _: next(turns) > 0)[0])
 

@@ -127,3 +127,10 @@ def _box(index: tuple[slice, ...], shape: Shape) -> tuple[Shape, Shape]:
 
 def _slices(low: Array, high: Array) -> tuple[slice, ...]:
     return tuple(map(slice, low.tolist(), high.tolist()))
+
+
+class Cell:
+    """An array in a mutable holder. It is saved as the array, and filled by replacing that."""
+
+    def __init__(self, array: Any, holder: object, replace: Callable[[Any], object]) -> None:
+        self.array, self.holder, self.replace = array, holder, replace

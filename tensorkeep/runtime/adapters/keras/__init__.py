@@ -13,7 +13,7 @@ from ...table import Container, HostTensor, Landing, RuntimeOps, Spec, finish_al
 
 _HAS_BACKENDS = hasattr(keras, "Variable")  # Before Keras 3, everything is TensorFlow's own.
 if _HAS_BACKENDS:
-    from . import state as keras_state
+    from . import state
 
 
 def is_tensor(kind: type) -> bool:
@@ -54,36 +54,30 @@ def unpack(value: Any) -> Container | None:
     if not _HAS_BACKENDS:
         return None
     if isinstance(value, keras.Layer | keras.Optimizer):
-        return keras_state.saved_state(value)
+        return state.saved_state(value)
     if isinstance(value, keras.Metric):
         variables = {str(number): variable for number, variable in enumerate(value.variables)}
     elif isinstance(value, keras.random.SeedGenerator):
         variables = {"state": value.state}
     else:
         return None
-    return Container(list(variables), list(variables.values()), lambda keys, values: value)
+    return Container.of(variables, lambda _: value)
 
 
 def state_to_save(value: Any, tree: Any) -> Container | None:
     if _HAS_BACKENDS and isinstance(value, keras.Optimizer):
-        return keras_state.saved_state(value, tree)
+        return state.saved_state(value, tree)
     return None
 
 
 def state_of(target: Any, stored: Stored) -> Container | None:
     if not (_HAS_BACKENDS and isinstance(target, keras.Layer | keras.Optimizer)):
         return None
-    outline = stored()
-    return restoration(target, outline, stored.load.into) if isinstance(outline, dict) else None
-
-
-def restoration(target: Any, outline: dict[Any, Any], into: Any) -> Container | None:
-    """What is filled of any Keras object, given the outline of its stored state."""
-    if not isinstance(target, keras.Layer | keras.Optimizer):
-        return unpack(target)
-    if isinstance(target, keras.Layer) and (old := keras_state.positional_state(target, outline)):
+    if not isinstance(outline := stored(), dict):
+        return None
+    if isinstance(target, keras.Layer) and (old := state.positional_state(target, outline)):
         return old
-    return keras_state.Restoration(target, outline, into).container()
+    return state.Restoration(target, outline, stored.load.into).container()
 
 
 def _backend() -> RuntimeOps:

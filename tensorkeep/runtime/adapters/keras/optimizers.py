@@ -4,8 +4,8 @@ Keras stores moments by position, and so swaps them when a model makes its layer
 We also store a label for each variable: its model's name in the tree, a colon, and its path there.
 """
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 import keras
@@ -13,7 +13,8 @@ import msgspec
 
 from ...registry import runtime_of
 from ...tree.names import join
-from ...values import containers
+from ...values.containers import Parts, parts_of, walk
+from . import private
 from .steps import own_store, own_variables
 from .walk import Walk
 
@@ -28,17 +29,17 @@ class Record(msgspec.Struct):
     """For each variable that it trains, by label, the positions of its own that belong to that."""
 
 
-class Scope:
+class Trainables:
     """The models and loose variables that an optimizer may be for."""
 
-    def __init__(self, tree: Any, walk: Walk | None = None) -> None:
-        """`walk` is that of `tree`, if this is a model."""
-        self._parts = dict(_trainables_in(tree, "", {}))
+    def __init__(self, tree: Any, layers: Walk | None = None) -> None:
+        """`layers` is the walk of `tree`, if this is a model."""
+        self._parts = dict(_trainables_in(tree))
         self.variables: dict[str, Any] = {}
         """By label, in the order in which their models list them."""
         for name, part in self._parts.items():
             if isinstance(part, keras.Layer):
-                paths = _paths(walk or Walk(part, {}))
+                paths = _paths(layers or Walk(part, {}))
                 found = {paths[id(v)]: v for v in part.variables if id(v) in paths}
             else:
                 found = {"": part} if runtime_of(part) else {}
@@ -57,9 +58,7 @@ class Scope:
         groups = _groups(compiled or list(self._parts.values()))
         # `fit` needs the optimizer of a compiled model to be built for all that it trains.
         is_named = is_named and (not compiled or _ids(named) in map(_ids, groups))
-        # On TensorFlow, moments can only be made inside the scope of the optimizer's strategy.
-        strategy = getattr(optimizer, "_distribution_strategy", None)
-        with strategy.scope() if strategy else contextlib.nullcontext():
+        with private.strategy_scope(optimizer):
             if is_named:
                 fitting = [] if _would_fit(optimizer, named, stored) is False else [named]
             else:
@@ -83,9 +82,9 @@ class Scope:
         return ordered
 
     def _moments(self, optimizer: Any) -> dict[str, list[int]]:
-        """Empty unless all that it trains has a label."""
+        """The `Record.moments` of an optimizer, or none if it trains a variable with no label."""
         labels = {id(v): label for label, v in reversed(self.variables.items())}
-        trained = optimizer._trainable_variables if optimizer.built else []
+        trained = private.trained_variables(optimizer) if optimizer.built else []
         if not all(id(variable) in labels for variable in trained):
             return {}
         moments: dict[str, list[int]] = {labels[id(variable)]: [] for variable in trained}
@@ -132,11 +131,9 @@ def _would_fit(
 
 
 def _owned(optimizer: Any) -> Iterator[tuple[Any, Any]]:
-    """(variable, moment). Optimizers keep moments in lists like their variables', or by path."""
-    trained = list(optimizer._trainable_variables)
-    for name, value in vars(optimizer).items():
-        if name in ("_variables", "_trainable_variables") or name.startswith("_self_"):
-            continue
+    """Each variable with a moment of its own. Optimizers keep them in lists, or by path."""
+    trained = private.trained_variables(optimizer)
+    for value in private.possible_moments(optimizer):
         if isinstance(value, list) and len(value) == len(trained):
             yield from zip(trained, value, strict=True)
         elif isinstance(value, dict):
@@ -147,33 +144,36 @@ def _owned(optimizer: Any) -> Iterator[tuple[Any, Any]]:
                 yield from _owned(inner)
 
 
-def _paths(walk: Walk) -> dict[int, str]:
+def _paths(layers: Walk) -> dict[int, str]:
     return {
         id(variable): f"{prefix}{number}"
-        for prefix, part in reversed(walk.parts.items())
+        for prefix, part in reversed(layers.parts.items())
         if isinstance(part, keras.Layer)
         for number, variable in enumerate(own_variables(part))
     }
 
 
-def _trainables_in(value: Any, name: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
+def _trainables_in(tree: Any) -> Iterator[tuple[str, Any]]:
     """Each Keras layer, `tf.Module` and trainable variable that is not part of a layer."""
-    if id(value) in seen or isinstance(value, keras.Optimizer | keras.Metric):
-        return
-    seen[id(value)] = value
-    parts: Any = ()
-    if runtime_of(value):
-        yield from [(name, value)] if getattr(value, "trainable", False) else []
-    elif isinstance(value, keras.Layer):
-        yield name, value
-    elif hasattr(type(value), "_trackable_children") and not isinstance(value, Mapping | Sequence):
-        yield from [(name, value)] if hasattr(value, "trainable_variables") else []
-        parts = [pair for pair in vars(value).items() if not pair[0].startswith("_self_")]
-    elif container := containers.unpack(value):
-        parts = containers.entries(container)
-    for key, part in parts:
-        if not isinstance(part, int | float | str):
-            yield from _trainables_in(part, join(name, key), seen)
+    for path, value in walk(tree, _parts_outside_layers):
+        if runtime_of(value):
+            is_trainable = getattr(value, "trainable", False)
+        else:
+            is_module = _is_tracked_object(value) and hasattr(value, "trainable_variables")
+            is_trainable = is_module or isinstance(value, keras.Layer)
+        if is_trainable and not isinstance(value, keras.Optimizer | keras.Metric):
+            yield reduce(join, path, ""), value
+
+
+def _parts_outside_layers(value: Any) -> Parts:
+    if isinstance(value, keras.Layer | keras.Optimizer | keras.Metric) or runtime_of(value):
+        return ()
+    return private.attributes_of(value).items() if _is_tracked_object(value) else parts_of(value)
+
+
+def _is_tracked_object(value: Any) -> bool:
+    """TensorFlow also wraps plain containers to track them, and those stay containers."""
+    return private.is_trackable(value) and not isinstance(value, Mapping | Sequence)
 
 
 def _groups(parts: list[Any]) -> list[list[Any]]:

@@ -9,10 +9,9 @@ unmerged.N     its variables as they are, if it has LoRA factors, which Keras me
 vocabulary     a lookup layer's tokens, and `idf_weights` if it has those
 boundaries     the bins that a `Discretization` has learned, which Keras keeps in its config
 tracked.NAME   TensorFlow's own variables, tables and modules in a custom layer
-built_for      what an optimizer is for; see `keras_optimizers`
+built_for      what an optimizer is for; see `optimizers`
 """
 
-import importlib
 import re
 import warnings
 from collections import defaultdict
@@ -24,10 +23,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from ....process.imports import import_module
 from ...dtypes import Array, dtype_named
 from ...table import Container, Spec
 from ...values.containers import entries
-from .optimizers import UNBUILT, Scope, fit, kind_of, read_record
+from ..prefixes import below, prefixed
+from . import private
+from .optimizers import UNBUILT, Trainables, fit, kind_of, read_record
 from .steps import (
     has_load_step,
     has_own_steps,
@@ -60,15 +62,16 @@ def saved_state(root: Any, tree: Any = None) -> Container:
     state: dict[str, Any] = dict(walk.orders)
     for prefix, part in _with_state(walk).items():
         own: dict[str, Any] = {}
-        own |= _vocabulary_of(part) if _is_lookup(part) else _under("vars.", own_store(part))
+        own |= _vocabulary_of(part) if _is_lookup(part) else prefixed("vars.", own_store(part))
         if isinstance(part, keras.Optimizer):
-            own["built_for"] = (Scope(root, walk) if prefix else Scope(tree)).record_of(part)
+            trainables = Trainables(root, walk) if prefix else Trainables(tree)
+            own["built_for"] = trainables.record_of(part)
         elif not _is_lookup(part):
-            own |= _under("assets.", own_assets(part)) | _beyond_keras(part)
-        state |= _under(prefix, own)
+            own |= prefixed("assets.", own_assets(part)) | _beyond_keras(part)
+        state |= prefixed(prefix, own)
     for prefix, tracked in _tracked_by_tensorflow(walk, {}):
-        state |= _under(prefix, _tensorflow().saved_state(tracked, None))
-    return Container(list(state), list(state.values()), lambda keys, values: root)
+        state |= prefixed(prefix, _tensorflow().saved_state(tracked, None))
+    return Container.of(state, lambda _: root)
 
 
 def positional_state(root: Any, stored: Mapping[Any, Any]) -> Container | None:
@@ -93,7 +96,7 @@ def positional_state(root: Any, stored: Mapping[Any, Any]) -> Container | None:
     }
 
     def finish(keys: Any, values: Sequence[Any]) -> Any:
-        # A step that gets back just its variables changes none, and remakes what derives from them.
+        # A layer's load step may compute other values from its variables, so run it on those.
         for layer in _with_state(Walk(root, {})).values():
             own = set(map(id, own_variables(layer)))
             if own & loaded and has_load_step(layer):
@@ -133,41 +136,40 @@ class Restoration:
             else:
                 self._layer(prefix, part)
         for prefix, tracked in _tracked_by_tensorflow(self._walk, stored):
-            inner = _tensorflow().restoration(tracked, _inside(prefix, stored), None)
-            self._targets |= _under(prefix, dict(entries(inner)))
+            inner = _tensorflow().restoration(tracked, below(prefix, stored), None)
+            self._targets |= prefixed(prefix, dict(entries(inner)))
             self._steps.append(partial(inner.rebuild, inner.keys, inner.values))
 
     def container(self) -> Container:
         unused = self._stored.keys() - self._targets.keys() - self._ignored
         if unused and not getattr(self._root, "built", True):
             raise ValueError(_UNBUILT_LAYER)
-        keys, values = list(self._targets), list(self._targets.values())
-        return Container(keys, values, self._finish, keeps_tensors=True, ignored=self._ignored)
+        return Container.of(self._targets, self._finish, keeps_tensors=True, ignored=self._ignored)
 
-    def _finish(self, keys: Any, values: Sequence[Any]) -> Any:
+    def _finish(self, _: object) -> Any:
         for step in self._steps:
             step()
         return self._root
 
     def _optimizer(self, prefix: str, optimizer: Any) -> None:
         own, section = self._by_prefix[prefix], f"{prefix}vars."
-        stored = _inside("vars.", own)
+        stored = below("vars.", own)
         if not prefix and self._stored and all(str(name).isdigit() for name in self._stored):
             stored, section = dict(self._stored), ""  # As the first release stored it.
         is_optional = bool(prefix) and isinstance(self._root, keras.Layer)
         if not any(map(_is_selected, stored.values())) and (stored or is_optional):
-            self._ignored |= _under(section, stored).keys()
+            self._ignored |= prefixed(section, stored).keys()
             return
-        scope = Scope(self._root, self._walk) if prefix else Scope(self._into)
+        trainables = Trainables(self._root, self._walk) if prefix else Trainables(self._into)
         record = read_record(own.get("built_for"))
         is_alike = not is_optional or record.kind in (None, kind_of(optimizer))
         if is_alike:
-            scope.build(optimizer, stored, record)
+            trainables.build(optimizer, stored, record)
         is_ready = optimizer.built or not record.moments
         if is_alike and is_ready and section and has_own_steps(optimizer):
             self._variables(prefix, optimizer)
             return
-        variables = scope.in_stored_order(optimizer, record)
+        variables = trainables.in_stored_order(optimizer, record)
         if is_optional and not (is_alike and fit(variables, stored)):
             message = (
                 f"The model's {prefix[:-1]!r} keeps its own state, since the stored one is of "
@@ -177,15 +179,15 @@ class Restoration:
             return
         if not optimizer.built and len(stored) > len(variables):
             raise ValueError(UNBUILT)
-        for name, variable in _under(section, numbered(variables)).items():
+        for name, variable in prefixed(section, numbered(variables)).items():
             self._fill(name, variable)
-        self._ignored -= _under(section, stored).keys()
+        self._ignored -= prefixed(section, stored).keys()
 
     def _layer(self, prefix: str, layer: Any) -> None:
         own = self._by_prefix[prefix]
-        unmerged, variables = _inside("unmerged.", own), own_variables(layer)
+        unmerged, variables = below("unmerged.", own), own_variables(layer)
         if _has_lora(layer) and fit(variables, unmerged):
-            for name, variable in _under(f"{prefix}unmerged.", numbered(variables)).items():
+            for name, variable in prefixed(f"{prefix}unmerged.", numbered(variables)).items():
                 self._fill(name, variable)
             self._ignored |= {prefix + name for name in own if name.startswith("vars.")}
         else:
@@ -208,7 +210,7 @@ class Restoration:
     def _variables(self, prefix: str, part: Any) -> None:
         """Keras's own steps take back what they gave, so its variables can be filled in place.
         Any other step may convert or resize, and so gets arrays, as it would from a file."""
-        stored = _inside("vars.", self._by_prefix[prefix])
+        stored = below("vars.", self._by_prefix[prefix])
         selected = [key for key, entry in stored.items() if _is_selected(entry)]
         store = own_store(part)
         if has_own_steps(part) and selected:
@@ -229,9 +231,9 @@ class Restoration:
     def _assets(self, prefix: str, layer: Any) -> None:
         if not hasattr(layer, "save_assets"):
             return
-        stored = _inside("assets.", self._by_prefix[prefix])
+        stored = below("assets.", self._by_prefix[prefix])
         if not stored:
-            self._targets |= _under(f"{prefix}assets.", own_assets(layer))
+            self._targets |= prefixed(f"{prefix}assets.", own_assets(layer))
         elif all(map(_is_selected, stored.values())):
             for name in stored:
                 if Path(name).anchor or ".." in Path(name).parts:
@@ -272,7 +274,7 @@ class Restoration:
 
 
 def _with_state(walk: Walk) -> dict[str, Any]:
-    """An optimizer that wraps others lists their variables among its own."""
+    """The parts to store. An inner optimizer is left out, as its wrapper lists its variables."""
     parts, covered = {}, set[int]()
     for prefix, part in walk.parts.items():
         if isinstance(part, keras.Optimizer):
@@ -290,18 +292,19 @@ def _tracked_by_tensorflow(walk: Walk, stored: Mapping[str, Any]) -> Iterator[tu
     custom = {
         f"{prefix}tracked.": layer
         for prefix, layer in walk.parts.items()
-        if isinstance(layer, keras.Layer) and hasattr(layer, "_trackable_children")
+        if isinstance(layer, keras.Layer) and private.is_trackable(layer)
         if not is_keras_own(type(layer)) and not has_own_steps(layer) and not _is_lookup(layer)
     }
     parts = list(walk.parts.values()) if custom else []
     known = {id(v) for part in parts for v in [part, *own_variables(part), *_seeds(part).values()]}
     for prefix, layer in custom.items():
         children = added_attributes(layer)
-        yield prefix, _tensorflow().Walk(children, _inside(prefix, stored), of_keras=known)
+        yield prefix, _tensorflow().Walk(children, below(prefix, stored), of_keras=known)
 
 
 def _tensorflow() -> Any:
-    return importlib.import_module("..tensorflow.state", __package__)
+    """Imported on need, since only one of Keras's backends has TensorFlow."""
+    return import_module("..tensorflow.state", __package__)
 
 
 def _sync(model: Any) -> None:
@@ -314,14 +317,14 @@ def _beyond_keras(layer: Any) -> dict[str, Any]:
     """What an exact resume needs, and the layer's own steps lose."""
     state = _seeds(layer)
     if _has_lora(layer):
-        state |= _under("unmerged.", numbered(own_variables(layer)))
+        state |= prefixed("unmerged.", numbered(own_variables(layer)))
     if _learns_boundaries(layer):
         state["boundaries"] = np.array(layer.bin_boundaries or [], np.float64)
     return state
 
 
 def _seeds(layer: Any) -> dict[str, Any]:
-    return _under("seeds.", numbered(g.state for g in getattr(layer, "_seed_generators", ())))
+    return prefixed("seeds.", numbered(g.state for g in private.seed_generators(layer)))
 
 
 def _set_seed(state: Any, values: Array) -> None:
@@ -333,8 +336,10 @@ def _has_lora(layer: Any) -> bool:
 
 
 def _is_lookup(layer: Any) -> bool:
-    """Keras's steps for these layers are the ones that we do not run. Their file has a token on
-    each line, and so garbles any with a line break, and they fail before a layer is adapted."""
+    """Whether it is a stock lookup layer, whose vocabulary we store ourselves.
+
+    Keras's own steps garble a token with a line break, and fail before the layer is adapted.
+    """
     is_stock = not has_own_steps(layer) and is_keras_own(getattr(layer, "save_assets", None))
     return is_stock and isinstance(layer, (*_LOOKUPS, keras.layers.TextVectorization))
 
@@ -362,10 +367,8 @@ def _set_vocabulary(layer: Any, tokens: Array, idf_weights: Array | None = None)
     if not tokens.size:
         return
     layer.set_vocabulary(tokens.tolist(), idf_weights=idf_weights)
-    # Keras decodes its tokens with the layer's encoding, but always takes them back as UTF-8.
     if (encoding := getattr(layer, "encoding", "utf-8")) != "utf-8":
-        words = tokens[layer._token_start_index() :].tolist()
-        layer.lookup_table = layer._lookup_table_from_tokens([w.encode(encoding) for w in words])
+        private.encode_vocabulary(layer, tokens.tolist(), encoding)
 
 
 def _learns_boundaries(layer: Any) -> bool:
@@ -378,11 +381,3 @@ def _set_boundaries(layer: Any, boundaries: Array) -> None:
 
 def _is_selected(entry: object) -> bool:
     return isinstance(entry, Spec)
-
-
-def _under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
-    return {prefix + name: value for name, value in named.items()}
-
-
-def _inside(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
-    return {name[len(prefix) :]: v for name, v in named.items() if name.startswith(prefix)}

@@ -1,4 +1,7 @@
-"""The steps in which one Keras layer or optimizer saves and loads what is its own."""
+"""The steps in which one Keras layer or optimizer saves and loads what is its own.
+
+They are its methods `save_own_variables`, `load_own_variables`, `save_assets` and `load_assets`.
+"""
 
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -10,21 +13,17 @@ import numpy as np
 
 from ...dtypes import Array
 from ...registry import runtime_of
+from .private import layer_variables
 
 
 def own_variables(part: Any) -> list[Any]:
-    if isinstance(part, keras.Optimizer):
-        return list(part.variables)
-    return [
-        *getattr(part, "_trainable_variables", ()),
-        *getattr(part, "_non_trainable_variables", ()),
-    ]
+    return list(part.variables) if isinstance(part, keras.Optimizer) else layer_variables(part)
 
 
 def own_store(part: Any) -> dict[str, Any]:
     """What `save_own_variables` gives. Variables and tensors are not copied."""
     if isinstance(part, keras.Optimizer) and not has_own_steps(part):
-        return numbered(part.variables)  # Its step stores a copy of each.
+        return numbered(part.variables)  # Its `save_own_variables` would copy each one.
     store: dict[Any, Any] = {}
     part.save_own_variables(store)
     return {str(key): v if runtime_of(v) else np.asarray(v) for key, v in store.items()}

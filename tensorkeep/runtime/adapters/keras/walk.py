@@ -3,16 +3,11 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from functools import cache
 from typing import Any
 
-# Keras has no public way to these. They make our paths the same as those of its files.
-from keras.src.saving.keras_saveable import KerasSaveable
-from keras.src.saving.saving_lib import get_attr_skipset
-from keras.src.utils.naming import to_snake_case
+from .private import KerasSaveable, attributes_of, saved_kind, skipped_attributes, to_snake_case
 
 _ORDER = "order"
-_skipped = cache(get_attr_skipset)  # Each call makes a layer to look at.
 
 
 class Walk:
@@ -69,19 +64,18 @@ class Walk:
 
 
 def added_attributes(part: Any) -> dict[str, Any]:
-    """Those that its base class does not have."""
-    skipped = _skipped(part._obj_type())
-    return {n: v for n, v in vars(part).items() if n not in skipped and not n.startswith("_self_")}
+    """The attributes that its base class does not have."""
+    skipped = skipped_attributes(part)
+    return {name: value for name, value in attributes_of(part).items() if name not in skipped}
 
 
 def _attributes(part: Any) -> Iterator[tuple[str, Any]]:
     """In the order of Keras's own walk, which decides the path of a part that has several."""
-    kind = part._obj_type()
-    if kind in ("Sequential", "Functional"):
+    if saved_kind(part) in ("Sequential", "Functional"):
         yield "layers", part.layers
     # Keras goes through the alphabet, and so knows a subclassed model's layers by their position
     # in `layers` if their attributes come after that word. Here every attribute comes before it.
-    names = set(dir(part)) - _skipped(kind) - {"layers"}
+    names = set(dir(part)) - skipped_attributes(part) - {"layers"}
     for name in sorted(names, key=lambda name: (name.startswith("_"), name)):
         if not name.startswith("__") and (value := _attribute(part, name)) is not None:
             yield name, value

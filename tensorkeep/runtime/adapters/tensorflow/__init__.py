@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from msgspec import Struct
-from tensorflow.python.distribute.sharded_variable import ShardedVariableMixin as Sharded
 
 from ...dtypes import Array, byte_size, dtype_named, name_of, name_of_dtype
 from ...staging import Relay, aligned_empty, is_aligned
@@ -24,6 +23,7 @@ from ...table import (
     shared_spec,
     whole,
 )
+from .private import Sharded
 from .state import state_of, state_to_save, unpack
 
 _VARIABLES = {"tensorflow:variable": True, "tensorflow:frozen_variable": False}

@@ -19,9 +19,9 @@ from ...table import (
     RuntimeOps,
     Spec,
     shared_spec,
+    taking,
     whole,
 )
-from ...values.codecs import taking
 from ...values.containers import is_stateful
 from . import composite as torch_composite
 from . import modules as torch_modules

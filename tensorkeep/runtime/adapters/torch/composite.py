@@ -14,11 +14,10 @@ import torch
 from msgspec import Struct
 
 from ...ranks import PerRank
-from ...table import Codec, Coded, Container, Spec
-from ...tree import LITERALS
-from ...values.codecs import taking
-from .distributed import empty_like, is_dtensor, local_of, sharded_dimensions, sharded_like
+from ...table import SCALARS, Codec, Coded, Container, Spec, taking
+from .distributed import empty_like, is_dtensor, local_of, sharded_dimensions
 from .memory import DTYPES, as_kind, kind_of
+from .private import coo_parts, quantized, raw_local, sharded_like
 
 _PER_RANK, _SHARDING = "per_rank", "sharding"
 _MAX_CONTEXT_DEPTH = 32
@@ -40,7 +39,7 @@ def is_composite(tensor: Any) -> bool:
     kind = type(tensor)
     if kind is not torch.Tensor and kind is not torch.nn.Parameter:
         if is_dtensor(tensor):
-            return is_composite(tensor._local_tensor) and not hasattr(tensor._local_tensor, "wait")
+            return is_composite(local := raw_local(tensor)) and not hasattr(local, "wait")
         if hasattr(kind, "__tensor_flatten__") and not tensor.is_nested:
             return True
     return bool(tensor.is_quantized or tensor.layout in _SPARSE_LAYOUTS)
@@ -51,7 +50,7 @@ def is_stored(outline: Any) -> TypeGuard[Coded]:
 
 
 def split(tensor: Any, classes: Classes | None = None) -> Composite | None:
-    """Its parts share its memory, but for a quantized tensor's. `classes` gains those it uses."""
+    """Its parts, which are views unless it is quantized. Its classes are added to `classes`."""
     if not is_composite(tensor):
         return None
     local = local_of(tensor) if is_dtensor(tensor) else tensor
@@ -69,9 +68,8 @@ def split(tensor: Any, classes: Classes | None = None) -> Composite | None:
 
 def _split_sparse(tensor: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     form = str(tensor.layout).removeprefix("torch.")
-    if form == "sparse_coo":  # Coalescing would add values up, and so change later rounding.
-        parts = {"indices": tensor._indices(), "values": tensor._values()}
-        return {"form": form, "coalesced": tensor.is_coalesced()}, parts
+    if form == "sparse_coo":
+        return {"form": form, "coalesced": tensor.is_coalesced()}, coo_parts(tensor)
     by_rows = form.endswith("r")
     return {"form": form}, {
         "compressed_indices": tensor.crow_indices() if by_rows else tensor.ccol_indices(),
@@ -141,7 +139,7 @@ def _label(value: Any, classes: Classes) -> str:
 def _encode_context(value: Any, classes: Classes, depth: int) -> Any:
     """Plain data, in which a tuple is (what it is, its content)."""
     kind = type(value)
-    if kind in LITERALS or kind is int:
+    if kind in SCALARS:
         return value
     if depth > _MAX_CONTEXT_DEPTH or isinstance(value, torch.Tensor):
         raise TypeError("the context from its __tensor_flatten__ is not plain data")
@@ -231,10 +229,7 @@ def _join(layout: dict[str, Any], parts: dict[str, Any], shape: Any, classes: Cl
             check_invariants=True,
         )
     if form == "quantized":
-        values, scale, zero_point = parts["values"], parts["scale"], parts["zero_point"]
-        if layout["axis"] is None:
-            return torch._make_per_tensor_quantized_tensor(values, scale.item(), zero_point.item())
-        return torch._make_per_channel_quantized_tensor(values, scale, zero_point, layout["axis"])
+        return quantized(parts["values"], parts["scale"], parts["zero_point"], layout["axis"])
     device = next((part.device for part in parts.values()), None)
     context = _decode_context(layout["context"], classes, device)
     stride = torch.empty(shape, device="meta").stride()
@@ -266,7 +261,7 @@ def _decode(payload: dict[str, Any]) -> Any:
 CODEC = Codec(Composite, "torch.composite", lambda c: c.payload, taking(dict, _decode))
 
 
-def room_for(stored: Coded, like: Any, sample: Any = None) -> Container:
+def target_for(stored: Coded, like: Any, sample: Any = None) -> Container:
     """A target that makes a new tensor, on the device of `like` and sharded as that is.
 
     `sample` is a tensor whose classes may be used, besides those that the program has allowed.
@@ -295,15 +290,14 @@ def room_for(stored: Coded, like: Any, sample: Any = None) -> Container:
             part = _empty_part(like, shape, dtype)
         else:
             part = torch.empty(shape, dtype=dtype, device=device)
-        return room_for(entry, part, sample) if is_stored(entry) else part
+        return target_for(entry, part, sample) if is_stored(entry) else part
 
-    rooms = {name: part_for(entry, is_sharded) for name, entry in stored.payload.items()}
-    if _PER_RANK in rooms:
+    targets = {name: part_for(entry, is_sharded) for name, entry in stored.payload.items()}
+    if _PER_RANK in targets:
         own = _own_parts(stored, like if is_sharded else None)
-        rooms[_PER_RANK] = PerRank({name: part_for(entry, False) for name, entry in own.items()})
+        targets[_PER_RANK] = PerRank({name: part_for(entry, False) for name, entry in own.items()})
 
-    def join(keys: Any, values: Sequence[Any]) -> Any:
-        parts = dict(zip(keys, values, strict=True))
+    def join(parts: dict[str, Any]) -> Any:
         parts |= parts.pop(_PER_RANK, PerRank({})).value
         parts = {
             name: local_of(part) if is_dtensor(part) else part
@@ -315,7 +309,7 @@ def room_for(stored: Coded, like: Any, sample: Any = None) -> Container:
             joined = _join(layout, parts, shape, classes)
         return sharded_like(like, joined, like.shape) if is_sharded else joined
 
-    return Container(list(rooms), list(rooms.values()), join, keeps_tensors=True)
+    return Container.of(targets, join, keeps_tensors=True)
 
 
 @contextmanager
@@ -365,19 +359,18 @@ def state_of(target: Any, stored: Coded) -> Container:
     if own and not target.is_meta and _are_alike(own.payload, stored.payload):
         if _PER_RANK in own.payload:
             _own_parts(stored, target)
-        parts = own.payload | {"layout": None}
 
-        def mark_changed(keys: Any, values: Sequence[Any]) -> Any:
+        def mark_changed(_: object) -> Any:
             torch.autograd.graph.increment_version(target)
             return target
 
-        return Container(list(parts), list(parts.values()), mark_changed, keeps_tensors=True)
+        return Container.of(own.payload | {"layout": None}, mark_changed, keeps_tensors=True)
     forms = (layout["form"], own.payload["layout"]["form"] if own else "dense")
     if forms[0] != forms[1] and "subclass" not in forms and not target.is_meta:
         raise ValueError("it is {}, and its target is {}".format(*forms))
-    room = room_for(stored, target, target)
+    new = target_for(stored, target, target)
     return Container(
-        room.keys, room.values, lambda k, v: assign(target, room.rebuild(k, v)), keeps_tensors=True
+        new.keys, new.values, lambda k, v: assign(target, new.rebuild(k, v)), keeps_tensors=True
     )
 
 

@@ -12,15 +12,17 @@ import torch
 from ....process.properties import cached_property
 from ...table import Block, Job, KeyValueStore
 from ..fresh_store import FreshStore
+from . import private
 from .memory import memory_of
 
 _NEVER_STORED = b"\xff"
-_KNOWN_PLACEMENTS = ("Replicate", "Shard", "_StridedShard")
-_jobs: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()  # A destroyed group must free its port.
+# By process group, and weakly: a job that outlived its group would keep the store's port open.
+_jobs: WeakKeyDictionary[Any, Job] = WeakKeyDictionary()
 
 
 def is_dtensor(tensor: Any) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # Slow to import, and else it is not one.
+    # The module is slow to import, and there is no DTensor until the program has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
@@ -69,23 +71,13 @@ def sharded_dimensions(tensor: Any) -> set[int]:
     return {placement.dim for placement in tensor.placements if hasattr(placement, "dim")}
 
 
-def sharded_like(tensor: Any, local: Any, shape: Sequence[int]) -> Any:
-    """A DTensor of this `shape` around `local`, which `from_local` might copy to another device."""
-    meta = torch.empty(shape, device="meta")
-    described = tensor._spec.tensor_meta._replace(
-        shape=meta.shape, stride=meta.stride(), dtype=local.dtype
-    )
-    spec = tensor._spec.shallow_copy_with_tensor_meta(described)
-    return type(tensor)(local, spec, requires_grad=False)
-
-
 def empty_like(tensor: Any, dtype: Any) -> Any:
     """A dense tensor with the device, the strides and the sharding of any other."""
     local = local_of(tensor) if is_dtensor(tensor) else tensor
     if type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided:
         return torch.empty_like(tensor, dtype=dtype)
     dense = torch.empty(local.shape, dtype=dtype, device=local.device)
-    return dense if local is tensor else sharded_like(tensor, dense, tensor.shape)
+    return dense if local is tensor else private.sharded_like(tensor, dense, tensor.shape)
 
 
 def identity_of_shard(tensor: Any, local: Any) -> Hashable:
@@ -98,7 +90,7 @@ def _require_known_layout(tensor: Any) -> None:
     """A wrong guess at a layout permutes rows in silence, since every shape still fits."""
     from torch.distributed.tensor import placement_types
 
-    known = [getattr(placement_types, name, None) for name in _KNOWN_PLACEMENTS]
+    known = [getattr(placement_types, name, None) for name in private.KNOWN_PLACEMENTS]
     remedy = "redistribute it to Replicate or Shard first"
     for placement, count in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
         if isinstance(placement, placement_types.Partial):
@@ -110,9 +102,8 @@ def _require_known_layout(tensor: Any) -> None:
             raise ValueError(
                 f"it is a DTensor with the unknown placement {type(placement).__name__}; {remedy}"
             )
-    for axis in getattr(tensor._spec, "shard_order", None) or ():
-        if list(axis.mesh_dims) != sorted(axis.mesh_dims):
-            raise ValueError(f"it is a DTensor with a shard order of its own; {remedy}")
+    if private.has_own_shard_order(tensor):
+        raise ValueError(f"it is a DTensor with a shard order of its own; {remedy}")
 
 
 def _chunks(runs: Sequence[range], count: int) -> list[list[range]]:
@@ -122,9 +113,9 @@ def _chunks(runs: Sequence[range], count: int) -> list[list[range]]:
     done = 0
     for run in runs:
         while run:
-            room = size - done % size
-            chunks[done // size].append(run[:room])
-            done, run = done + len(run[:room]), run[room:]
+            space = size - done % size
+            chunks[done // size].append(run[:space])
+            done, run = done + len(run[:space]), run[space:]
     return chunks
 
 
@@ -141,25 +132,18 @@ def job() -> Job | None:
     if (world := distributed.group.WORLD) not in _jobs:
         rank, size = distributed.get_rank(), distributed.get_world_size()
         store: KeyValueStore = _Store()
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # It outlives its workers.
+        # The store of torchrun's agent outlives a restart, and still has the dead ranks' keys.
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             store = FreshStore(store, rank, size)
-        _jobs.setdefault(world, Job(rank, size, store, clock=_collectives_so_far))
+        _jobs.setdefault(world, Job(rank, size, store, clock=private.collectives_so_far))
     return _jobs[world]
-
-
-def _collectives_so_far() -> int:
-    try:
-        count: int = torch.distributed.group.WORLD._get_sequence_number_for_group()
-    except (AttributeError, RuntimeError):  # Not every backend counts them.
-        return 0
-    return count
 
 
 class _Store:
     @cached_property
     def _store(self) -> Any:
-        """Our own connection, as training may block on its one. A lone save never makes it."""
-        store = torch.distributed.distributed_c10d._get_default_store()
+        """A connection of our own, made on first use, since training may block on its one."""
+        store = private.default_store()
         return self._call(store.clone) if hasattr(store, "clone") else store
 
     def get(self, key: str) -> bytes | None:

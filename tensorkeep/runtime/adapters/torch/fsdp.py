@@ -1,11 +1,13 @@
 """FullyShardedDataParallel (FSDP1), whose shards are plain tensors that look whole."""
 
-import gc
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
+
+from . import private
+from .pairing import parameters_of
 
 
 def hidden_shard(value: Any) -> str | None:
@@ -13,9 +15,9 @@ def hidden_shard(value: Any) -> str | None:
     if "torch.distributed.fsdp" not in sys.modules:
         return None
     if isinstance(value, torch.Tensor):
-        if getattr(value, "_is_flat_param", False) and _any_is_sharded([value]):
+        if private.is_flat_parameter(value) and private.any_is_flat_shard([value]):
             return "a flat parameter of FullyShardedDataParallel; save the module itself"
-    elif _any_is_sharded(_parameters_of(value)):
+    elif private.any_is_flat_shard(_optimized_by(value)):
         return (
             "the optimizer of a FullyShardedDataParallel module; gather its state with "
             "FullyShardedDataParallel.optim_state_dict, or shard the module with fully_shard"
@@ -23,10 +25,10 @@ def hidden_shard(value: Any) -> str | None:
     return None
 
 
-def _parameters_of(value: Any) -> Collection[Any]:
+def _optimized_by(value: Any) -> Collection[Any]:
     """The parameters of an optimizer, or of the one whose `state_dict()` is `value`."""
     if isinstance(value, torch.optim.Optimizer):
-        return [parameter for group in value.param_groups for parameter in group["params"]]
+        return parameters_of(value)
     if not (isinstance(value, dict) and "param_groups" in value):
         return ()
     state = value.get("state")
@@ -34,21 +36,4 @@ def _parameters_of(value: Any) -> Collection[Any]:
     moments = [m for entry in entries for m in entry.values() if isinstance(m, torch.Tensor)]
     if max((moment.dim() for moment in moments), default=0) != 1:
         return ()  # FSDP1's moments are all flat. This spares other models the search below.
-    # A state dict names no parameter. But it shares its entries with the optimizer's `state`,
-    # whose keys are the parameters, and only the garbage collector can lead back to that.
-    owners = (owner for owner in gc.get_referrers(entries[0]) if isinstance(owner, dict))
-    return [key for owner in owners for key in owner if isinstance(key, torch.Tensor)]
-
-
-def _any_is_sharded(parameters: Iterable[Any]) -> bool:
-    """Under NO_SHARD, FSDP1 marks its parameters too, though every rank has them whole."""
-    marked = [p for p in parameters if getattr(p, "_fsdp_flattened", False)]
-    # With use_orig_params, parameters are views of a flat one. They keep their shapes only if it
-    # is whole.
-    whole = {p.untyped_storage() for p in marked if p.dim() > 1}
-    return any(
-        p._sharded_size != p._unpadded_unsharded_size
-        if hasattr(p, "_sharded_size")
-        else p.untyped_storage() not in whole
-        for p in marked
-    )
+    return private.parameters_with_state(entries[0])

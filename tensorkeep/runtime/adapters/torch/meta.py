@@ -7,10 +7,8 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch.nn.parameter import is_lazy
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
+from . import private
 from .memory import device_named
 
 _HOLDERS = (torch.Tensor, dict, list, tuple)
@@ -21,6 +19,7 @@ _materialised: WeakValueDictionary[tuple[Any, Any], Any] = WeakValueDictionary()
 
 
 def real_twin(meta: Any, device: Any) -> Any:
+    """An empty tensor on `device`, laid out as `meta` is."""
     device = device_named(device)
     key = (meta.untyped_storage(), device)
     if (storage := _materialised.get(key)) is None:
@@ -30,21 +29,17 @@ def real_twin(meta: Any, device: Any) -> Any:
 
 
 def become(meta: Any, real: Any) -> Any:
-    """The object stays, so whatever refers to it, a tied layer or an optimizer, gets the values."""
+    """Give `meta` the memory of `real` in place, since tied layers and optimizers refer to it."""
     _materialised.pop((meta.untyped_storage(), real.device), None)
-    twin = torch.Tensor._make_subclass(type(meta), real, meta.requires_grad)
-    # `swap_tensors` refuses one that a view, a graph or a recurrent layer refers to.
-    torch._C._swap_tensor_impl(meta, twin)
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(meta, name)) is not None:
-            setattr(meta, name, hooks)  # Only this tells autograd of them.
+    private.swap_memory(meta, real)
     return meta
 
 
 class Materialised:
     """Zeroed memory for the meta tensors of a module that is about to load itself.
 
-    Closing it returns to the meta device those that it is not told to keep, which got no values.
+    A tensor that gets no values must not pass for loaded, so `close` returns each to the meta
+    device unless `keep` has named it.
     """
 
     def __init__(self, tensors: dict[str, Any], device: Any) -> None:
@@ -64,18 +59,16 @@ class Materialised:
             become(tensor, meta)
 
 
-def _registered_on_meta(module: Any) -> dict[str, Any]:
-    """Its parameters and buffers that have no memory, by name."""
-    tensors = chain(module.named_parameters(), module.named_buffers())
-    return {name: tensor for name, tensor in tensors if tensor.is_meta}
-
-
 def still_on_meta(module: Any) -> list[str]:
-    """Their names, and those of such plain attributes: a view does not follow its parameter."""
-    registered = _registered_on_meta(module)
+    """The names of its tensors that have no memory.
+
+    Plain attributes count too, since a view stays behind when its parameter is given memory.
+    """
+    tensors = chain(module.named_parameters(), module.named_buffers())
+    registered = {name: tensor for name, tensor in tensors if tensor.is_meta}
     names, seen = list(registered), {id(tensor): tensor for tensor in registered.values()}
     for prefix, part in module.named_modules():
-        seen.update((id(tensor), tensor) for tensor in _recomputed(part))
+        seen.update((id(tensor), tensor) for tensor in private.recomputed_weights(part))
         for name, value in _attributes(part):
             names += _meta_in(value, f"{prefix}.{name}" if prefix else name, seen)
     return names
@@ -83,18 +76,9 @@ def still_on_meta(module: Any) -> list[str]:
 
 def _attributes(module: Any) -> Iterable[tuple[str, Any]]:
     own = [item for item in vars(module).items() if item[0] not in _BOOKKEEPING]
-    if isinstance(module, torch.jit.ScriptModule):  # Nothing public lists what it holds.
-        own += torch._C._jit_debug_module_iterators(module._c)["named_attributes"]
+    if isinstance(module, torch.jit.ScriptModule):
+        own += private.scripted_attributes(module)
     return own
-
-
-def _recomputed(module: Any) -> Iterator[Any]:
-    """The weights that PyTorch's own hooks make anew before each call."""
-    for hook in module._forward_pre_hooks.values():
-        if isinstance(hook, WeightNorm | SpectralNorm):
-            yield getattr(module, hook.name, None)
-        elif isinstance(hook, BasePruningMethod):
-            yield getattr(module, hook._tensor_name, None)
 
 
 def _meta_in(value: Any, name: str, seen: dict[int, Any]) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """PyTorch's modules as the targets of `into=`.
 
-The oracle is `load_state_dict`. For most modules all that it does is copy tensors by name, so we
+A load must end as `load_state_dict` would. For most modules that only copies tensors by name, so we
 read straight into them, having checked names and shapes first. A module with a hook or a method of
 its own may rename, convert or resize as it loads. It gets the stored values themselves, in memory
 of their own, and PyTorch says afterwards which names did not fit.
@@ -23,14 +23,9 @@ from ...table import Loader, Spec
 from .memory import DTYPES, as_kind, kind_of
 from .meta import Materialised, still_on_meta
 from .names import Place, align, without_hidden_wrappers, without_wrappers
-from .placeholders import copy_for, room_for
+from .private import LOAD_POST_HOOKS, STATE_HOOKS, STATE_METHODS
+from .targets import target_for, unshared_target_for
 
-_METHODS = (
-    *("state_dict", "_save_to_state_dict", "get_extra_state"),
-    *("_load_from_state_dict", "set_extra_state"),
-)
-_HOOKS = ("_state_dict_pre_hooks", "_state_dict_hooks", "_load_state_dict_pre_hooks")
-_POST_HOOKS = "_load_state_dict_post_hooks"
 # The hooks of FSDP, of activation checkpointing and of TorchScript never change a value, and the
 # models that they serve are too large to hold twice.
 _KEEPING_VALUES = ("torch.distributed.", "torch.jit.")
@@ -46,7 +41,7 @@ def loader_of(module: Any, stored: Stored) -> Loader | None:
     # A meta tensor is given its memory in place, which takes the object and not a detached alias.
     keeps_vars = is_plain or (is_meta and _takes(module.state_dict, "keep_vars"))
     own = module.state_dict(keep_vars=True) if keeps_vars else module.state_dict()
-    if is_plain:  # The same answer, without walking the modules for their parameters again.
+    if is_plain:  # Its state has all of its parameters, which spares another walk.
         is_meta = _any_is_meta(own.values(), module)
     return _ModuleLoad(module, own, entries, stored, is_plain=is_plain, is_meta=is_meta).loader()
 
@@ -64,6 +59,8 @@ def _any_is_meta(parameters: Iterable[Any], module: Any) -> bool:
 
 
 class _ModuleLoad:
+    """One module's load. `own` is its state dict, and `entries` the outline of the stored one."""
+
     def __init__(
         self,
         module: Any,
@@ -84,10 +81,10 @@ class _ModuleLoad:
             # The module's own `state_dict` may already leave a wrapper out of its names.
             self._names = {n if n in own and k not in own else k: n for n, k in keys.items()}
         self._versions = self._versions_by_path(stored.versions())
-        hooked = [] if is_plain else list(filter(self._has_a_say, self._places))
+        hooked = [] if is_plain else list(filter(self._may_change_values, self._places))
         self._hooked = tuple(place.prefix for place in hooked)
         """The prefixes of the keys whose values some hook may look at or change."""
-        self._has_last_word = not is_plain and any(map(_judges_names, self._places))
+        self._has_post_hook = not is_plain and any(map(_has_foreign_post_hook, self._places))
 
     def loader(self) -> Loader:
         targets = {
@@ -113,7 +110,8 @@ class _ModuleLoad:
         return aliases
 
     def _is_judged_later(self, key: Any) -> bool:
-        return self._has_last_word or self._is_hooked(key)
+        """Whether only the module's own load can tell if this key is missing or unused."""
+        return self._has_post_hook or self._is_hooked(key)
 
     def _is_hooked(self, key: Any) -> bool:
         return bool(self._hooked) and str(key).startswith(self._hooked)
@@ -123,20 +121,20 @@ class _ModuleLoad:
         if key in self._own and not self._is_hooked(key):
             # PyTorch takes a vector of one element for a scalar, as its first releases saved them.
             is_old_scalar = type(entry) is Spec and entry.shape == (1,) and not own.shape
-            return room_for(entry, None, None) if is_old_scalar else own
+            return target_for(entry, None, None) if is_old_scalar else own
         is_tensor = own is None and isinstance(entry, Spec) and entry.dtype in DTYPES
-        return room_for(entry, None, None) if is_tensor else copy_for(entry, own)
+        return target_for(entry, None, None) if is_tensor else unshared_target_for(entry, own)
 
-    def _has_a_say(self, place: Place) -> bool:
+    def _may_change_values(self, place: Place) -> bool:
         module = place.module
         is_current = self._versions.get(place.path[:-1], {}).get("version") == module._version
-        methods = _METHODS if place.path else (*_METHODS, "load_state_dict")
+        methods = STATE_METHODS if place.path else (*STATE_METHODS, "load_state_dict")
         for name in methods:
             if origin := _origin_of_override(module, name):
                 is_idle = is_current and name == "_load_from_state_dict"
                 if not origin.startswith(_KEEPING_VALUES + (_ONLY_MIGRATING,) * is_idle):
                     return True
-        return any(_has_foreign_hook(module, hooks) for hooks in _HOOKS)
+        return any(_has_foreign_hook(module, hooks) for hooks in STATE_HOOKS)
 
     def _versions_by_path(self, stored: dict[str, Any] | None) -> OrderedDict[str, Any]:
         """The `_metadata` for `load_state_dict`, from which each module learns its old version."""
@@ -154,7 +152,8 @@ class _ModuleLoad:
         stored = {without_hidden_wrappers(path): entry for path, entry in (stored or {}).items()}
         for place in self._places:
             if isinstance(entry := stored.get(place.stored_prefix[:-1]), dict):
-                # An earlier `load_state_dict(assign=True)` leaves this behind in what it is given.
+                # `load_state_dict(assign=True)` leaves this flag in a state dict. If it was saved,
+                # it would make this load replace the parameters that an optimizer refers to.
                 entry.pop("assign_to_params_buffers", None)
                 versions[place.path[:-1]] = entry
         return versions
@@ -168,7 +167,7 @@ class _ModuleLoad:
     def _finish(self, values: Sequence[Any]) -> tuple[Any, list[Any], list[Any]]:
         missing: list[Any] = []
         unused: list[Any] = []
-        # With nothing to do, `load_state_dict` still takes time with modules times tensors.
+        # `load_state_dict` is quadratic in the model's size, so skip it if all is in place.
         if not (self._is_plain and all(map(is_, values, self._own.values()))):
             missing, unused = self._hand_over(OrderedDict(zip(self._keys, values, strict=True)))
         if self._is_meta and (left := still_on_meta(self._module)):
@@ -210,14 +209,14 @@ class _ModuleLoad:
             ExitStack() as spared,
         ):
             for module in self._with_entries_left_out():
-                spared.enter_context(_idle_without_state(module))
+                spared.enter_context(_skipped_if_empty(module))
             found = _load_state_dict(self._module, state, self._own, self._load.is_whole)
             missing, unused = (list(map(without_hidden_wrappers, keys)) for keys in found)
             materialised.keep(hooked.keys() - set(missing))
         return missing, unused
 
     def _with_entries_left_out(self) -> Iterable[Any]:
-        """The modules with a say in loading, some of whose stored state the load leaves out."""
+        """The modules with hooks of their own, some of whose stored state the load leaves out."""
         prefixes = {
             prefix
             for key, name in self._names.items()
@@ -228,8 +227,8 @@ class _ModuleLoad:
 
 
 @contextmanager
-def _idle_without_state(module: Any) -> Iterator[None]:
-    """A module's own load may take its keys for granted, as those of quantized layers do."""
+def _skipped_if_empty(module: Any) -> Iterator[None]:
+    """Skip a module's own load if it is given nothing, as a quantized layer's would fail."""
     name = "_load_from_state_dict"
     load, overridden = getattr(module, name), vars(module).get(name)
     vars(module)[name] = lambda state, *rest: load(state, *rest) if state else None
@@ -254,7 +253,7 @@ def _load_state_dict(
         if not _origin_of_override(module, "load_state_dict"):
             found = load(state, strict=False)
             return found.missing_keys, found.unexpected_keys
-        if is_whole:  # The override's own idea of strictness stands.
+        if is_whole:  # The override decides for itself what a strict load allows.
             load(state)
             return (), ()
         if "strict" not in inspect.signature(load).parameters:
@@ -284,21 +283,24 @@ def _is_from_torch_save(entry: Any) -> bool:
 def _has_no_hooks(modules: list[Any]) -> bool:
     """Whether filling the tensors is all there is to loading. It is quick, as most models pass.
 
-    PyTorch offers no way to ask for hooks. Should it come to keep them elsewhere, this says no.
+    If a later PyTorch keeps its hooks elsewhere, this says no, which is slower but right.
     """
     classes = {base for kind in set(map(type, modules)) for base in kind.__mro__}
     if torch.jit.ScriptModule in classes:  # It holds its tensors outside Python.
         return False
-    owners, methods = chain(classes - {torch.nn.Module}, modules), (*_METHODS, "load_state_dict")
+    owners, methods = (
+        chain(classes - {torch.nn.Module}, modules),
+        (*STATE_METHODS, "load_state_dict"),
+    )
     if not all(vars(owner).keys().isdisjoint(methods) for owner in owners):
         return False
-    hooks = (*_HOOKS, _POST_HOOKS)
+    hooks = (*STATE_HOOKS, LOAD_POST_HOOKS)
     return not any(getattr(module, name, True) for module in modules for name in hooks)
 
 
-def _judges_names(place: Place) -> bool:
+def _has_foreign_post_hook(place: Place) -> bool:
     """A hook that runs after a load may strike any module's keys from the lists of misfits."""
-    return _has_foreign_hook(place.module, _POST_HOOKS)
+    return _has_foreign_hook(place.module, LOAD_POST_HOOKS)
 
 
 def _has_foreign_hook(module: Any, kind: str) -> bool:

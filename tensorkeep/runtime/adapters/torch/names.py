@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 
+from .private import COMPILED, HIDDEN_WRAPPERS, has_tensor_named, persistent_tensors, submodules
+
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
-_COMPILED, _REPLICATED = "_orig_mod", "module"
-_HIDDEN = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-"""The attributes of wrappers that take themselves out of the names again."""
+_REPLICATED = "module"
 
 
 class Place(NamedTuple):
@@ -26,10 +25,7 @@ class Place(NamedTuple):
 
     def tensors(self) -> Iterator[tuple[str, Any]]:
         """The parameters and persistent buffers that it holds itself."""
-        module = self.module
-        for name, tensor in chain(module._parameters.items(), module._buffers.items()):
-            if tensor is not None and name not in module._non_persistent_buffers_set:
-                yield name, tensor
+        return persistent_tensors(self.module)
 
 
 def wrappers_in(value: Any) -> list[str] | None:
@@ -40,12 +36,12 @@ def wrappers_in(value: Any) -> list[str] | None:
 
 
 def without_hidden_wrappers(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part not in _HIDDEN)
+    return ".".join(part for part in path.split(".") if part not in HIDDEN_WRAPPERS)
 
 
 def without_wrappers(name: str) -> str:
     """A name that is the same however its model was wrapped, though perhaps not unique."""
-    wrappers = (_COMPILED, _REPLICATED, *_HIDDEN)
+    wrappers = (COMPILED, _REPLICATED, *HIDDEN_WRAPPERS)
     return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
@@ -62,8 +58,8 @@ def align(root: Any, stored_names: Iterable[Any]) -> tuple[dict[Any, Any], list[
         module, path, prefix, stored_prefix = place
         while attribute := _wrapped_attribute(module):
             places.append(Place(module, path, prefix, stored_prefix))
-            module, path = module._modules[attribute], f"{path}{attribute}."
-            prefix += "" if attribute in _HIDDEN else f"{attribute}."
+            module, path = submodules(module)[attribute], f"{path}{attribute}."
+            prefix += "" if attribute in HIDDEN_WRAPPERS else f"{attribute}."
         wrapping = _stored_wrapping(module, rests.values(), prefix.removeprefix(place.prefix))
         stored_prefix += wrapping
         places.append(Place(module, path, prefix, stored_prefix))
@@ -74,7 +70,7 @@ def align(root: Any, stored_names: Iterable[Any]) -> tuple[dict[Any, Any], list[
             child, dot, rest = rest.partition(".")
             if dot:
                 below[child][name] = rest
-        for child, part in module._modules.items():
+        for child, part in submodules(module).items():
             if part is not None:
                 prefixes = (f"{start}{child}." for start in (path, prefix, stored_prefix))
                 visit(Place(part, *prefixes), below[child])
@@ -86,7 +82,7 @@ def align(root: Any, stored_names: Iterable[Any]) -> tuple[dict[Any, Any], list[
 def _wrapped_attribute(module: Any) -> str | None:
     if isinstance(module, _PARALLEL):
         return _REPLICATED
-    return next((name for name in (_COMPILED, *_HIDDEN) if name in module._modules), None)
+    return next((name for name in (COMPILED, *HIDDEN_WRAPPERS) if name in submodules(module)), None)
 
 
 def _stored_wrapping(module: Any, names: Collection[str], own_wrapping: str) -> str:
@@ -96,7 +92,7 @@ def _stored_wrapping(module: Any, names: Collection[str], own_wrapping: str) -> 
     """
     readings = [""]
     while names and (attribute := _shared_attribute(names, readings[-1])):
-        if attribute == _COMPILED:
+        if attribute == COMPILED:
             readings[-1:] = [f"{readings[-1]}{attribute}."]
         else:
             readings.append(f"{readings[-1]}{attribute}.")
@@ -109,7 +105,7 @@ def _stored_wrapping(module: Any, names: Collection[str], own_wrapping: str) -> 
 
 
 def _shared_attribute(names: Collection[str], start: str) -> str | None:
-    for attribute in (_COMPILED, _REPLICATED):
+    for attribute in (COMPILED, _REPLICATED):
         if all(name.startswith(f"{start}{attribute}.") for name in names):
             return attribute
     return None
@@ -119,9 +115,9 @@ def _depth_of_fit(module: Any, name: str) -> int:
     """2 if `name` leads to a tensor, 1 if it at least starts with a submodule, and else 0."""
     *path, leaf = name.split(".")
     for depth, child in enumerate(path):
-        if child not in module._modules or module._modules[child] is None:
+        if submodules(module).get(child) is None:
             return min(depth, 1)
-        module = module._modules[child]
+        module = submodules(module)[child]
         while attribute := _wrapped_attribute(module):
-            module = module._modules[attribute]
-    return 2 if leaf in module._parameters or leaf in module._buffers else min(len(path), 1)
+            module = submodules(module)[attribute]
+    return 2 if has_tensor_named(module, leaf) else min(len(path), 1)

@@ -7,7 +7,6 @@ that number. We renumber the stored state by name first.
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, TypeGuard
@@ -21,13 +20,8 @@ from .composite import is_composite
 from .distributed import is_dtensor, local_of
 from .memory import DTYPES
 from .pairing import Pairing, pair
-from .placeholders import room_for
-
-_INCIDENTAL = frozenset({"verbose", "default_min_lr", "_is_initial", "_get_lr_called_within_step"})
-_PER_GROUP = (
-    *("base_lrs", "_last_lr", "max_lrs", "min_lrs"),
-    *("base_momentums", "max_momentums", "lr_lambdas"),
-)
+from .private import INCIDENTAL_ATTRIBUTES, INNER_SCHEDULERS, PER_GROUP_ATTRIBUTES, has_load_hooks
+from .targets import target_for
 
 
 def state_of_dict(own: dict[Any, Any], stored: Stored) -> Container | None:
@@ -40,35 +34,30 @@ def state_of_dict(own: dict[Any, Any], stored: Stored) -> Container | None:
         return None
     if moments and isinstance(saved := entries.get("state"), dict):
         moments = {k: moments.get(k) for k in saved if saved[k] is not ... or k in moments}
-    # As an owner's, an empty part takes anything.
-    return Container(["state", "param_groups"], [moments, own["param_groups"]], partial(_set, own))
+    # If `moments` is empty, matching replaces it with whatever is stored.
+    return Container.of(own | {"state": moments}, partial(_updated, own))
 
 
-def _set(state: dict[Any, Any], keys: Any, values: Sequence[Any]) -> Any:
-    state.update(zip(keys, values, strict=True))
+def _updated(state: dict[Any, Any], loaded: dict[Any, Any]) -> Any:
+    state.update(loaded)
     return state
 
 
 def state_of_scheduler(scheduler: Any, stored: Stored) -> Container | None:
     """Its state is its attributes, and PyTorch's releases differ in those that hold no progress."""
 
-    def room(own: Any, entries: Any, finish: Any) -> Container:
-        own = {key: own[key] for key in own if key in entries or key not in _INCIDENTAL}
-        inner, saved = own.get("_schedulers"), entries.get("_schedulers")
+    def container(own: Any, entries: Any, finish: Any) -> Container:
+        own = {key: own[key] for key in own if key in entries or key not in INCIDENTAL_ATTRIBUTES}
+        inner, saved = own.get(INNER_SCHEDULERS), entries.get(INNER_SCHEDULERS)
         if _are_dicts(inner) and _are_dicts(saved) and len(inner) == len(saved):
-            rooms = [room(*both, dict) for both in zip(inner, saved, strict=True)]
-            own["_schedulers"] = Container(None, rooms, lambda _, values: list(values))
-        return Container(
-            list(own),
-            list(own.values()),
-            lambda _, values: finish(regrouped(dict(zip(own, values, strict=True)))),
-            ignored=_INCIDENTAL,
-        )
+            targets = [container(*both, dict) for both in zip(inner, saved, strict=True)]
+            own[INNER_SCHEDULERS] = Container(None, targets, lambda _, values: list(values))
+        return Container.of(own, lambda new: finish(regrouped(new)), ignored=INCIDENTAL_ATTRIBUTES)
 
     def regrouped(state: dict[Any, Any]) -> dict[Any, Any]:
-        """Its settings for each of the optimizer's groups move if those have moved."""
+        """If the optimizer's groups were saved in another order, so were the rates for them."""
         order = stored.load.orders.get(id(getattr(scheduler, "optimizer", None)), [])
-        for key in _PER_GROUP:
+        for key in PER_GROUP_ATTRIBUTES:
             if type(state.get(key)) is list and len(state[key]) == len(order):
                 state[key] = [state[key][at] for at in order]
         return state
@@ -78,7 +67,7 @@ def state_of_scheduler(scheduler: Any, stored: Stored) -> Container | None:
         return scheduler
 
     own, entries = scheduler.state_dict(), stored()
-    return room(own, entries, load) if own and _are_dicts([own, entries]) else None
+    return container(own, entries, load) if own and _are_dicts([own, entries]) else None
 
 
 def _are_dicts(items: Any) -> TypeGuard[list[dict[Any, Any]]]:
@@ -98,55 +87,52 @@ def state_of(optimizer: Any, stored: Stored) -> Container | None:
     except ValueError:
         if not _adapts_what_it_loads(optimizer):
             raise
-        rooms = room_for(entries, None, None)
-        return Container(list(rooms), list(rooms.values()), _loading(optimizer, None))
+        return Container.of(target_for(entries, None, None), partial(_load, optimizer, None))
     stored.load.orders[id(optimizer)] = pairing.groups
     state = dict(own)
     if isinstance(moments := entries["state"], dict):
         _check_moments(optimizer, moments, pairing.parameters)
         _check_selected(optimizer, moments, pairing.parameters)
-        state["state"] = _room_for_moments(optimizer, moments, pairing.parameters)
+        state["state"] = _targets_for_moments(optimizer, moments, pairing.parameters)
     else:
         numbers = {id(parameter): key for key, parameter in pairing.parameters.items()}
         state["state"] = {numbers.get(id(k), k): entry for k, entry in optimizer.state.items()}
     own_groups = [own["param_groups"][pairing.groups.index(at)] for at in range(len(groups))]
-    rooms = [_room_for_group(optimizer, *both) for both in zip(groups, own_groups, strict=True)]
+    targets = [_target_for_group(optimizer, *both) for both in zip(groups, own_groups, strict=True)]
     state["param_groups"] = own_groups
     if entries["param_groups"] is not ...:
-        state["param_groups"] = Container(None, rooms, lambda _, loaded: list(loaded))
-    return Container(list(state), list(state.values()), _loading(optimizer, pairing))
+        state["param_groups"] = Container(None, targets, lambda _, loaded: list(loaded))
+    return Container.of(state, partial(_load, optimizer, pairing))
 
 
 def _stored_groups(stored: Any, own: list[dict[str, Any]]) -> list[Any]:
     return list(stored) if isinstance(stored, list | tuple) else [...] * len(own)
 
 
-def _room_for_moments(optimizer: Any, stored: dict[Any, Any], parameters: dict[Any, Any]) -> Any:
-    rooms = {}
+def _targets_for_moments(optimizer: Any, stored: dict[Any, Any], parameters: dict[Any, Any]) -> Any:
+    targets = {}
     for key, entry in stored.items():
         parameter = parameters.get(key)  # Some optimizers keep state under names of their own.
         own = optimizer.state.get(key if parameter is None else parameter)
         if entry is not ... or own is not None:
-            rooms[key] = room_for(entry, own, parameter)
-    return rooms
+            targets[key] = target_for(entry, own, parameter)
+    return targets
 
 
-def _room_for_group(optimizer: Any, stored: Any, own: dict[str, Any]) -> Any:
+def _target_for_group(optimizer: Any, stored: Any, own: dict[str, Any]) -> Any:
     if not isinstance(stored, dict):
         return own
-    room = room_for(stored, own, None)
+    settings = target_for(stored, own, None)
     if lacking := _lacking_settings(optimizer, stored, own):
-        if _is_built_in(optimizer):  # It was another kind of optimizer, and these are reported.
-            room |= {key: own[key] for key in lacking}
+        if _is_built_in(optimizer):  # Another kind was saved, so report these as missing.
+            settings |= {key: own[key] for key in lacking}
         else:
             warnings.warn(
                 f"The checkpoint lacks the settings {lacking} of this {type(optimizer).__name__}, "
                 "which keeps its own; another kind of optimizer may have been saved",
                 stacklevel=2,
             )
-    return Container(
-        list(room), list(room.values()), lambda _, new: dict(zip(room, new, strict=True))
-    )
+    return Container.of(settings, dict)
 
 
 def _lacking_settings(optimizer: Any, stored: dict[Any, Any], own: dict[str, Any]) -> list[str]:
@@ -160,31 +146,27 @@ def _lacking_settings(optimizer: Any, stored: dict[Any, Any], own: dict[str, Any
     vars(probe).update(vars(optimizer), defaults=copy.copy(optimizer.defaults))
     try:
         probe.__setstate__({"state": defaultdict(dict), "param_groups": [group]})
-    except LookupError:  # It needs one of them to get that far.
+    except LookupError:  # Its `__setstate__` itself reads one of the lacking settings.
         return lacking
     return [key for key in lacking if key not in group]
 
 
-def _loading(optimizer: Any, pairing: Pairing | None) -> Any:
-    def load(keys: Any, values: Sequence[Any]) -> Any:
-        state = dict(zip(keys, values, strict=True))
-        if pairing is None:
-            optimizer.load_state_dict(state)
-            return optimizer
-        before = list(optimizer.param_groups)
-        state["param_groups"] = pairing.renumbered(state["param_groups"], before)
-        given = {key: copy.copy(entry) for key, entry in state["state"].items()}
+def _load(optimizer: Any, pairing: Pairing | None, state: dict[str, Any]) -> Any:
+    if pairing is None:
         optimizer.load_state_dict(state)
-        for group, old in zip(optimizer.param_groups, before, strict=False):
-            group.update({key: value for key, value in old.items() if key not in group})
-        for key, parameter in pairing.parameters.items():
-            if key in given and parameter in optimizer.state:
-                follows = _dtype_that_follows(optimizer, parameter, pairing.dtypes.get(key))
-                loaded = optimizer.state[parameter]
-                optimizer.state[parameter] = _uncast(loaded, given[key], parameter, follows)
         return optimizer
-
-    return load
+    before = list(optimizer.param_groups)
+    state["param_groups"] = pairing.renumbered(state["param_groups"], before)
+    given = {key: copy.copy(entry) for key, entry in state["state"].items()}
+    optimizer.load_state_dict(state)
+    for group, old in zip(optimizer.param_groups, before, strict=False):
+        group.update({key: value for key, value in old.items() if key not in group})
+    for key, parameter in pairing.parameters.items():
+        if key in given and parameter in optimizer.state:
+            follows = _dtype_that_follows(optimizer, parameter, pairing.dtypes.get(key))
+            loaded = optimizer.state[parameter]
+            optimizer.state[parameter] = _uncast(loaded, given[key], parameter, follows)
+    return optimizer
 
 
 def _dtype_that_follows(optimizer: Any, parameter: Any, saved: str | None) -> Any:
@@ -217,7 +199,7 @@ def _uncast(loaded: Any, stored: Any, parameter: Any, follows: Any) -> Any:
 
 
 def _is_cast_of(loaded: Any, stored: Any) -> bool:
-    """If not, the optimizer converted the value on purpose."""
+    """Whether `loaded` is a mere cast. If not, the optimizer converted the value on purpose."""
     if is_composite(loaded) or is_composite(stored):
         return type(loaded) is type(stored)
     if is_dtensor(loaded) and is_dtensor(stored):
@@ -233,7 +215,7 @@ def _is_built_in(optimizer: Any) -> bool:
 
 def _adapts_what_it_loads(optimizer: Any) -> bool:
     is_overridden = type(optimizer).load_state_dict is not torch.optim.Optimizer.load_state_dict
-    return is_overridden or bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
+    return is_overridden or has_load_hooks(optimizer)
 
 
 def _check_moments(optimizer: Any, stored: dict[Any, Any], parameters: dict[Any, Any]) -> None:

@@ -12,10 +12,8 @@ from msgspec import Struct
 
 from ...into.outline import Stored
 from ...table import Spec
-from ...tree import LITERALS
 from ...tree.names import join
-from ...values.codecs import codec_of
-from ...values.containers import entries, is_stateful, unpack
+from ...values.containers import Parts, is_stateful, parts_of, walk
 from .names import align, without_hidden_wrappers, without_wrappers
 
 _NAMES = "parameters"
@@ -61,7 +59,7 @@ def state_to_save(value: Any, root: Any) -> Any:
     if not (isinstance(value, torch.optim.Optimizer) and is_stateful(value)):
         return None
     names = {id(p): name for name, p in reversed(_named_parameters(list(_holders_in(root))))}
-    listed = [names.get(id(parameter)) for parameter in _parameters_of(value)]
+    listed = [names.get(id(parameter)) for parameter in parameters_of(value)]
     if not any(listed):
         return None
     if type(state := value.state_dict()) is not dict:
@@ -74,7 +72,7 @@ def state_to_save(value: Any, root: Any) -> Any:
 def pair(optimizer: Any, groups: Sequence[Any], moments: Any, stored: Stored) -> Pairing:
     """Pair by name where there are names, and the rest in order. Raises `ValueError`."""
     numbers = _numbers(optimizer, groups)
-    keys, parameters = list(chain(*numbers)), _parameters_of(optimizer)
+    keys, parameters = list(chain(*numbers)), parameters_of(optimizer)
     if len(keys) != len(parameters):
         raise _other_sizes(optimizer, numbers)
     holders = list(_holders_in(stored.load.into))
@@ -165,7 +163,7 @@ def _by_name(
 
     Whole names come first. Names within a module serve where the module has moved in the tree.
     """
-    parameters = _parameters_of(optimizer)
+    parameters = parameters_of(optimizer)
     optimized = set(map(id, parameters))
     own_names = zip(_names_in_groups(optimizer.param_groups), parameters, strict=False)
     given = [(name, p) for name, p in own_names if name]
@@ -220,7 +218,7 @@ def _by_order_of_model(
     If a group lists its parameters in the model's order, it did so too when it was saved, and the
     stored model shows what that order was.
     """
-    parameters = _parameters_of(optimizer)
+    parameters = parameters_of(optimizer)
     order = list(dict.fromkeys(id(p) for _, p in _named_parameters(holders)))
     places = {key: at for at, key in enumerate(order)}
     reordered: list[Any] = []
@@ -267,7 +265,7 @@ def _saved_parameters(holders: list[_Holder], stored: Stored) -> dict[int, tuple
     return saved
 
 
-def _parameters_of(optimizer: Any) -> list[Any]:
+def parameters_of(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -276,19 +274,12 @@ def _named_parameters(holders: list[_Holder]) -> list[tuple[str, Any]]:
 
 
 def _holders_in(root: Any) -> Iterator[_Holder]:
-    seen: dict[int, Any] = {}
-    waiting = [_Holder((), root)]
-    while waiting:
-        path, value = holder = waiting.pop()
-        if id(value) in seen:
-            continue
-        seen[id(value)] = value
-        if isinstance(value, torch.nn.Module | torch.Tensor):
-            if isinstance(value, torch.nn.Module) or value.requires_grad:
-                yield holder
-        elif not is_stateful(value):
-            container = unpack(value)
-            if container is None and codec_of(value) and hasattr(value, "__dict__"):
-                container = unpack(vars(value))  # A namespace, say.
-            if container and not set(map(type, container.values)) <= {*LITERALS, int}:
-                waiting += reversed([_Holder((*path, k), v) for k, v in entries(container)])
+    for path, value in walk(root, _parts_outside_models):
+        is_parameter = isinstance(value, torch.Tensor) and value.requires_grad
+        if is_parameter or isinstance(value, torch.nn.Module):
+            yield _Holder(path, value)
+
+
+def _parts_outside_models(value: Any) -> Parts:
+    is_closed = isinstance(value, torch.nn.Module | torch.Tensor) or is_stateful(value)
+    return () if is_closed else parts_of(value)

@@ -15,7 +15,7 @@ from .distributed import empty_like, is_dtensor
 from .memory import DTYPES
 
 
-def room_for(stored: Any, own: Any, parameter: Any) -> Any:
+def target_for(stored: Any, own: Any, parameter: Any) -> Any:
     """A target that is laid out as `stored` is, and that reuses the tensors of `own` that fit.
 
     New tensors go where `parameter` is, and are sharded as it is if they have its shape.
@@ -25,16 +25,16 @@ def room_for(stored: Any, own: Any, parameter: Any) -> Any:
     if isinstance(stored, dict):
         own = own if isinstance(own, dict) else {}
         return {
-            key: room_for(entry, own.get(key), parameter)
+            key: target_for(entry, own.get(key), parameter)
             for key, entry in stored.items()
             if entry is not ... or key in own
         }
     if isinstance(stored, list | tuple):
-        return type(stored)(room_for(entry, None, parameter) for entry in stored)
+        return type(stored)(target_for(entry, None, parameter) for entry in stored)
     if parameter is not None and is_lazy(parameter):
         parameter = None
     if torch_composite.is_stored(stored):
-        return torch_composite.room_for(stored, parameter, own)
+        return torch_composite.target_for(stored, parameter, own)
     if not isinstance(stored, Spec):
         return _typed_placeholder(own)
     if stored.dtype not in DTYPES:
@@ -50,7 +50,7 @@ def room_for(stored: Any, own: Any, parameter: Any) -> Any:
     return torch.empty(stored.shape, dtype=dtype, device=parameter.device)
 
 
-def copy_for(stored: Any, own: Any) -> Any:
+def unshared_target_for(stored: Any, own: Any) -> Any:
     """A target that shares no memory with `own`, for a value that a module's hooks will see.
 
     Its tensors are the stored ones, on the host. `own` only lends its sharding and its types.
@@ -59,22 +59,22 @@ def copy_for(stored: Any, own: Any) -> Any:
         return own
     if isinstance(stored, Spec | Coded):
         if is_dtensor(own):
-            return room_for(stored, None, own)
+            return target_for(stored, None, own)
         if torch_composite.is_stored(stored):
-            return torch_composite.room_for(stored, None, own)
+            return torch_composite.target_for(stored, None, own)
     if isinstance(stored, Spec):
         # Other tools' files give every tensor NumPy's kind, so the module's own value decides.
         is_array = stored.kind == "numpy" and not isinstance(own, torch.Tensor)
         if is_array and stored.dtype not in RAGGED:
             return np.empty(stored.shape, dtype_named(stored.dtype))
         is_tensor = "torch" in stored.kind.split(":") or isinstance(own, torch.Tensor)
-        return room_for(stored, None, None) if is_tensor else None
+        return target_for(stored, None, None) if is_tensor else None
     if isinstance(stored, dict):
         return _mapping_for(stored, own)
     if isinstance(stored, list | tuple):
         is_alike = isinstance(own, list | tuple) and len(own) == len(stored)
-        rooms = list(map(copy_for, stored, own if is_alike else [None] * len(stored)))
-        return Container(None, rooms, lambda _, values: type(stored)(values))
+        targets = list(map(unshared_target_for, stored, own if is_alike else [None] * len(stored)))
+        return Container(None, targets, lambda _, values: type(stored)(values))
     return _typed_placeholder(own)
 
 
@@ -82,12 +82,14 @@ def _mapping_for(stored: dict[Any, Any], own: Any) -> Container:
     """A dataclass or a named tuple is stored as a dict, and only `own` knows its type."""
     parts = None if isinstance(own, torch.Tensor) else unpack(own)
     own_values = dict(zip(parts.keys, parts.values, strict=True)) if parts and parts.keys else {}
-    keys = [key for key, entry in stored.items() if entry is not ... or key in own_values]
-    rooms = [copy_for(stored[key], own_values.get(key)) for key in keys]
-    if own_values.keys() == set(keys) and keys and (twin := unpack(copy.copy(own))):
-        order = {key: at for at, key in enumerate(keys)}
-        return Container(list(own_values), [rooms[order[k]] for k in own_values], twin.rebuild)
-    return Container(keys, rooms, lambda _, values: type(stored)(zip(keys, values, strict=True)))
+    targets = {
+        key: unshared_target_for(entry, own_values.get(key))
+        for key, entry in stored.items()
+        if entry is not ... or key in own_values
+    }
+    if targets and own_values.keys() == targets.keys() and (twin := unpack(copy.copy(own))):
+        return Container(list(own_values), [targets[key] for key in own_values], twin.rebuild)
+    return Container.of(targets, type(stored))
 
 
 def _typed_placeholder(own: Any) -> Any:
