@@ -10,7 +10,7 @@ from tensorkeep.checkpoint.format import manifest
 from tensorkeep.checkpoint.format.pieces import DIGEST_SIZE, MIN_CHUNK_SIZE, Piece, Shard
 from tensorkeep.checkpoint.load.plan import Planner
 from tensorkeep.checkpoint.load.source import Fill
-from tensorkeep.checkpoint.save.plan import holding_of, plan
+from tensorkeep.checkpoint.save.balance import balance, holding_of
 from tensorkeep.filesystem.location import locate
 from tensorkeep.runtime.table import Block, HostTensor, Spec
 from tensorkeep.runtime.tree import flat_tree
@@ -36,7 +36,7 @@ def simulate(folder: Path, ranks: int, shapes: int) -> tuple[float, float]:
     parts = [_part(rank, [block.nbytes for block in blocks]) for rank in range(ranks)]
 
     start = time.perf_counter()
-    layouts = plan(tensors, names, holdings, set()).layouts
+    layouts = balance(tensors, names, holdings, set()).layouts
     encoded = manifest.encode("simulated", flat_tree(names), flat_tree([]), layouts, parts)
     building = time.perf_counter() - start
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
+
+from msgspec.structs import asdict
 
 from ..filesystem.location import Location, locate
 from ..filesystem.uri import URI
@@ -16,10 +17,12 @@ from .load.targets import Placement
 from .progress import Progress, metering
 from .ranks.team import Team
 from .run.guarding import spare_runs
-from .save import background as lane
-from .save.commit import Destination
-from .save.payloads import Contents, WriteOptions
-from .save.pipeline import Enlistment, write_folder, write_to
+from .save import background, pipeline
+from .save.commit import Destination, Ticket, folder_destination
+from .save.payloads import Contents, SendOptions, WriteOptions
+from .save.preflight import Preflight
+
+_NATIVE = "tensorkeep"
 
 
 def save(
@@ -50,39 +53,13 @@ def save(
         from_rank0: Patterns, as for `select`, over the values that may differ between ranks and
             of which rank 0's are to be kept.
     """
-    with Enlistment(state, collective=collective, from_rank0=from_rank0) as enlistment:
+    with Preflight(state, collective=collective, from_rank0=from_rank0) as preflight:
         location = locate(uri)
-        contents = enlistment.take_apart(location, metadata)
-        format = format_for(location, format)
-    team = enlistment.join()
-
-    def store() -> None:
-        team.meet()  # As `save_async` does, which another rank may have called.
-        with metering(progress, "Saving") as meter:
-            options = WriteOptions(overwrite=overwrite, guard=spare_runs, meter=meter)
-            write(location, format, contents, team=team, options=options)
-
-    lane.PLAIN.run(location, store, team)
-
-
-def write(
-    location: Location,
-    format: str,
-    contents: Contents,
-    *,
-    team: Team,
-    options: WriteOptions,
-) -> None:
-    if team.size == 1:
-        WRITERS[format](location, contents, options)
-    elif WRITERS[format] is write_folder:
-        destination = Destination(location, options)
-        write_to(destination, contents, team=team)
-    else:
-        raise ValueError(
-            f"Cannot save to {location}: several ranks cannot write the {format} format; save to "
-            "a folder in the default format, and convert that"
-        )
+        contents = preflight.flatten(location, metadata)
+        format = _format(location, format, preflight)
+    team = preflight.join()
+    target = _target(location, format, team, overwrite)
+    pipeline.save(background.PLAIN, location, contents, target, team, progress)
 
 
 def save_async(
@@ -99,16 +76,38 @@ def save_async(
 
     One save is in flight at a time: this first waits for the previous one, and if that failed and
     nobody has asked its future, this stores `state` and then raises the failure. The process waits
-    for the save before it exits. A collective save also waits until every rank has its snapshot.
+    for the save before it exits. A collective save also waits until every rank has come, and
+    each rank copies only what it is to write.
     """
-    with Enlistment(state, collective=collective, from_rank0=from_rank0) as enlistment:
+    with Preflight(state, collective=collective, from_rank0=from_rank0) as preflight:
         location = locate(uri)
-        contents = enlistment.take_apart(location, metadata)
-        format = format_for(location, format)
-    team = enlistment.join()
-    options = WriteOptions(overwrite=overwrite, guard=spare_runs, in_background=True)
-    store = partial(write, location, format, team=team, options=options)
-    return lane.PLAIN.submit(location, contents, store, team, may_recur=True)
+        contents = preflight.flatten(location, metadata)
+        format = _format(location, format, preflight)
+    team = preflight.join()
+    target = _target(location, format, team, overwrite)
+    return pipeline.save_async(background.PLAIN, location, contents, target, team)
+
+
+def _format(location: Location, format: str | None, preflight: Preflight) -> str:
+    format = format_for(location, format)
+    if preflight.is_shared and format != _NATIVE:
+        raise ValueError(
+            f"Cannot save to {location}: several ranks cannot write the {format} format; save to "
+            "a folder in the default format, and convert that"
+        )
+    return format
+
+
+def _target(
+    location: Location, format: str, team: Team, overwrite: bool
+) -> Destination[Ticket] | pipeline.Export:
+    def export(contents: Contents, sending: SendOptions) -> None:
+        options = WriteOptions(overwrite=overwrite, guard=spare_runs, **asdict(sending))
+        WRITERS[format](location, contents, options)
+
+    if format != _NATIVE:
+        return export
+    return folder_destination(location, team, overwrite=overwrite, guard=spare_runs)
 
 
 def load(

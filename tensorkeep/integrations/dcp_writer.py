@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex
@@ -18,9 +19,10 @@ from ..checkpoint.format.header import METADATA_KEY
 from ..checkpoint.format.manifest import Layout
 from ..checkpoint.format.pieces import Piece
 from ..checkpoint.run.guarding import spare_runs
-from ..checkpoint.save.agreement import Claim, are_replicas, fingerprints, not_replicas, rewrite
+from ..checkpoint.save.agreement import Claim, fingerprints, require_replicas
+from ..checkpoint.save.assemble import merge, renumber
 from ..checkpoint.save.commit import Attempt
-from ..checkpoint.save.payloads import WriteOptions, payload
+from ..checkpoint.save.payloads import SendOptions, payload
 from ..checkpoint.save.shards import ShardWriter, delete_quietly
 from ..filesystem.location import locate
 from ..filesystem.uri import URI
@@ -33,14 +35,25 @@ from ..runtime.tree import Node
 from ..runtime.tree.names import distinct
 
 
-class _Written(NamedTuple):
-    """One piece of what DCP calls `key`: a tensor, or a value that may have tensors inside."""
+class _Place(Struct):
+    """Which box of which tensor a piece is. DCP calls the tensor, or the value around it, `key`."""
 
     key: str
-    position: int
+    tensor: int
+    """Its number in the rank's tree."""
     spec: Spec
     box: Box
-    piece: Piece
+
+
+class _Written(Struct):
+    """From each rank to the coordinator."""
+
+    tree: Node
+    """A flat dict of DCP's keys."""
+    places: list[_Place]
+    pieces: list[Piece]
+    """Each is numbered by its position in `places`."""
+    claims: dict[str, Claim]
 
 
 class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
@@ -52,7 +65,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
     def __init__(
         self, uri: URI, *, metadata: Mapping[str, Any] | None = None, overwrite: bool = True
     ) -> None:
-        self._uri, self._options = uri, WriteOptions(overwrite=overwrite, guard=spare_runs)
+        self._uri, self._overwrite = uri, overwrite
         self._metadata = flatten_metadata(metadata)
         self._attempt: Attempt | None = None
 
@@ -76,46 +89,54 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         return plans
 
     def write_data(self, plan: Any, planner: Any) -> Any:
-        # Not the coordinator's name, passed in the plan: a cached plan would bring an old one.
+        # Each rank names its shards after an attempt of its own. The coordinator's could come only
+        # in the plan, and a plan that DCP has cached would bring that of an earlier save.
         attempt = self._attempt or self._begin()
-        trees: dict[str, Node] = {}
-        places: list[tuple[str, int, Spec, Box]] = []
+        nodes: dict[str, Node] = {}
+        firsts: dict[str, int] = {}
+        places: list[_Place] = []
         sources: list[Any] = []
         for item in plan.items:
             key = item.index.fqn
             try:
-                trees[key], tensors = flatten(_value_of(item, planner))
+                node, tensors = flatten(_value_of(item, planner))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"Cannot save {key!r} to {attempt.directory}: {error}") from None
-            for position, tensor in enumerate(tensors):
+            # A rank may hold several shards under one key, which are boxes of the same tensors.
+            first = firsts.setdefault(key, len(places))
+            nodes[key] = renumber(node, first.__add__)
+            for number, tensor in enumerate(tensors, first):
                 if tensor.data is None:
                     raise ValueError(f"DCP does not look for DTensors inside {key!r}; use a list")
                 spec, box = tensor.spec, Box.whole(tensor.spec.shape)
                 if _is_shard(item):
                     spec = replace(spec, shape=tuple(item.tensor_data.size))
                     box = Box(tuple(item.tensor_data.chunk.offsets), box.shape)
-                places.append((key, position, spec, box))
+                places.append(_Place(key, number, spec, box))
                 sources.append(tensor)
         claims = _claims(planner)
-        names = distinct([key for key, *_ in places], reserved=[METADATA_KEY])
+        names = distinct([place.key for place in places], reserved=[METADATA_KEY])
         payloads = [payload(n, names[n], t.spec, t.data) for n, t in enumerate(sources)]
-        pieces = ShardWriter(attempt.directory, attempt.id).write(payloads, self._options)
-        written = [_Written(*places[piece.tensor], piece) for piece in pieces]
+        pieces = ShardWriter(attempt.directory, attempt.id).write(payloads, SendOptions())
+        written = _Written(["dict", list(nodes), list(nodes.values())], places, pieces, claims)
         size = sum(piece.size for piece in pieces)
-        return completed([WriteResult(MetadataIndex(""), size, (trees, written, claims))])
+        return completed([WriteResult(MetadataIndex(""), size, written)])
 
     def finish(self, metadata: Any, results: list[list[Any]]) -> None:
         attempt, self._attempt = self._attempt, None
         assert attempt
-        trees, written, claims = zip(*(result.storage_data for [result] in results), strict=True)
+        written: list[_Written] = [result.storage_data for [result] in results]
 
         def discard() -> None:
-            names = {entry.piece.shard.name for entries in written for entry in entries}
+            names = {piece.shard.name for own in written for piece in own.pieces}
             delete_quietly(attempt.directory, sorted(names))
 
         try:
-            _require_replicas(claims)
-            tree, layouts, parts = _assemble(metadata, trees, written)
+            keys = dict.fromkeys(key for own in written for key in own.claims)
+            require_replicas((k, [w.claims[k] for w in written if k in w.claims]) for k in keys)
+            flat, numbers = merge([own.tree for own in written])
+            layouts, parts = _layouts_and_parts(written, numbers)
+            tree = _unflatten(flat, metadata)
             encoded = manifest.encode(attempt.id, tree, self._metadata, layouts, parts)
         except BaseException:
             discard()
@@ -123,7 +144,7 @@ class StorageWriter(dcp.StorageWriter):  # type: ignore[misc]
         attempt.commit(encoded, on_loss=discard)
 
     def _begin(self) -> Attempt:
-        return Attempt(locate(self._uri), self._options)
+        return Attempt(locate(self._uri), overwrite=self._overwrite, guard=spare_runs)
 
 
 def completed(result: object) -> Any:
@@ -169,53 +190,43 @@ def _claims(planner: Any) -> dict[str, Claim]:
         elif type(value) is torch.Tensor and any(paths[key][: len(m)] == m for m in moments):
             held[key] = torch.distributed.get_rank(), to_host(value)
     digests = fingerprints([tensor for _, tensor in held.values()])
-    return {key: (held[key][0], digest) for key, digest in zip(held, digests, strict=True)}
+    return {key: Claim(held[key][0], digest) for key, digest in zip(held, digests, strict=True)}
 
 
-def _require_replicas(claims: Sequence[dict[str, Claim]]) -> None:
-    by_key: defaultdict[str, set[Claim]] = defaultdict(set)
-    for own in claims:
-        for key, claim in own.items():
-            by_key[key].add(claim)
-    if mixed := [key for key, held in by_key.items() if not are_replicas(held)]:
-        raise not_replicas(mixed)
-
-
-def _assemble(
-    metadata: Any, trees: Sequence[dict[str, Node]], written: Sequence[list[_Written]]
-) -> tuple[Node, list[Layout], list[bytes]]:
-    """The sections of the manifest, given what each rank wrote."""
-    numbers: dict[tuple[str, int], int] = {}
-    boxes: list[tuple[Spec, list[tuple[int, Box]]]] = []
+def _layouts_and_parts(
+    written: Sequence[_Written], numbers: Sequence[dict[int, int]]
+) -> tuple[list[Layout], list[bytes]]:
+    """The manifest's account of who wrote which box, given the merged tree's `numbers`."""
+    firsts: dict[int, _Place] = {}
+    boxes: defaultdict[int, list[tuple[int, Box]]] = defaultdict(list)
     parts = []
-    for rank, entries in enumerate(written):
+    for rank, own in enumerate(written):
         pieces = []
-        for key, position, spec, box, piece in entries:
-            number = numbers.setdefault((key, position), len(numbers))
-            if number == len(boxes):
-                boxes.append((spec, []))
-            if box.volume or box.shape == spec.shape:
-                boxes[number][1].append((rank, box))
+        for piece in own.pieces:
+            place = own.places[piece.tensor]
+            firsts.setdefault(number := numbers[rank][place.tensor], place)
+            if place.box.volume or place.box.shape == place.spec.shape:  # No empty shard is listed.
+                boxes[number].append((rank, place.box))
                 pieces.append(replace(piece, tensor=number))
         parts.append(manifest.encode_part(pieces))
-    layouts = [Layout.of(*entry) for entry in boxes]
-    for layout, (key, _) in dict(zip(layouts, numbers, strict=True)).items():
+    layouts = [Layout.of(firsts[number].spec, boxes[number]) for number in range(len(firsts))]
+    for layout, key in {layout: firsts[n].key for n, layout in enumerate(layouts)}.items():
         rows = np.frombuffer(layout.boxes, "<i8").reshape(-1, 1 + 2 * len(layout.shape))
         if not tiles(layout.shape, *np.hsplit(rows[:, 1:], [len(layout.shape)])):
             raise ValueError(f"In DCP's plan, the shards of {key!r} overlap or leave a gap")
+    return layouts, parts
 
-    nodes = {key: node for own in trees for key, node in own.items()}
+
+def _unflatten(flat: Node, metadata: Any) -> Node:
+    """The tree that DCP flattened into the keys of `flat`, in its first order."""
+    nodes = dict(zip(flat[1], flat[2], strict=True))
     paths = metadata.planner_data if isinstance(metadata.planner_data, dict) else {}
-    leaves = [
-        (tuple(paths.get(key, [key])), rewrite(nodes[key], lambda at, key=key: numbers[key, at]))  # type: ignore[misc]
-        for key in dict.fromkeys([*paths, *metadata.state_dict_metadata])
-        if key in nodes
-    ]
-    return _nest(leaves), layouts, parts
+    keys = dict.fromkeys([*paths, *metadata.state_dict_metadata])
+    return _nest([(tuple(paths.get(key, [key])), nodes[key]) for key in keys if key in nodes])
 
 
 def _nest(leaves: list[tuple[tuple[str | int, ...], Node]]) -> Node:
-    """The tree that DCP flattened. In its paths, a number is a position in a list."""
+    """The tree that has these leaves. In a path, a number is a position in a list."""
     if leaves and not leaves[0][0]:
         return leaves[0][1]
     groups: dict[Any, list[tuple[tuple[str | int, ...], Node]]] = {}

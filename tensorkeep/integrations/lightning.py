@@ -9,10 +9,8 @@ import torch
 
 from ..checkpoint.api import load, save
 from ..checkpoint.format.errors import CorruptCheckpointError
-from ..checkpoint.load.manifest_file import ManifestFile
-from ..filesystem.files import is_link
+from ..checkpoint.save.commit import delete
 from ..filesystem.location import locate
-from ..filesystem.store import Caching
 from ..filesystem.uri import URI
 
 if TYPE_CHECKING:
@@ -49,23 +47,10 @@ class CheckpointIO(_Base):
 
     def remove_checkpoint(self, path: URI) -> None:
         """Delete the checkpoint, its manifest first, and nothing else that lies in its folder."""
-        folder = locate(path)
-        if is_link(folder):  # As `save_last="link"` makes. What it leads to is another checkpoint.
-            folder.delete()
-            return
         try:
-            file = ManifestFile.find(folder, Caching.REFRESH)
-            shards = [shard.name for shard in file.shards() if not shard.pooled] if file else []
+            delete(location := locate(path))
         except CorruptCheckpointError as error:  # Training goes on: this one was no longer wanted.
-            warnings.warn(f"{folder} is left in place, since {error}", stacklevel=2)
-            return
-        if file:
-            file.location.delete()
-            folder.delete_files(shards)
-            if folder.capabilities.real_directories and not any(folder.children()):
-                folder.run("delete_dir")
-        elif _is_file(path):  # From before the switch.
-            folder.delete()
+            warnings.warn(f"{location} is left in place, since {error}", stacklevel=2)
 
 
 def _is_file(path: URI) -> bool:

@@ -16,9 +16,7 @@ import pytest
 import tensorkeep
 from tensorkeep import CheckpointManager
 from tensorkeep.checkpoint.save import stage as snapshot
-from tensorkeep.checkpoint.save.payloads import Contents
 from tensorkeep.filesystem.parallel import sleep
-from tensorkeep.runtime.table import Block, HostTensor, Spec
 from tensorkeep.testing import Faults, Pause
 from tests.support.stores import read_tree
 from tests.support.trees import assert_same
@@ -56,14 +54,6 @@ def test_what_is_stored_is_the_state_at_the_call(memory_root, job_size, monkeypa
 def test_one_standard_file(memory_root):
     tensorkeep.save_async(f"{memory_root}/a.safetensors", {"w": np.arange(3)}).result()
     assert_same(tensorkeep.load(f"{memory_root}/a.safetensors"), {"w": np.arange(3)})
-
-
-def test_the_blocks_of_a_distributed_tensor_are_copied():
-    rows = np.ones((2, 4), np.int32)
-    tensor = HostTensor(Spec("int32", (8, 4)), None, blocks=[Block((2, 0), rows)])
-    [copy] = snapshot.SnapshotBuffer().take(Contents(0, None, [tensor])).tensors
-    rows[...] = 0
-    assert (copy.data, copy.blocks[0].start, copy.blocks[0].data.sum()) == (None, (2, 0), 8)
 
 
 @pytest.mark.parametrize("suffix", ["", "/"])

@@ -1,5 +1,6 @@
 """Checksums describe the bytes that were written, whatever happens to the tensors meanwhile."""
 
+import math
 import threading
 import tracemalloc
 from dataclasses import replace
@@ -8,12 +9,19 @@ import numpy as np
 import pytest
 
 import tensorkeep
+from tensorkeep.checkpoint.save import commit, sending, shards
 from tensorkeep.plugins import memory
 from tensorkeep.testing import Faults
 from tests.support.trees import assert_same
 
 WRITES = ("append", "append_many", "write_file")
 NAMES = {"folder": None, "one.safetensors": None, "export": "huggingface"}
+
+
+@pytest.fixture(autouse=True)
+def never_slow(monkeypatch):
+    """A slow save looks for its shards, which the stores of `remote` do not keep."""
+    monkeypatch.setattr(commit, "_SLOW_SECONDS", math.inf)
 
 
 def tensors():
@@ -86,6 +94,39 @@ def test_copied_shards_still_use_every_connection(register):
     )
     tensorkeep.save(root, [np.ones(1 << 20, np.uint8) for _ in range(8)])
     assert not barrier.broken
+
+
+def test_copies_for_a_bucket_are_bounded_and_keep_many_connections(register, monkeypatch):
+    """With S3's limits, and every size divided by 64."""
+    assert sending.MAX_COPY_BYTES == 192 << 20
+    for module in (sending, shards):
+        monkeypatch.setattr(module, "MAX_COPY_BYTES", budget := 3 << 20)
+    barrier, names = threading.Barrier(24, timeout=60), []
+    root = remote(
+        register,
+        lambda buffers: len(buffers[-1]) % (32 << 10) or names.append(barrier.wait()),
+        request_size=256 << 10,
+        concurrency=48,
+    )
+    state = [np.ones(32 << 10, np.uint8) for _ in range(24 * 4 * 4)]
+    tracemalloc.start()
+    try:
+        tensorkeep.save(root, state)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert len(names) == 24 * 4
+    assert peak < 1.5 * budget
+
+
+@pytest.mark.parametrize("size", [10, 50_000, 700_001], ids=["small", "medium", "large"])
+@pytest.mark.parametrize("store", ["local", "memory"])
+def test_a_tensor_that_changes_while_it_is_written_is_named(request, store, size):
+    uri, faults = request.getfixturevalue(f"{store}_root"), Faults()
+    state = {"still": np.zeros(size, np.float32), "moving": np.zeros(size, np.float32)}
+    faults.before(lambda call: np.add(state["moving"], 1, out=state["moving"]), slot=WRITES)
+    with pytest.raises(RuntimeError, match="'moving' changed"):
+        tensorkeep.save(faults.mount(uri), state)
 
 
 def test_a_snapshot_is_sent_without_another_copy(register):

@@ -11,7 +11,7 @@ from ...runtime.ranks import PerRank, current_job
 from ...runtime.registry import runtime_of, runtimes_in_use
 from ...runtime.tree import Node
 from ...runtime.values.containers import is_stateful, unpack
-from .relay import Relay
+from .kv_team import KeyValueTeam
 from .team import ALONE, Team
 
 
@@ -28,7 +28,7 @@ def join(subject: str) -> Team:
     carries them out.
     """
     job = current_job()
-    return ALONE if job is None or job.size == 1 else Relay(job, subject)
+    return ALONE if job is None or job.size == 1 else KeyValueTeam(job, subject)
 
 
 def spreads_shards(device: object) -> bool:

@@ -1,14 +1,19 @@
-"""Messages and heartbeats, under one prefix of an engine's key-value store."""
+"""Messages, failures and heartbeats, under one prefix of an engine's key-value store."""
 
+import errno
 import math
 import os
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import msgspec
+from msgspec import Struct
 
+from ...filesystem import FileChangedError
+from ...filesystem.errors import redact
 from ...runtime.table import KeyValueStore
+from ..format.errors import CorruptCheckpointError
 
 _MAX_VALUE_SIZE = 1 << 20  # The engines refuse values of a few MiB.
 _COUNT_SIZE = 4
@@ -24,7 +29,7 @@ class Mailbox:
         first, *rest = (
             data[at : at + _MAX_VALUE_SIZE] for at in range(0, len(data), _MAX_VALUE_SIZE)
         )
-        for name, value in zip(self._sequels(key, len(rest)), rest, strict=True):
+        for name, value in zip(self._continuations(key, len(rest)), rest, strict=True):
             self._store.set(name, value)
         self._store.set(self._prefix + key, len(rest).to_bytes(_COUNT_SIZE) + first)
 
@@ -33,18 +38,78 @@ class Mailbox:
         value = self._store.get(self._prefix + key)
         return None if value is None else msgspec.msgpack.decode(value[_COUNT_SIZE:], type=kind)
 
-    def take(self, key: str) -> Any:
+    def take(self, key: str, kind: Any = Any) -> Any:
         """Remove and return the message under `key`, or None. Each key has one taker."""
         if (first := self._store.get(self._prefix + key)) is None:
             return None
-        sequels = self._sequels(key, int.from_bytes(first[:_COUNT_SIZE]))
-        values = [first[_COUNT_SIZE:], *(self._store.get(name) or b"" for name in sequels)]
-        for name in (self._prefix + key, *sequels):
+        continuations = self._continuations(key, int.from_bytes(first[:_COUNT_SIZE]))
+        values = [first[_COUNT_SIZE:], *(self._store.get(name) or b"" for name in continuations)]
+        for name in (self._prefix + key, *continuations):
             self._store.delete(name)
-        return msgspec.msgpack.decode(b"".join(values))
+        return msgspec.msgpack.decode(b"".join(values), type=kind)
 
-    def _sequels(self, key: str, count: int) -> list[str]:
+    def _continuations(self, key: str, count: int) -> list[str]:
         return [f"{self._prefix}{key}+{number}" for number in range(count)]
+
+
+_KINDS: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (
+        *(FileChangedError, FileExistsError, FileNotFoundError, NotADirectoryError),
+        *(PermissionError, TimeoutError, ConnectionError, OSError),
+        *(CorruptCheckpointError, MemoryError, TypeError, ValueError, RuntimeError),
+    )
+}
+_MAX_MESSAGE = 8000
+_OUT_OF_STEP = "_ranks_are_out_of_step"
+
+
+class Failure(Struct, frozen=True):
+    """One rank's failure as plain data, from which the others raise the same kind of error."""
+
+    kind: str
+    message: str
+    code: int | None = None
+    damaged: str = ""
+    """The URI in a `CorruptCheckpointError`."""
+    is_out_of_step: bool = False
+    """Whether a rank was missing, or was making another call."""
+    missed: str = ""
+    """The subject of the operation, if some rank may never make this call."""
+    moment: int = 0
+    """When that call was made, by the job's clock."""
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int, subject: str) -> Self:
+        kind = next(
+            (name for name, kind in _KINDS.items() if isinstance(error, kind)), "RuntimeError"
+        )
+        if isinstance(error, CorruptCheckpointError):
+            return cls(kind, f"{error.problem}, as rank {rank} found", None, error.uri)
+        cause = str(error) if kind == type(error).__name__ else f"{type(error).__name__}: {error}"
+        cause = redact(cause)[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
+        code = error.errno if isinstance(error, OSError) else None
+        message = f"The {subject} was stopped by rank {rank}: {cause}"
+        return cls(kind, message, code, is_out_of_step=hasattr(error, _OUT_OF_STEP))
+
+    @classmethod
+    def timeout(cls, subject: str, problem: str) -> Self:
+        message = f"The {subject} was given up: {problem}"
+        return cls("TimeoutError", message, errno.ETIMEDOUT, is_out_of_step=True)
+
+    @classmethod
+    def disagreement(cls, problem: str) -> Self:
+        message = f"The ranks disagree: {problem}. All must make the same calls in the same order"
+        return cls("ValueError", message, is_out_of_step=True)
+
+    def error(self) -> Exception:
+        kind = _KINDS[self.kind]
+        if kind is CorruptCheckpointError:
+            return CorruptCheckpointError(self.damaged, self.message)
+        error = kind(self.message) if self.code is None else kind(self.code, self.message)
+        if self.is_out_of_step:
+            setattr(error, _OUT_OF_STEP, True)
+        return error
 
 
 TIMEOUT_VARIABLE = "TENSORKEEP_RANK_TIMEOUT"

@@ -12,9 +12,8 @@ from collections.abc import Callable
 
 from ...process.threads import Latch, shielded
 from ...runtime.table import Job
-from .failures import Failure
-from .mailbox import Mailbox, time_limits
-from .relay import polls
+from .kv_team import polls
+from .mailbox import Failure, Mailbox, time_limits
 
 _LOOK_SECONDS = 0.25
 

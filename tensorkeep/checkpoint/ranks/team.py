@@ -3,34 +3,43 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
+_Value = TypeVar("_Value")
 _Result = TypeVar("_Result")
 
 
 class Team:
     """Every rank makes the same calls in the same order, inside `with`. Rank 0 leads.
 
-    What passes between ranks is plain data that MessagePack can hold, so tuples arrive as lists.
-    Once any rank has failed, the calls raise on all of them.
+    A message is anything that msgspec can encode, and arrives as the type that the call names. Once
+    any rank has failed, the calls raise on all of them.
     """
 
     rank = 0
     size = 1
 
-    def deal(self, value: Any, judge: Callable[[list[Any]], Sequence[Any]]) -> Any:
+    def exchange(
+        self,
+        value: _Value,
+        judge: Callable[[list[_Value]], Sequence[_Result]],
+        value_type: Any = Any,
+        answer_type: Any = Any,
+    ) -> _Result:
         """Given each rank's `value`, the leader's `judge` returns an answer for each rank."""
         return judge([value])[0]
 
-    def decide(self, value: Any, judge: Callable[[list[Any]], Any]) -> Any:
-        """Like `deal`, with one answer for all."""
-        return self.deal(value, lambda values: [judge(values)] * self.size)
+    def decide(
+        self,
+        value: _Value,
+        judge: Callable[[list[_Value]], _Result],
+        value_type: Any = Any,
+        answer_type: Any = Any,
+    ) -> _Result:
+        """Like `exchange`, with one answer for all."""
+        return self.exchange(value, lambda said: [judge(said)] * self.size, value_type, answer_type)
 
-    def lead(self, function: Callable[[], Any]) -> Any:
+    def lead(self, function: Callable[[], _Result], answer_type: Any = Any) -> _Result:
         """What `function` returns on the leader, which runs it once all ranks are here."""
-        return self.decide(None, lambda _: function())
-
-    def meet(self) -> None:
-        """Wait until all ranks are here."""
-        self.lead(lambda: None)
+        return self.decide(None, lambda _: function(), None, answer_type)
 
     def guard(self, work: Callable[[], _Result]) -> _Result:
         """Do this rank's own `work`, cancelling its transfers if another rank fails."""

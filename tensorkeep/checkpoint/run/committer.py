@@ -7,12 +7,13 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from ...filesystem import FileChangedError, Stat
 from ...filesystem.files import is_link
+from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ..foreign.opening import find_file
 from ..format import manifest
@@ -21,9 +22,9 @@ from ..format.pieces import Piece
 from ..load.manifest_file import ManifestFile
 from ..progress import Meter
 from ..ranks.team import Team
-from ..save.commit import Destination, refuse_unsafe, shards_of
-from ..save.payloads import Payload, WriteOptions
-from ..save.shards import ShardWriter
+from ..save.commit import Destination, Ticket, refuse_unsafe, shards_of
+from ..save.payloads import Payload, SendOptions
+from ..save.shards import ShardWriter, stem_of
 from . import names, reuse
 from .evidence import set_aside
 from .index import Entry, Index, RevokedError
@@ -45,25 +46,107 @@ class _Unread(Exception):
     """This save is about to rely on a step that its manager has neither written nor read."""
 
 
-class StepDestination(Destination):
-    """`store` moves bytes, on every rank. All the rest decides, on the leader alone."""
+class StepTicket(Ticket, frozen=True):
+    folder: str
+    base: str | None
+    """The folder of the step before this one."""
+    borrowed: tuple[str, ...]
+    """The pooled shards that the claim keeps from being deleted, so that this save can use them."""
 
-    def __init__(self, run: Run, order: Order, team: Team, options: WriteOptions) -> None:
-        super().__init__(run.root / names.step_folder(order.step), options)
-        self._run, self._order, self._team = run, order, team
+
+def step_destination(run: Run, order: Order, team: Team) -> Destination[StepTicket]:
+    room = _Room(run, order.step, team)
+    shards = _StepShards(run, team, room, incremental=order.incremental)
+    return Destination(shards, _StepCommitter(run, order, team, room))
+
+
+class _Room:
+    """Lets a step's writes get past a full disk, which the shards and the index can both meet."""
+
+    def __init__(self, run: Run, step: int, team: Team) -> None:
+        self.reserve = Reserve()
+        self._run, self._step, self._team = run, step, team
+
+    def retrying(self, attempt: str | None, work: Callable[[], _Result]) -> _Result:
+        """If the disk is full, free what killed saves have left, and do `work` once more."""
+        try:
+            return work()
+        except OSError as error:
+            if error.errno not in NO_ROOM:
+                raise
+            try:
+                has_gained = self.reserve.release() | bool(make_room(self._run, attempt))
+                # Another rank may have just made the room, so a team always tries again.
+                if not has_gained and self._team.size == 1:
+                    raise
+            except RevokedError:
+                raise _overtaken(self._run, self._step) from error
+        return work()
+
+    def writing(self, attempt: str, work: Callable[[], _Result]) -> _Result:
+        """As `retrying`, for uploads. Whoever revokes a claim aborts those, with ECANCELED."""
+        try:
+            return self.retrying(attempt, work)
+        except OSError as error:
+            if error.errno == errno.ECANCELED:
+                raise _overtaken(self._run, self._step) from error
+            raise
+
+
+class _StepShards:
+    """Shards go into the step's folder, or in an incremental run into the pool."""
+
+    def __init__(self, run: Run, team: Team, room: _Room, *, incremental: bool) -> None:
+        self._run, self._team, self._room, self._is_pooled = run, team, room, incremental
+
+    def write(
+        self, ticket: StepTicket, payloads: Sequence[Payload], options: SendOptions
+    ) -> list[Piece]:
+        root, is_pooled = self._run.root, self._is_pooled
+        directory, kept = root / (manifest.POOL if is_pooled else ticket.folder), []
+        if is_pooled and ticket.base and ticket.borrowed:
+            stored = reuse.stored_pieces(root / ticket.base, set(ticket.borrowed), self._team)
+            kept = reuse.reusable(directory, payloads, stored, options)
+            unchanged = {piece.tensor for piece in kept}
+            payloads = [payload for payload in payloads if payload.tensor not in unchanged]
+        # A second try takes new names, since a delete of the first one's shards may arrive late.
+        stem = stem_of(ticket.attempt, self._team.rank)
+        stems, meters = iter((stem, f"{stem}-0")), _meters_for_tries(options.meter)
+
+        def write() -> list[Piece]:
+            writer = ShardWriter(directory, next(stems), pooled=is_pooled)
+            return writer.write(payloads, replace(options, meter=next(meters)))
+
+        if self._team.rank == 0:
+            size = sum(payload.size for payload in payloads)
+            self._room.reserve.hold(
+                directory, ticket.attempt, index_size=self._run.file.size, save_size=size
+            )
+        return kept + self._room.writing(ticket.attempt, write)
+
+
+class _StepCommitter:
+    """Claims the step in the index, publishes its manifest, and then commits it in the index."""
+
+    ticket_type = StepTicket
+
+    def __init__(self, run: Run, order: Order, team: Team, room: _Room) -> None:
+        self._run, self._order, self._team, self._room = run, order, team, room
         self._seen: Stat | None = None
-        self._reserve = Reserve()
 
     @property
     def _id(self) -> str:
         return self._claim.attempt
 
-    def begin(self) -> tuple[str, Any]:
+    @property
+    def _folder(self) -> Location:
+        return self._run.root / self._claim.folder
+
+    def begin(self) -> StepTicket:
         self._spare_checkpoint()
         self._run.review_damage()
-        index, self._claim = self._with_room(None, self._take_claim)
+        index, self._claim = self._room.retrying(None, self._take_claim)
         try:
-            self.directory = self._run.root / self._claim.folder
             if moved := list(filter(self._set_aside, index.damaged)):
                 index, _ = self._run.file.update(lambda now: list(map(now.keep_as_evidence, moved)))
             self._seen = self._inspect_folder(index)
@@ -71,57 +154,34 @@ class StepDestination(Destination):
             self.abandon()
             raise
         base = index.base_for(self._order.step)
-        return self._id, [self._id, self._claim.folder, base and base.folder, self._claim.pooled]
-
-    def store(self, stem: str, ticket: Any, payloads: Sequence[Payload]) -> list[Piece]:
-        root, (attempt, folder, base, borrowed) = self._run.root, ticket
-        is_pooled = self._order.incremental
-        directory, kept = root / (manifest.POOL if is_pooled else folder), []
-        if is_pooled and base and borrowed:
-            stored = reuse.stored_pieces(root / base, set(borrowed), self._team)
-            kept = reuse.reusable(directory, payloads, stored, self.options)
-            unchanged = {piece.tensor for piece in kept}
-            payloads = [payload for payload in payloads if payload.tensor not in unchanged]
-        # A second try takes new names, since a delete of the first one's shards may arrive late.
-        stems, meters = iter((stem, f"{stem}-0")), _meters_for_tries(self.options.meter)
-
-        def write() -> list[Piece]:
-            writer = ShardWriter(directory, next(stems), pooled=is_pooled)
-            return writer.write(payloads, replace(self.options, meter=next(meters)))
-
-        with self._abortable():
-            if self._team.rank == 0:
-                size = sum(payload.size for payload in payloads)
-                self._reserve.hold(
-                    directory, attempt, index_size=self._run.file.size, save_size=size
-                )
-            return kept + self._with_room(attempt, write)
+        return StepTicket(
+            self._id, self._claim.folder, base.folder if base else None, self._claim.pooled or ()
+        )
 
     def commit(self, encoded: Sequence[memoryview]) -> None:
         order = self._order
         try:
             pooled = pooled_names(shards_of(encoded)) if order.incremental else ()
             entry = replace(self._claim, metrics=order.metrics, pooled=pooled, is_complete=True)
-            with self._abortable():
-                index = self._with_room(self._id, lambda: self._publish(entry, encoded))
+            index = self._room.writing(self._id, lambda: self._publish(entry, encoded))
             gone = self._deleted_by_hand(index)
             change = partial(self._commit, entry=entry, gone=gone)
-            index, _ = self._with_room(self._id, lambda: self._update(change))
+            index, _ = self._room.retrying(self._id, lambda: self._update(change))
         except BaseException:
             self.abandon()
             raise
-        self._reserve.release()
+        self._room.reserve.release()
         self._run.sound.add(self._id)
         self._sweep(lambda: index)
 
     def abandon(self) -> None:
-        """Giving up the claim also fences a commit of ours that may still be on its way."""
+        """Give up the claim. A commit of ours that is still on its way then fails without it."""
 
         def give_up(index: Index) -> None:
             index.abandon(self._claim)
             index.lock_trash(self._id)
 
-        self._reserve.release()
+        self._room.reserve.release()
         self._sweep(lambda: self._run.file.update(give_up)[0])
 
     def _spare_checkpoint(self) -> None:
@@ -146,25 +206,10 @@ class StepDestination(Destination):
         self._run.damaged.pop(entry.attempt, None)
         return True
 
-    def _with_room(self, own: str | None, work: Callable[[], _Result]) -> _Result:
-        """If the disk is full, free what killed saves have left, and do `work` once more."""
-        try:
-            return work()
-        except OSError as error:
-            if error.errno not in NO_ROOM:
-                raise
-            try:
-                had_reserve = self._reserve.release()
-                # Another rank may have just made the room, so a team always tries again.
-                if not (make_room(self._run, own) or had_reserve) and self._team.size == 1:
-                    raise
-            except RevokedError:
-                raise self._overtaken() from error
-        return work()
-
     def _take_claim(self) -> tuple[Index, Entry]:
         run, order = self._run, self._order
-        # One rank could take hours over what many have written, so a team relies on its restore.
+        # Verifying on the leader what many ranks wrote could take hours, so a team does not. It
+        # trusts the step that it restored.
         is_alone = self._team.size == 1
         relies_on_base = is_alone and (order.incremental or not order.retention.keeps_all)
 
@@ -174,15 +219,17 @@ class StepDestination(Destination):
             base = index.base_for(order.step)
             if relies_on_base and base and base.attempt not in run.sound:
                 raise _Unread
-            # Never the id of an earlier try. That may have landed, been revoked, and be in the
-            # trash that a sweeper is emptying.
+            # Each try takes a new id. An earlier one's claim may have landed and been revoked, and
+            # a sweeper would then delete the shards that bear that id.
             attempt = names.new_attempt()
             return index.claim(order.step, attempt, time.time_ns(), borrow=order.incremental)
 
         for _ in range(ATTEMPTS):
             try:
                 return run.file.update(claim)
-            except _Unread:  # Or its damage would be reused, or be kept in place of a sound step.
+            except _Unread:
+                # Verify the step first. If it is damaged, this save would reuse its damaged
+                # shards, or retention would keep it and delete a sound step.
                 with contextlib.suppress(BlockingIOError):  # A mount hides it, which is no damage.
                     run.latest_intact(range(order.step))
                 relies_on_base = False
@@ -195,7 +242,7 @@ class StepDestination(Destination):
                     f"{latest.step}; save a later one, or pass rewind=True to delete the steps "
                     f"from {order.step} on once this one is saved"
                 )
-        raise self._overtaken()
+        raise _overtaken(self._run, self._order.step)
 
     def _check_order(self, index: Index) -> None:
         if index.steps and index.steps[-1].step >= self._order.step and not self._order.rewind:
@@ -203,23 +250,25 @@ class StepDestination(Destination):
 
     def _inspect_folder(self, index: Index) -> Stat | None:
         """The manifest that ours is to replace, if there is one and that is allowed."""
-        location, step = self.directory / manifest.NAME, self._order.step
+        location, step = self._folder / manifest.NAME, self._order.step
         if (seen := location.find(Caching.REFRESH)) is None:
             return None
-        if is_link(self.directory):
+        if is_link(self._folder):
             reason = "This is a link to a checkpoint that may be another run's; remove the link"
-            raise self.directory.error(errno.EEXIST, reason)
+            raise self._folder.error(errno.EEXIST, reason)
         if index.entry(step):
-            refuse_unsafe(self.directory, seen, overwrite=True)
+            refuse_unsafe(self._folder, seen, overwrite=True)
         with contextlib.suppress(CorruptCheckpointError, FileChangedError):
             file = ManifestFile(location, seen, Caching.REFRESH)
             if not (self._order.rewind or is_runs_own(file, index) or self._is_kept(file, index)):
-                self._update(lambda now: now.claim_of(self._id))  # Or it is a successor's.
+                # The manifest may be that of a newer writer who revoked our claim. Then this raises
+                # that we were overtaken, which is the true cause.
+                self._update(lambda now: now.claim_of(self._id))
                 reason = (
                     "This checkpoint is not one of the run's; move it, or pass rewind=True, or "
                     f"delete {names.INDEX} while nothing is saving to have the run take it on"
                 )
-                raise self.directory.error(errno.EEXIST, reason)
+                raise self._folder.error(errno.EEXIST, reason)
         return seen
 
     def _is_kept(self, file: ManifestFile, index: Index) -> bool:
@@ -233,20 +282,28 @@ class StepDestination(Destination):
         return False
 
     def _publish(self, entry: Entry, encoded: Sequence[memoryview]) -> Index:
-        """The condition is a version seen while the claim stood, so no successor's can match."""
-        location = self.directory / manifest.NAME
+        """Write the manifest, on the condition of a version that was seen while our claim stood.
+
+        A newer writer publishes only after revoking that claim, so we never replace its manifest.
+        """
+        location = self._folder / manifest.NAME
         for tries in range(ATTEMPTS):
             index, _ = self._update(lambda now: now.allow_manifest(entry))
             try:
                 location.write(encoded, **location.if_still(self._seen, may_be_link=tries > 0))
-            except (FileExistsError, FileChangedError):  # A late writer's, or our own, sent twice.
+            except (FileExistsError, FileChangedError):
+                # A revoked writer's manifest has landed late, or ours was sent twice. Either may be
+                # replaced, so there is no need to ask which.
                 self._seen = self._inspect_folder(index)
             else:
                 return index
-        raise self._overtaken()
+        raise _overtaken(self._run, self._order.step)
 
     def _deleted_by_hand(self, index: Index) -> set[str]:
-        """A deleted step must not be kept in another's place, nor deleted evidence hold shards."""
+        """The listed steps and evidence whose folders are gone.
+
+        Retention must not count such a step as kept, and such evidence must not hold on to shards.
+        """
         retention = self._order.retention
         if retention.keeps_all and not index.evidence:
             return set()
@@ -267,17 +324,7 @@ class StepDestination(Destination):
         try:
             return self._run.file.update(change)
         except (RevokedError, _Behind):
-            raise self._overtaken() from None
-
-    @contextlib.contextmanager
-    def _abortable(self) -> Iterator[None]:
-        """Whoever revokes a claim also aborts its uploads, which the writer may notice first."""
-        try:
-            yield
-        except OSError as error:
-            if error.errno == errno.ECANCELED:
-                raise self._overtaken() from error
-            raise
+            raise _overtaken(self._run, self._order.step) from None
 
     def _sweep(self, index: Callable[[], Index]) -> None:
         """Tidy up, without failing a save that has committed or hiding why another did not."""
@@ -293,12 +340,13 @@ class StepDestination(Destination):
                 "`tensorkeep gc` names them all"
             )
 
-    def _overtaken(self) -> FileChangedError:
-        reason = (
-            f"Step {self._order.step} was not saved: another writer overtook it, or a collector "
-            "took it for dead; stop if a newer job has this run, or else save again"
-        )
-        return FileChangedError(errno.ESTALE, reason, str(self._run.root))
+
+def _overtaken(run: Run, step: int) -> FileChangedError:
+    reason = (
+        f"Step {step} was not saved: another writer overtook it, or a collector took it for dead; "
+        "stop if a newer job has this run, or else save again"
+    )
+    return FileChangedError(errno.ESTALE, reason, str(run.root))
 
 
 def _meters_for_tries(meter: Meter | None) -> Iterator[Meter | None]:

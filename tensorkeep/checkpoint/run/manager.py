@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, Literal, Self
 
 from ...filesystem.location import locate
@@ -12,15 +11,16 @@ from ...runtime.scope import Scope
 from ...runtime.scope.renaming import Rename
 from ...runtime.scope.selection import Selection
 from ..load.targets import Placement
-from ..progress import Progress, metering
+from ..progress import Progress
 from ..ranks.joining import holds_shards, join, spreads_shards, subject_of
 from ..ranks.stop import StopVote
 from ..ranks.team import ALONE, Team
-from ..save.background import Lane
-from ..save.payloads import Contents, WriteOptions
-from ..save.pipeline import Enlistment, write_to
-from .committer import StepDestination
-from .guarding import spare_runs
+from ..save import pipeline
+from ..save.background import SaveQueue
+from ..save.commit import Destination
+from ..save.payloads import Contents
+from ..save.preflight import Preflight
+from .committer import step_destination
 from .order import Order, checked_step
 from .preemption import Preemption
 from .restore import Restoration, Restored, TeamRun
@@ -68,7 +68,7 @@ class CheckpointManager:
         )
         self._incremental = bool(incremental)
         self._run = Run(locate(root))
-        self._lane = Lane()
+        self._queue = SaveQueue()
         self._from_rank0 = Selection(from_rank0).patterns
         self._preemption = Preemption() if handle_sigterm else None
         self._is_collective = False
@@ -96,16 +96,8 @@ class CheckpointManager:
             rewind: Allow a step that is not after the latest. Once it is committed, the steps
                 that were at or after it are deleted.
         """
-        order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
-
-        def store() -> None:
-            if rewind:
-                team.meet()  # As `save_async` does, which another rank may have called.
-            with metering(progress, "Saving") as meter:
-                options = WriteOptions(overwrite=rewind, guard=spare_runs, meter=meter)
-                write_to(StepDestination(self._run, order, team, options), contents, team=team)
-
-        self._lane.run(f"step {order.step} of {self._run.root}", store, team)
+        what, contents, target, team = self._prepare(step, state, metrics, metadata, rewind)
+        pipeline.save(self._queue, what, contents, target, team, progress)
 
     def save_async(
         self,
@@ -118,14 +110,11 @@ class CheckpointManager:
     ) -> Future[None]:
         """Like `save`, but returns as soon as it has a snapshot, and `state` may change again.
 
-        It first waits for the previous save. A failure that is not read from the future is raised
-        by `wait`, by `close`, or by the next save once that has been stored.
+        It first waits for the previous save, and for the other ranks. A failure that is not read
+        from the future is raised by `wait`, by `close`, or by the next save once that is stored.
         """
-        order, contents, team = self._enlist(step, state, metrics, metadata, rewind)
-        options = WriteOptions(overwrite=rewind, guard=spare_runs, in_background=True)
-        write = partial(write_to, StepDestination(self._run, order, team, options), team=team)
-        what = f"step {order.step} of {self._run.root}"
-        return self._lane.submit(what, contents, write, team, may_recur=rewind)
+        what, contents, target, team = self._prepare(step, state, metrics, metadata, rewind)
+        return pipeline.save_async(self._queue, what, contents, target, team)
 
     def restore(
         self,
@@ -188,12 +177,12 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Wait for the background save, and raise its failure unless that has been seen."""
-        self._lane.wait()
+        self._queue.wait()
 
     def close(self) -> None:
         """Wait, free the snapshot's memory, and give SIGTERM back."""
         try:
-            self._lane.release()
+            self._queue.release()
         finally:
             if self._vote:
                 self._vote.close()
@@ -212,18 +201,18 @@ class CheckpointManager:
         if preemption and job and job.size > 1 and not self._vote:
             self._vote = StopVote(job, lambda: preemption.is_requested)
 
-    def _enlist(
+    def _prepare(
         self,
         step: int,
         state: Any,
         metrics: Mapping[str, Any] | None,
         metadata: Mapping[str, Any] | None,
         rewind: bool,
-    ) -> tuple[Order, Contents, Team]:
+    ) -> tuple[str, Contents, Destination[Any], Team]:
         """Refuse whatever can be refused without asking the store."""
-        enlistment = Enlistment(state, collective=self._is_collective, from_rank0=self._from_rank0)
+        preflight = Preflight(state, collective=self._is_collective, from_rank0=self._from_rank0)
         try:
-            with enlistment:
+            with preflight:
                 order = Order(
                     step=checked_step(step),
                     metrics=checked_metrics(metrics),
@@ -233,7 +222,8 @@ class CheckpointManager:
                 )
                 metadata = order.with_metrics(metadata)
                 verb = f"{'rewinding ' if rewind else ''}save of step {order.step} to"
-                contents = enlistment.take_apart(self._run.root, metadata, verb)
-            return order, contents, enlistment.join()
+                contents = preflight.flatten(self._run.root, metadata, verb)
+            team, what = preflight.join(), f"step {order.step} of {self._run.root}"
+            return what, contents, step_destination(self._run, order, team), team
         finally:
-            self._note_collective(enlistment.is_collective)
+            self._note_collective(preflight.is_collective)

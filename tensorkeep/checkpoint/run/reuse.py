@@ -9,11 +9,12 @@ from msgspec.structs import replace
 from ...filesystem import FileChangedError, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
+from ...util.batching import batch_by_size
 from ..format.errors import CorruptCheckpointError
 from ..format.pieces import Piece, Shard
 from ..load.manifest_file import ManifestFile
 from ..ranks.team import Team
-from ..save.payloads import Hash, Payload, WriteOptions, digests_of_all
+from ..save.payloads import Payload, SendOptions, digests_of_all
 
 _HASHED_PER_JOB = 8 << 20
 
@@ -31,13 +32,15 @@ def stored_pieces(base: Location, borrowed: Collection[str], team: Team) -> list
 
 
 def reusable(
-    pool: Location, payloads: Sequence[Payload], stored: Sequence[Piece], options: WriteOptions
+    pool: Location, payloads: Sequence[Payload], stored: Sequence[Piece], options: SendOptions
 ) -> list[Piece]:
     """The pieces that need no writing, each numbered as its payload is."""
     sizes = {(piece.size, piece.chunk_size) for piece in stored}
     candidates = [payload for payload in payloads if (payload.size, payload.chunk_size) in sizes]
     workers = options.workers(pool.capabilities)
-    pieces = match(candidates, _digests(candidates, workers, options.hash), stored)
+    jobs = list(batch_by_size(candidates, [p.size for p in candidates], _HASHED_PER_JOB))
+    hashed = run_parallel(lambda job: digests_of_all(job, options.hash), jobs, workers=workers)
+    pieces = match(candidates, [digests for job in hashed for digests in job], stored)
     shards = list({piece.shard for piece in pieces})
     stats = run_parallel(lambda s: (pool / s.name).find(Caching.REFRESH), shards, workers=workers)
     whole = {s for s, stat in zip(shards, stats, strict=True) if stat and stat.size == s.size}
@@ -47,7 +50,10 @@ def reusable(
 def match(
     payloads: Sequence[Payload], digests: Sequence[bytes], stored: Sequence[Piece]
 ) -> list[Piece]:
-    """Pair equal bytes, one to one. A shard that would be less than half live is let go."""
+    """Pair each payload with a stored piece of equal bytes, using no piece twice.
+
+    A shard of which less than half would be reused is left out, so that it can be deleted.
+    """
     unused: dict[tuple[int, int, bytes], list[Piece]] = {}
     for piece in reversed(stored):
         unused.setdefault((piece.size, piece.chunk_size, piece.digests), []).append(piece)
@@ -58,16 +64,3 @@ def match(
             pieces.append(replace(equal.pop(), tensor=payload.tensor))
             live[pieces[-1].shard] += payload.size
     return [p for p in pieces if 2 * live[p.shard] >= p.shard.size - p.shard.header_size]
-
-
-def _digests(payloads: Sequence[Payload], workers: int, hash: Hash) -> list[bytes]:
-    jobs: list[list[Payload]] = []
-    room = 0
-    for payload in payloads:
-        if room <= 0:
-            jobs.append([])
-            room = _HASHED_PER_JOB
-        jobs[-1].append(payload)
-        room -= payload.size
-    hashed = run_parallel(lambda job: digests_of_all(job, hash), jobs, workers=workers)
-    return [digests for job in hashed for digests in job]

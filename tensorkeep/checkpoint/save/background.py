@@ -4,7 +4,6 @@ Each save queues, waits and takes its snapshot on a thread of its own. The calle
 that thread, so a save that a signal handler makes is simply the next in the queue.
 """
 
-import atexit
 import concurrent.futures
 import contextlib
 import contextvars
@@ -15,25 +14,27 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 from ...filesystem import check_cancelled
 from ...filesystem.location import Location
-from ...process.threads import POLL_SECONDS, Latch, Task, is_exiting, run_shielded, shielded
-from ..ranks.failures import Failure
+from ...process.cpython import call_before_executors_stop, fail_at_exit, is_exiting
+from ...process.threads import POLL_SECONDS, Latch, Task, run_shielded, shielded
+from ..ranks.mailbox import Failure
 from ..ranks.team import Team
-from .payloads import Contents
 from .stage import SnapshotBuffer
 
-_Queue: TypeAlias = "dict[_Save, None]"
+_Share = TypeVar("_Share")
+_Saves: TypeAlias = "dict[_Save, None]"
 """In order, the saves that are under way, and those that failed and that nobody has asked about."""
 
-_lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
-_unreported: _Queue = {}
-"""The background saves of all lanes, for exit to wait on."""
-_enclosing: "contextvars.ContextVar[_Queue | None]" = contextvars.ContextVar(
-    "tensorkeep_lane", default=None
+_queues: "weakref.WeakSet[SaveQueue]" = weakref.WeakSet()
+_unreported: _Saves = {}
+"""The background saves of all queues, for exit to wait on."""
+_enclosing: "contextvars.ContextVar[_Saves | None]" = contextvars.ContextVar(
+    "tensorkeep_enclosing_save", default=None
 )
+"""The queue of the save that is running this code, as in a progress callback."""
 
 
 class _Save(concurrent.futures.Future[None]):
@@ -42,7 +43,7 @@ class _Save(concurrent.futures.Future[None]):
     Asking it takes no lock, since the base class's stays taken if Ctrl-C comes at a bad moment.
     """
 
-    def __init__(self, what: Location | str, queue: _Queue, *, is_background: bool) -> None:
+    def __init__(self, what: Location | str, saves: _Saves, *, is_background: bool) -> None:
         super().__init__()
         self.what, self.is_background = str(what), is_background
         self.ended = Latch()
@@ -51,13 +52,17 @@ class _Save(concurrent.futures.Future[None]):
         self.is_handed_over = False
         """It has its snapshot, so a failure from now on is reported later and not by the call."""
         self._place = None if isinstance(what, str) else (what.store.scheme, what.path.rstrip("/"))
-        self._queue, self._caller = queue, threading.get_ident()
+        self._saves, self._caller = saves, threading.get_ident()
         # A save that is made from a callback of another cannot wait for that one to end.
-        self._is_nested = _enclosing.get() is queue
+        self._is_nested = _enclosing.get() is saves
         self.set_running_or_notify_cancel()
 
     def follows(self, other: "_Save") -> bool:
-        """Whether this must not overtake `other`. Threads that block on one URI are rivals."""
+        """Whether this must wait for `other`.
+
+        A manager's saves all take turns, and so do background saves. Any other save waits only for
+        one to the same URI that is in the background or is the same thread's.
+        """
         if self._place is None or (self.is_background and other.is_background):
             return True
         return self._place == other._place and (
@@ -66,10 +71,10 @@ class _Save(concurrent.futures.Future[None]):
 
     def carry_out(self, work: Callable[[], object]) -> None:
         """Join the queue, wait for a turn, and keep the outcome of `work`."""
-        token = _enclosing.set(self._queue)
+        token = _enclosing.set(self._saves)
         try:
-            self._queue[self] = None
-            queued = list(self._queue.copy())
+            self._saves[self] = None
+            queued = list(self._saves.copy())
             for other in list(filter(self.follows, queued[: queued.index(self)])):
                 while not (self._is_nested or other.ended.wait(POLL_SECONDS)):
                     check_cancelled()
@@ -83,11 +88,15 @@ class _Save(concurrent.futures.Future[None]):
                 self._forget()
 
     def earlier_failures(self) -> "list[_Save]":
-        others = (other for other in self._queue.copy() if other is not self)
+        others = (other for other in self._saves.copy() if other is not self)
         return [other for other in others if _has_failed_unseen(other) and self.follows(other)]
 
     def refuse_if_out_of_step(self, team: Team) -> None:
-        """If the ranks were making different calls, failing this one lines them up again."""
+        """Raise an earlier failure at once, if it says that the ranks were making different calls.
+
+        The rank that is ahead has already made this call, so to wait for it would pair this save
+        with its next one.
+        """
         for other in self.earlier_failures() if team.size > 1 else ():
             error = other.error
             if isinstance(error, ValueError) and Failure.of(error, team.rank, "").is_out_of_step:
@@ -95,7 +104,8 @@ class _Save(concurrent.futures.Future[None]):
 
     def raise_own_failure(self) -> None:
         if self.error:
-            is_interrupt = not isinstance(self.error, Exception)  # Whose notes nobody would read.
+            # Nobody reads the notes of an interrupt, so earlier failures wait for another call.
+            is_interrupt = not isinstance(self.error, Exception)
             raise _reported([self, *(() if is_interrupt else self.earlier_failures())])
 
     def raise_earlier_failure(self) -> None:
@@ -142,11 +152,11 @@ class _Save(concurrent.futures.Future[None]):
         return self.error
 
     def _forget(self) -> None:
-        self._queue.pop(self, None)
+        self._saves.pop(self, None)
         _unreported.pop(self, None)
 
 
-class Lane:
+class SaveQueue:
     """One save at a time, so that they commit in order and one snapshot's memory serves all.
 
     A save goes ahead even if the one before it failed, since it may be the job's last. It raises
@@ -155,13 +165,13 @@ class Lane:
 
     def __init__(self) -> None:
         self._start_afresh()
-        _lanes.add(self)
+        _queues.add(self)
 
     def _start_afresh(self) -> None:
-        self._queue: _Queue = {}
+        self._saves: _Saves = {}
         self._idle_buffers: list[SnapshotBuffer] = []
 
-    def run(self, what: Location | str, write: Callable[[], object], team: Team) -> None:
+    def run(self, what: Location | str, team: Team, write: Callable[[], object]) -> None:
         """Call `write` in its turn, and wait for it.
 
         Args:
@@ -173,7 +183,7 @@ class Lane:
             write()
 
         with team:
-            save = _Save(what, self._queue, is_background=False)
+            save = _Save(what, self._saves, is_background=False)
             save.mark_seen()
             run_shielded(partial(save.carry_out, work))
             save.raise_own_failure()
@@ -182,34 +192,41 @@ class Lane:
     def submit(
         self,
         what: Location | str,
-        contents: Contents,
-        write: Callable[[Contents], object],
         team: Team,
         *,
-        may_recur: bool,
+        plan: Callable[[], _Share],
+        stage: Callable[[_Share, SnapshotBuffer], object],
+        finish: Callable[[_Share], object],
     ) -> concurrent.futures.Future[None]:
-        """Wait for a turn, take a snapshot of `contents`, and have `write` store it.
+        """Wait for a turn, `plan` and `stage`, and return while `finish` goes on.
 
-        Args:
-            may_recur: The next save may look the same, so a rank that skipped this one could join
-                it with later state. No rank then goes back to training until all have come.
+        A failure to `stage` is raised here. One of the other two steps is the future's.
         """
-        save = _Save(what, self._queue, is_background=True)
-        idle, originals, may_return = self._idle_buffers, [contents], Latch()
+        save = _Save(what, self._saves, is_background=True)
+        idle, may_return = self._idle_buffers, Latch()
+        note = f"This ended the background save of {save.what}."
+        plans = [plan]  # It holds the program's tensors, so it is dropped as soon as it has run.
+
+        def hand_over() -> None:
+            _unreported[save], save.is_handed_over = None, True
+            may_return.set()
 
         def work() -> None:
             with team, _borrowed(idle) as buffer:
                 save.refuse_if_out_of_step(team)
-                snapshot = buffer.take(originals.pop())
-                if may_recur:
-                    team.meet()
-                check_cancelled()  # If the caller has left, it may have changed the tensors.
-                _unreported[save], save.is_handed_over = None, True
-                may_return.set()
                 try:
-                    write(snapshot)
+                    share = plans.pop()()
+                except Exception as error:
+                    error.add_note(note)
+                    hand_over()
+                    raise
+                stage(share, buffer)
+                check_cancelled()  # If the caller has left, it may have changed the tensors.
+                hand_over()
+                try:
+                    finish(share)
                 except BaseException as error:
-                    error.add_note(f"This ended the background save of {save.what}.")
+                    error.add_note(note)
                     raise
 
         def carry_out() -> None:
@@ -226,7 +243,8 @@ class Lane:
             task.interrupt()
             team.disband(interrupt)
             raise
-        # Exit would not wait any more, and a caller who gets an exception has no future to wait on.
+        # Wait here if nobody else would: the hook at exit has already run, or the caller is about
+        # to get an exception in place of the future.
         if is_exiting() or not save.is_handed_over or save.earlier_failures():
             if error := save.exception():
                 team.disband(error)
@@ -236,17 +254,17 @@ class Lane:
 
     def wait(self) -> None:
         """Wait for the background saves, and raise their failure unless it was seen."""
-        self._wait_for([save for save in self._queue.copy() if save.is_background])
+        self._wait_for([save for save in self._saves.copy() if save.is_background])
 
     def release(self) -> None:
         """Wait for all saves, and free the snapshot's memory."""
         try:
-            self._wait_for(list(self._queue.copy()))
+            self._wait_for(list(self._saves.copy()))
         finally:
             self._idle_buffers.clear()
 
     def _wait_for(self, saves: list[_Save]) -> None:
-        if _enclosing.get() is not self._queue:
+        if _enclosing.get() is not self._saves:
             for save in saves:
                 save.ended.wait()
         if failed := [save for save in saves if _has_failed_unseen(save)]:
@@ -283,26 +301,8 @@ def _borrowed(idle: list[SnapshotBuffer]) -> Iterator[SnapshotBuffer]:
         idle[:] = [buffer]
 
 
-PLAIN = Lane()
+PLAIN = SaveQueue()
 """For the saves that belong to no manager."""
-
-
-class _FailingAtExit:
-    """Stands in for standard error, to make the exit status 120, as any unfinished output does.
-
-    Python offers no other way to change the status without skipping the rest of its clean-up.
-    """
-
-    def __init__(self, stream: Any) -> None:
-        self._stream, self._is_finalizing = stream, sys.is_finalizing
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
-
-    def flush(self) -> None:
-        self._stream.flush()
-        if self._is_finalizing():
-            raise OSError("A background save failed")
 
 
 def _finish_at_exit() -> None:
@@ -311,17 +311,15 @@ def _finish_at_exit() -> None:
         if (error := save.exception()) and not was_seen and sys.stderr:
             print(f"tensorkeep: {save.what} was not saved:", file=sys.stderr)
             traceback.print_exception(error)
-            sys.stderr = _FailingAtExit(sys.stderr)
+            fail_at_exit("A background save failed")
 
 
 def _disown_saves() -> None:
     _unreported.clear()
-    for lane in _lanes:
-        lane._start_afresh()
+    for queue in _queues:
+        queue._start_afresh()
 
 
 os.register_at_fork(after_in_child=_disown_saves)
-# Saves must finish while the executors and clients that a plugin may use still work. Executors stop
-# in a private hook, before `atexit`'s; ours is registered later there, and so runs earlier.
-if not is_exiting():  # Or else saves block.
-    getattr(threading, "_register_atexit", atexit.register)(_finish_at_exit)
+# Saves must finish while the executors and clients that a plugin may use still work.
+call_before_executors_stop(_finish_at_exit)

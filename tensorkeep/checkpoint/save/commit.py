@@ -2,14 +2,19 @@
 
 import contextlib
 import errno
+import io
+import os
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Generic, Protocol, TypeVar
 
 import msgspec
+from msgspec import Struct
 
 from ...filesystem import FileChangedError, Stat, run_parallel
 from ...filesystem.errors import unsupported
+from ...filesystem.files import is_link
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ..format import attempts, manifest
@@ -17,9 +22,61 @@ from ..format.errors import CorruptCheckpointError, NewerFormatError
 from ..format.pieces import Piece, Shard
 from ..load.manifest_file import ManifestFile
 from ..load.versions import find_surely
-from .payloads import Payload, WriteOptions
-from .sending import begins_with
-from .shards import ShardWriter, delete_quietly
+from ..ranks.team import ALONE, Team
+from .payloads import Guard, Payload, SendOptions
+from .shards import ShardWriter, delete_quietly, stem_of
+
+_SLOW_SECONDS = 2.0
+
+
+class Ticket(Struct, frozen=True):
+    """What the leader tells every rank about an attempt that it has begun."""
+
+    attempt: str
+
+
+_Ticket = TypeVar("_Ticket", bound=Ticket)
+_Ticket_contra = TypeVar("_Ticket_contra", bound=Ticket, contravariant=True)
+
+
+class ShardStore(Protocol[_Ticket_contra]):
+    """Where the shards go. Every rank uses its own."""
+
+    def write(
+        self, ticket: _Ticket_contra, payloads: Sequence[Payload], options: SendOptions
+    ) -> list[Piece]:
+        """A durable piece for each payload."""
+
+
+class Committer(Protocol[_Ticket]):
+    """Decides whether a save counts. Only the leader uses it."""
+
+    ticket_type: type[_Ticket]
+
+    def begin(self) -> _Ticket:
+        """Start an attempt, or refuse the save."""
+
+    def commit(self, encoded: Sequence[memoryview]) -> None:
+        """Publish the manifest. If that fails, delete the shards unless it may yet land."""
+
+    def abandon(self) -> None:
+        """Undo `begin` and delete the shards, in place of `commit`."""
+
+
+class Destination(Struct, Generic[_Ticket]):
+    """Where one save goes."""
+
+    shards: ShardStore[_Ticket]
+    committer: Committer[_Ticket]
+
+
+def folder_destination(
+    directory: Location, team: Team = ALONE, *, overwrite: bool, guard: Guard
+) -> Destination[Ticket]:
+    """A checkpoint that is a folder of its own, and no step of a run."""
+    shards = _FolderShards(directory, team)
+    begin = partial(Attempt, directory, overwrite=overwrite, guard=guard)
+    return Destination(shards, _FolderCommitter(begin, shards.discard))
 
 
 def refuse_unsafe(location: Location, seen: Stat | None, *, overwrite: bool) -> None:
@@ -49,7 +106,7 @@ def lost(location: Location, *, overwrite: bool) -> OSError:
     return FileChangedError(errno.ESTALE, reason, str(location))
 
 
-class _PartShards(msgspec.Struct):
+class _PartShards(Struct):
     shards: list[Shard]
 
 
@@ -64,10 +121,10 @@ def shards_of(encoded: Sequence[memoryview]) -> list[Shard]:
 class Attempt:
     """One try at saving to a directory. Making it looks at the directory and writes nothing."""
 
-    def __init__(self, directory: Location, options: WriteOptions) -> None:
+    def __init__(self, directory: Location, *, overwrite: bool, guard: Guard) -> None:
         self.directory = directory
-        self._overwrite = overwrite = options.overwrite
-        self._guard = options.guard
+        self._overwrite, self._guard = overwrite, guard
+        self._begun_at = time.time()  # The monotonic clock stands still while a machine sleeps.
         self._location = directory / manifest.NAME
         self.seen, entry = self._look()
         if entry and not entry.is_directory and not self.seen:
@@ -95,24 +152,36 @@ class Attempt:
         try:
             self._location.write(buffers, **self._conditions)
         except (FileExistsError, FileChangedError):
-            # A client that resends can lose to itself. The preamble is unique to this attempt.
-            if not begins_with(self._location, buffers[0]):
+            # A request that was sent twice fails against its own first copy. The preamble is
+            # unique to this attempt, so it tells our manifest from a rival's.
+            if not self._location.holds(buffers[:1], whole=False):
                 on_loss()
                 raise self._lost() from None
         delete_quietly(self.directory, self._superseded)
 
     def _has_lost_shards(self, buffers: Sequence[memoryview]) -> bool:
-        """A rival's commit lets `gc` take them, and `cp -a` or `rm` can then undo that commit.
+        """Whether any shard that the manifest names is gone.
 
-        Our condition would hold again. Only a disk is asked, where the answer is nearly free.
+        A rival's commit lets `gc` delete our shards. If someone then deletes the rival's manifest,
+        or restores the old one with its old version, our condition holds again. A disk is always
+        asked. Elsewhere that costs a round trip, so only a save that took long enough asks.
         """
-        limits = self.directory.capabilities
-        if not (limits.local and limits.real_directories):
+        directory, limits = self.directory, self.directory.capabilities
+        is_disk = limits.local and limits.real_directories
+        is_slow = limits.conditional_commit and abs(time.time() - self._begun_at) > _SLOW_SECONDS
+        if not (is_disk or is_slow):
             return False
-        return not all(find_surely(self.directory / shard.name) for shard in shards_of(buffers))
+        names = {shard.name for shard in shards_of(buffers)}
+        if names and not is_disk:  # One listing finds them all, if the role may list.
+            prefix = os.path.commonprefix(list(names))  # noqa: RUF071
+            with contextlib.suppress(PermissionError, io.UnsupportedOperation):
+                names -= dict(directory.children(prefix)).keys()
+        shards = [directory / name for name in names]
+        workers = 1 if limits.local else limits.concurrency
+        return not all(run_parallel(find_surely, shards, workers=workers))
 
     def _look(self) -> tuple[Stat | None, Stat | None]:
-        """What stands under the manifest's name and the directory's. A run's names are refused."""
+        """Stat the manifest and the directory, and run the guard, in one round trip."""
         directory, limits = self.directory, self.directory.capabilities
         if limits.local and limits.real_directories:
             entry = directory.find(Caching.REFRESH)
@@ -133,13 +202,15 @@ class Attempt:
             file = ManifestFile(self._location, seen, Caching.REFRESH)
             shards = [shard.name for shard in file.shards() if not shard.pooled]
         except (CorruptCheckpointError, NewerFormatError):
-            return _highest_generation(self._listed_shards()), []  # Not ours to delete, if unread.
+            # Nothing says which shards an unreadable manifest uses, so none is deleted.
+            return _highest_generation(self._listed_shards()), []
         except FileChangedError:
             raise self._lost() from None
         if generation := attempts.generation_of(file.head.attempt):
             return generation, shards
-        # Whatever lies here before a conditional commit has lost once that succeeds. A shard whose
-        # name has no generation could not be proved dead later, so it goes with the old ones.
+        # The first release wrote this manifest, and its shards' names have no generation, so `gc`
+        # could never prove one dead. A conditional commit defeats every attempt that began before
+        # it, so all such shards that are here now can go with the old ones.
         listed = self._listed_shards()
         if self.directory.capabilities.conditional_commit:
             shards += [name for name, id in listed.items() if not attempts.generation_of(id)]
@@ -160,35 +231,57 @@ def _highest_generation(shards: dict[str, str]) -> int:
     return max((attempts.generation_of(id) or 1 for id in shards.values()), default=1)
 
 
-class Destination:
-    """Where one save goes: a folder of its own, unless a subclass says otherwise."""
+class _FolderShards:
+    def __init__(self, directory: Location, team: Team) -> None:
+        self._directory, self._team = directory, team
+        self._writer: ShardWriter | None = None
 
-    def __init__(self, directory: Location, options: WriteOptions) -> None:
-        self.directory = directory
-        self.is_shared = False
-        """Whether other ranks write here too."""
-        self.options = options
-        self._shards: ShardWriter | None = None
+    def write(
+        self, ticket: Ticket, payloads: Sequence[Payload], options: SendOptions
+    ) -> list[Piece]:
+        self._writer = ShardWriter(self._directory, stem_of(ticket.attempt, self._team.rank))
+        return self._writer.write(payloads, options)
 
-    def begin(self) -> tuple[str, Any]:
-        """On the leader: start an attempt. Returns its id, and plain data for every rank."""
-        self._attempt = Attempt(self.directory, self.options)
-        return self._attempt.id, None
+    def discard(self, attempt: str) -> None:
+        """Delete every rank's shards. Only a listing finds those of the other ranks."""
+        if self._team.size > 1:
+            with contextlib.suppress(OSError):  # They are left for `tensorkeep gc`.
+                names = [name for name, _ in self._directory.files(attempt)]
+                delete_quietly(self._directory, names)
+        elif self._writer:
+            self._writer.discard()
 
-    def store(self, stem: str, ticket: Any, payloads: Sequence[Payload]) -> list[Piece]:
-        """On every rank: a durable piece for each payload, in shards named after `stem`."""
-        self._shards = ShardWriter(self.directory, stem)
-        return self._shards.write(payloads, self.options)
+
+class _FolderCommitter:
+    ticket_type = Ticket
+
+    def __init__(self, begin: Callable[[], Attempt], discard: Callable[[str], None]) -> None:
+        self._begin, self._discard = begin, discard
+
+    def begin(self) -> Ticket:
+        self._attempt = self._begin()
+        return Ticket(self._attempt.id)
 
     def commit(self, encoded: Sequence[memoryview]) -> None:
-        """On the leader, once all ranks have stored their pieces."""
         self._attempt.commit(encoded, on_loss=self.abandon)
 
     def abandon(self) -> None:
-        """On the leader, after `begin`, once it is certain that nothing will be committed."""
-        if self.is_shared:
-            with contextlib.suppress(OSError):  # Left for `tensorkeep gc`.
-                names = [name for name, _ in self.directory.files(self._attempt.id)]
-                delete_quietly(self.directory, names)
-        elif self._shards:
-            self._shards.discard()
+        self._discard(self._attempt.id)
+
+
+def delete(location: Location) -> None:
+    """Delete the checkpoint at `location`, if there is one, and nothing else in its folder.
+
+    The manifest goes first, so that a reader finds all of the checkpoint or none. A damaged one
+    does not say which shards are its own, so it raises `CorruptCheckpointError` and stays.
+    """
+    if is_link(location):  # What the link leads to is another name's checkpoint.
+        location.delete()
+    elif file := ManifestFile.find(location, Caching.REFRESH):
+        shards = [shard.name for shard in file.shards() if not shard.pooled]
+        file.location.delete()
+        location.delete_files(shards)
+        if location.capabilities.real_directories and not any(location.children()):
+            location.run("delete_dir")
+    elif (stat := location.find(Caching.REFRESH)) and not stat.is_directory:
+        location.delete()

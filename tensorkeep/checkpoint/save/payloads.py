@@ -7,7 +7,6 @@ from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 
 from ...filesystem import Capabilities
 from ...filesystem.location import Location
@@ -19,6 +18,9 @@ from ..format.boxes import Box, boxes_of_range
 from ..format.header import METADATA_KEY
 from ..format.pieces import chunk_size_for, digest, digests_of, encode_ragged, unbroken_digest
 from ..progress import Meter
+
+WINDOW_SIZE = 4 << 20
+_TILE = 256
 
 Hash: TypeAlias = Callable[[memoryview], bytes]
 
@@ -43,11 +45,9 @@ class Guard(Protocol):
     ) -> None: ...
 
 
-class WriteOptions(Struct, frozen=True, kw_only=True):
-    """How to write, in any format."""
+class SendOptions(Struct, frozen=True, kw_only=True):
+    """How to move a save's bytes."""
 
-    overwrite: bool
-    guard: Guard
     meter: Meter | None = None
     in_background: bool = False
     """The program runs meanwhile, and the save should take as little from it as it can."""
@@ -61,8 +61,11 @@ class WriteOptions(Struct, frozen=True, kw_only=True):
         return max(limits.concurrency - (limits.local and self.in_background), 1)
 
 
-WINDOW_SIZE = 4 << 20
-_TILE = 256
+class WriteOptions(SendOptions, frozen=True, kw_only=True):
+    """What a format's writer is told, which also says what it may replace."""
+
+    overwrite: bool
+    guard: Guard
 
 
 class StableArray(np.ndarray[Any, Any]):
@@ -88,13 +91,6 @@ class Payload(Struct, gc=False):
         """The bytes of `array`."""
         assert self.array is not None
         return bytes_of(self.array) if self.size else memoryview(b"")
-
-    def parts(self, limit: int) -> Iterator["Payload"]:
-        """Its `windows`, as payloads. A staged one is in memory of our own, so it is stable."""
-        is_stable = self.is_stable or self.array is None
-        for window in self.windows(limit):
-            array = np.frombuffer(window, np.uint8)
-            yield replace(self, size=len(window), array=array, is_stable=is_stable)
 
     def windows(self, limit: int = WINDOW_SIZE) -> Iterator[memoryview]:
         """Its bytes, a few whole chunks at a time. Each window is valid until the next."""

@@ -1,107 +1,99 @@
-"""The one way that a checkpoint is written."""
+"""A save, from top to bottom: plan, stage, write, commit.
 
-from collections.abc import Iterable, Mapping
+plan     Decide which rank writes which tensors. A lone process writes them all.
+stage    Copy this rank's share, so that the program can go on. Only a background save does.
+write    Every rank stores its share in shards with new names, which no reader looks for yet.
+commit   The leader publishes the manifest, which is the one step that a reader can see.
+
+The kinds of save differ only in their arguments. A collective save has a `Team` of several ranks.
+A manager's save has the `Destination` of a step, whose `ShardStore` passes over unchanged tensors
+if the run is incremental.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, Self
+from typing import Any, TypeAlias
 
 from ...filesystem.location import Location
-from ...runtime.flatten import Flattener, flatten_metadata
-from ...runtime.ranks import current_job
-from ...runtime.registry import runtimes_in_use
-from ...runtime.scope.selection import Selection
-from ...runtime.tree import holds_per_rank
-from ..format import limits
-from ..ranks.joining import RankFlattener, join, subject_of
+from ..progress import Progress, metering
 from ..ranks.team import ALONE, Team
-from .commit import Destination
-from .payloads import Contents, WriteOptions
-from .shares import share_of
+from .background import SaveQueue
+from .commit import Destination, Ticket, folder_destination
+from .payloads import Contents, SendOptions, WriteOptions
+from .plan import Share, plan
+
+Export: TypeAlias = Callable[[Contents, SendOptions], None]
+"""Writes and commits in another format than our folders. It takes no plan, and only one rank."""
+
+
+def save(
+    queue: SaveQueue,
+    what: Location | str,
+    contents: Contents,
+    target: Destination[Any] | Export,
+    team: Team,
+    progress: Progress,
+) -> None:
+    """Plan, write and commit, while the caller waits."""
+
+    def work() -> None:
+        with metering(progress, "Saving") as meter:
+            _write_and_commit(_plan(contents, target, team), target, team, SendOptions(meter=meter))
+
+    queue.run(what, team, work)
+
+
+def save_async(
+    queue: SaveQueue,
+    what: Location | str,
+    contents: Contents,
+    target: Destination[Any] | Export,
+    team: Team,
+) -> Future[None]:
+    """Plan and stage while the caller waits. Then write and commit in the background."""
+    options = SendOptions(in_background=True)
+    return queue.submit(
+        what,
+        team,
+        plan=partial(_plan, contents, target, team),
+        stage=Share.stage,
+        finish=lambda share: _write_and_commit(share, target, team, options),
+    )
 
 
 def write_folder(directory: Location, contents: Contents, options: WriteOptions) -> None:
-    write_to(Destination(directory, options), contents)
+    """Plan, write and commit at once, for a lone caller that has no queue."""
+    destination = folder_destination(directory, overwrite=options.overwrite, guard=options.guard)
+    _write_and_commit(plan(contents, ALONE), destination, ALONE, options)
 
 
-def write_to(destination: Destination, contents: Contents, *, team: Team = ALONE) -> None:
-    """The one way that a checkpoint is written. If it fails, `team` is disbanded."""
-    destination.is_shared = team.size > 1
-    is_ours_to_abandon = False
+def _plan(contents: Contents, target: Destination[Any] | Export, team: Team) -> Share:
+    return plan(contents, team) if isinstance(target, Destination) else Share(contents)
 
-    def begin() -> tuple[str, Any]:
-        nonlocal is_ours_to_abandon
-        begun = destination.begin()
-        is_ours_to_abandon = True
-        return begun
+
+def _write_and_commit(
+    share: Share, target: Destination[Any] | Export, team: Team, options: SendOptions
+) -> None:
+    if not isinstance(target, Destination):
+        target(share.contents, options)
+        return
+    shards, committer, undo = target.shards, target.committer, ExitStack()
+
+    def begin() -> Ticket:
+        ticket: Ticket = committer.begin()
+        undo.callback(committer.abandon)
+        return ticket
 
     def commit(parts: list[bytes]) -> None:
-        nonlocal is_ours_to_abandon
-        encoded = share.manifest(attempt, parts)
-        is_ours_to_abandon = False
-        destination.commit(encoded)
+        manifest = share.manifest(ticket.attempt, parts)
+        undo.pop_all()  # A commit that fails may yet land, so now only the committer may delete.
+        committer.commit(manifest)
 
-    try:
-        share = share_of(contents, team, begin)
-        attempt, ticket = share.begun
-        stem = f"{attempt}-{team.rank}" if team.rank else attempt
-        store = partial(destination.store, stem, ticket, share.payloads)
-        team.decide(share.part(team.guard(store)), commit)
-    except BaseException as error:
-        team.disband(error)
-        if is_ours_to_abandon:
-            destination.abandon()
-        raise
-
-
-class Enlistment:
-    """The checks that precede a save. A failure inside `with` stops the other ranks too."""
-
-    def __init__(self, state: Any, *, collective: bool, from_rank0: str | Iterable[str]) -> None:
-        self._state, self._from_rank0 = state, from_rank0
-        self.is_collective = collective
-        self._subject = "save"
-        self._job = job = current_job()
-        self._flattener = RankFlattener() if job and job.size > 1 else Flattener()
-
-    def take_apart(
-        self, location: Location, metadata: Mapping[str, Any] | None, verb: str = "save to"
-    ) -> Contents:
-        self._subject = subject_of(verb, location)
-        contents = _contents_of(location, self._state, metadata, self._flattener)
-        contents.from_rank0 = Selection(self._from_rank0).patterns
-        if (job := self._job) and not self.is_collective:
-            self.is_collective = any(tensor.data is None for tensor in contents.tensors)
-            if job.size > 1 and not self.is_collective and holds_per_rank(contents.tree):
-                raise ValueError(
-                    f"Cannot save to {location}: a PerRank keeps every rank's value, and this is "
-                    f"the save of rank {job.rank} alone; have all ranks save with collective=True"
-                )
-        return contents
-
-    def join(self) -> Team:
-        """The save's team, which the caller must disband."""
-        return join(self._subject) if self.is_collective else ALONE
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error:
-            if not self.is_collective and isinstance(self._flattener, RankFlattener):
-                self.is_collective = self._flattener.holds_shards(self._state)
-            self.join().disband(error)
-
-
-def _contents_of(
-    location: Location, state: Any, metadata: Mapping[str, Any] | None, flattener: Flattener
-) -> Contents:
-    """Take `state` apart, or refuse it before anything is written."""
-    try:
-        tree, tensors = flattener.run(state, "the state"), flattener.tensors
-        limits.check_tensor_count(len(tensors))
-        contents = Contents(tree, flatten_metadata(metadata), tensors)
-        answers = (ops.wrappers_in(state) for ops in runtimes_in_use() if ops.wrappers_in)
-        contents.wrappers = next((found for found in answers if found is not None), None)
-        return contents
-    except (TypeError, ValueError) as error:
-        error.args = (f"Cannot save to {location}: {error}",)
-        raise
+    # After a failure the team is left first, so that no rank still writes when the shards go.
+    with undo, team:
+        payloads = share.payloads()
+        ticket = team.lead(begin, committer.ticket_type)
+        pieces = team.guard(lambda: shards.write(ticket, payloads, options))
+        team.decide(share.part(pieces), commit, bytes)

@@ -1,127 +1,175 @@
-"""Which rank writes which box. Pure functions, in time linear in the number of boxes."""
+"""Each rank's share of a save. The ranks report what they hold, and the leader divides it."""
 
-import heapq
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from operator import attrgetter
 
+import msgspec
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
-from ...runtime.dtypes import Array, item_size
 from ...runtime.table import HostTensor, Spec
-from ..format.boxes import Box, tiles
+from ...runtime.tree import Node
+from ..format import limits, manifest
+from ..format.boxes import Box
 from ..format.manifest import Layout
-
-_INT = np.dtype("<i8")
-
-
-class Plan(NamedTuple):
-    layouts: list[Layout]
-    blocks: list[Array]
-    """For each rank, the positions in its holding of the blocks that it writes, in order."""
-    wholes: list[list[int]]
-    """For each rank, the plain tensors that it writes."""
+from ..format.pieces import Piece, digest
+from ..ranks.team import Team
+from .agreement import Claim, Description, RankState, disagreement, require_replicas
+from .assemble import merge, only_per_rank
+from .balance import balance, holding_of
+from .payloads import Contents, Payload, payloads_of, whole_payloads
+from .stage import SnapshotBuffer
 
 
-def holding_of(tensors: Sequence[HostTensor]) -> bytes:
-    """A rank's blocks, one row each: the tensor, the start and the shape, padded to one width."""
-    width = _width(tensors)
-    rows = [
-        (index, *block.start, *block.data.shape, *(0, 0) * (width - len(block.start)))
-        for index, tensor in enumerate(tensors)
-        for block in tensor.blocks
-    ]
-    return np.array(rows, _INT).tobytes()
+class Share:
+    """What one process writes. In this class that is all of `contents`."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+
+    def stage(self, buffer: SnapshotBuffer) -> None:
+        """From now on, hold copies in `buffer`, and none of the program's tensors."""
+        self.contents = buffer.take(self.contents)
+
+    def payloads(self) -> list[Payload]:
+        return payloads_of(self.contents)
+
+    def part(self, pieces: Sequence[Piece]) -> bytes:
+        """This rank's part of the manifest, given the pieces that hold its payloads."""
+        return manifest.encode_part(pieces)
+
+    def manifest(self, attempt: str, parts: Sequence[bytes]) -> list[memoryview]:
+        """On the leader: the whole manifest, given every rank's part."""
+        contents = self.contents
+        return manifest.encode(attempt, contents.tree, contents.metadata, self._layouts(), parts)
+
+    def _layouts(self) -> list[Layout]:
+        return manifest.whole_layouts([tensor.spec for tensor in self.contents.tensors])
 
 
-def plan(
-    tensors: Sequence[HostTensor], names: Sequence[str], holdings: Sequence[bytes], pinned: set[int]
-) -> Plan:
-    """Give each box to one of its holders, evening out the bytes. Rank 0 writes what is `pinned`.
+class _RankShare(Share):
+    """Its tensors are the boxes that one rank writes. Only the leader has a tree and layouts."""
 
-    Only the specs of `tensors`, and whether they are plain, are looked at.
-    """
-    columns = 1 + 2 * _width(tensors)
-    tables = [np.frombuffer(held, _INT).reshape(-1, columns) for held in holdings]
-    firsts = np.cumsum([0, *map(len, tables)])
-    rows = np.concatenate(tables)
-    order = np.argsort(rows[:, 0], kind="stable")
-    bounds = np.searchsorted(rows[order, 0], np.arange(len(tensors) + 1)).tolist()
-    rows[:, 0] = np.repeat(np.arange(len(tables)), np.diff(firsts))  # As a layout's rows begin.
+    def __init__(
+        self, contents: Contents, names: list[str], numbers: list[int], layouts: list[Layout]
+    ) -> None:
+        """For each box, `names` has its name in a shard, and `numbers` the tensor that it is of."""
+        super().__init__(contents)
+        self._names, self._numbers, self._all_layouts = names, numbers, layouts
 
-    sizes = [math.prod(t.spec.shape) * item_size(t.spec.dtype) for t in tensors]
-    largest_first = sorted(range(len(tensors)), key=lambda index: -sizes[index])
-    layouts: dict[int, Layout] = {}
-    loads = np.zeros(len(tables))
-    loads[0] = sum(sizes[index] for index in pinned)
-    is_written = np.zeros(len(rows), bool)
-    known: dict[tuple[Spec, bytes], _Replicas] = {}
-    for index in largest_first:
-        if tensors[index].data is None:
-            spec, positions = tensors[index].spec, order[bounds[index] : bounds[index + 1]]
-            held = rows[positions, : 1 + 2 * len(spec.shape)]
-            if (key := (spec, held.tobytes())) not in known:
-                known[key] = _Replicas(spec, held, names[index])
-            chosen, layouts[index] = known[key].choose(loads)
-            is_written[positions[chosen]] = True
+    def payloads(self) -> list[Payload]:
+        return whole_payloads(self.contents, range(len(self._names)), self._names)
 
-    wholes: list[list[int]] = [[] for _ in tables]
-    heap = sorted((load, rank) for rank, load in enumerate(loads.tolist()))
-    whole_layouts: dict[tuple[Spec, int], Layout] = {}
-    for index in largest_first:
-        if index not in layouts:
-            spec, rank = tensors[index].spec, 0
-            if index not in pinned:
-                load, rank = heap[0]
-                heapq.heapreplace(heap, (load + sizes[index], rank))
-            if (spec, rank) not in whole_layouts:
-                whole_layouts[spec, rank] = Layout.of(spec, [(rank, Box.whole(spec.shape))])
-            layouts[index] = whole_layouts[spec, rank]
-            wholes[rank].append(index)
-    return Plan(
-        [layouts[index] for index in range(len(tensors))],
-        [np.flatnonzero(flags) for flags in np.split(is_written, firsts[1:-1])],
-        [sorted(indices) for indices in wholes],
+    def part(self, pieces: Sequence[Piece]) -> bytes:
+        ordered = sorted(pieces, key=attrgetter("tensor"))  # As a tensor's layout lists its boxes.
+        return super().part([replace(p, tensor=self._numbers[p.tensor]) for p in ordered])
+
+    def _layouts(self) -> list[Layout]:
+        return self._all_layouts
+
+
+class _Report(Struct):
+    """From each rank to the leader."""
+
+    fingerprint: bytes
+    """Of all that has to be equal on every rank."""
+    holding: bytes
+    claims: list[Claim | None]
+    tree: Node
+    """A follower leaves out all but its `PerRank`s, since the fingerprint stands for the rest."""
+    own_specs: list[Spec]
+
+
+class _Assignment(Struct):
+    """From the leader to each rank: what it writes."""
+
+    blocks: bytes = b""
+    """Positions in the rank's holding, as int64."""
+    wholes: list[int] = []
+    """Plain tensors."""
+    own_numbers: list[int] = []
+    """The checkpoint's number for each tensor in the rank's `PerRank`s."""
+    dissenter: int = 0
+    """If not 0, this rank's state differs from the leader's, and nothing is written."""
+
+
+def plan(contents: Contents, team: Team) -> Share:
+    """This rank's share. It waits for every rank, and raises on all if their states differ."""
+    if team.size == 1 and not any(tensor.data is None for tensor in contents.tensors):
+        return Share(contents)
+    state = RankState(contents)
+    description, claims = team.guard(lambda: (state.describe(hashed=team.size > 1), state.claims()))
+    report = _Report(
+        fingerprint=digest(msgspec.msgpack.encode(description)),
+        holding=holding_of(state.tensors),
+        claims=claims,
+        tree=only_per_rank(state.tree) if team.rank else state.tree,
+        own_specs=[tensor.spec for tensor in state.own_tensors],
     )
+    tree: Node = None
+    layouts: list[Layout] = []
+
+    def assign(reports: list[_Report]) -> list[_Assignment]:
+        nonlocal tree, layouts
+        # `merge` could join trees that differ, but it would mix up an optimizer's state, which
+        # each pipeline stage numbers from 0. So any difference is refused.
+        for rank, other in enumerate(reports):
+            if other.fingerprint != report.fingerprint:
+                return [_Assignment(dissenter=rank)] * team.size
+        tree, layouts, assignments = _divide(state, reports)
+        return assignments
+
+    assignment = team.exchange(report, assign, _Report, _Assignment)
+    if dissenter := assignment.dissenter:
+
+        def refuse(descriptions: list[Description]) -> None:
+            raise disagreement(descriptions[0], descriptions[dissenter], dissenter)
+
+        team.decide(description if team.rank in (0, dissenter) else {}, refuse, Description)
+    numbers, names, tensors = _boxes(state, assignment)
+    return _RankShare(Contents(tree, contents.metadata, tensors), names, numbers, layouts)
 
 
-class _Replicas:
-    """The distinct boxes of a tensor, and who holds each.
-
-    A tensor takes all of its boxes from one replica, so that tensors alike share a few layouts.
-    """
-
-    def __init__(self, spec: Spec, held: Array, name: str) -> None:
-        self._spec, self._held = spec, held
-        shapes = held[:, 1 + len(spec.shape) :]
-        self._sizes = shapes.prod(axis=1) * item_size(spec.dtype)
-        order = np.lexsort(held.T)
-        order = order[shapes[order].all(axis=1)]
-        boxes = held[order, 1:]
-        is_first = np.ones(len(order), bool)
-        is_first[1:] = (boxes[1:] != boxes[:-1]).any(axis=1)
-        if not tiles(spec.shape, *np.hsplit(boxes[is_first], [len(spec.shape)])):
-            raise ValueError(
-                f"The ranks' shards of {name!r} overlap or leave a gap. All ranks must shard it "
-                "alike, and all that hold a shard must take part"
-            )
-        firsts = np.flatnonzero(is_first)
-        counts = np.diff(firsts, append=len(order))
-        turns = np.arange(counts.max(initial=1))[:, None]
-        self._choices = np.sort(order[firsts + turns % counts], axis=1)
-        self._layouts: dict[int, Layout] = {}
-
-    def choose(self, loads: Array) -> tuple[Array, Layout]:
-        """The rows of the replica whose holders have least to write. It adds to their `loads`."""
-        writers = self._held[self._choices, 0]
-        turn = int(loads[writers].sum(axis=1).argmin())
-        chosen, spec = self._choices[turn], self._spec
-        loads += np.bincount(writers[turn], self._sizes[chosen], len(loads))
-        if turn not in self._layouts:
-            boxes = self._held[chosen].tobytes()
-            self._layouts[turn] = Layout(spec.dtype, spec.shape, spec.kind, boxes)
-        return chosen, self._layouts[turn]
+def _divide(
+    state: RankState, reports: list[_Report]
+) -> tuple[Node, list[Layout], list[_Assignment]]:
+    """On the leader: the checkpoint's tree and layouts, and what each rank writes."""
+    tensors, names = state.tensors, state.names
+    claims = zip(state.on_submeshes(), *(report.claims for report in reports), strict=True)
+    require_replicas((names[index], filter(None, held)) for index, *held in claims)
+    pinned = {
+        index
+        for index, tensor in enumerate(tensors)
+        if tensor.data is not None and state.is_from_rank0(names[index])
+    }
+    layouts, blocks, wholes = balance(tensors, names, [r.holding for r in reports], pinned)
+    tree, numbers = merge([report.tree for report in reports])
+    assignments = []
+    for rank, report in enumerate(reports):
+        own = [numbers[rank][len(tensors) + at] for at in range(len(report.own_specs))]
+        layouts += manifest.whole_layouts(report.own_specs, rank)  # In the order of `merge`.
+        assignments.append(_Assignment(blocks[rank].astype("<i8").tobytes(), wholes[rank], own))
+    limits.check_tensor_count(len(layouts))
+    return tree, layouts, assignments
 
 
-def _width(tensors: Sequence[HostTensor]) -> int:
-    return max((len(t.spec.shape) for t in tensors if t.data is None), default=0)
+def _boxes(
+    state: RankState, assignment: _Assignment
+) -> tuple[list[int], list[str], list[HostTensor]]:
+    """For each box that this rank writes: its tensor's number, its name, and its values."""
+    numbers, names, boxes = [], [], []
+    held = [(index, block) for index, tensor in enumerate(state.tensors) for block in tensor.blocks]
+    for position in np.frombuffer(assignment.blocks, "<i8").tolist():
+        index, block = held[position]
+        box = Box(block.start, tuple(block.data.shape))
+        ranges = ",".join(f"{part.start}:{part.stop}" for part in box.slices)
+        numbers.append(index)
+        names.append(f"{state.names[index]}[{ranges}]")
+        spec = state.tensors[index].spec
+        boxes.append(HostTensor(Spec(spec.dtype, box.shape, spec.kind), block.data))
+    return (
+        numbers + assignment.wholes + assignment.own_numbers,
+        names + [state.names[index] for index in assignment.wholes] + state.own_names,
+        boxes + [state.tensors[index] for index in assignment.wholes] + state.own_tensors,
+    )

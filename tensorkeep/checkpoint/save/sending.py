@@ -1,32 +1,38 @@
-"""Writing payloads into one file, from private copies that their checksums describe."""
+"""Writing payloads into one file, with checksums that describe the very bytes that are written.
+
+Another thread can change the program's tensors at any moment, so they are copied a batch at a time,
+and the copy is hashed and written. A snapshot cannot change, and goes to the plugin as it is.
+"""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Self
+from functools import partial
+from itertools import accumulate
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
 from ...filesystem import Capabilities, FileChangedError, check_cancelled
-from ...filesystem.handles import Writer
 from ...filesystem.location import Conditions, Location
-from ...filesystem.store import Caching
 from ...process.threads import POLL_SECONDS
-from ...runtime.dtypes import Array
+from ...util.batching import batch_by_size
 from ..format.pieces import digest, digests_of
-from ..progress import Meter
-from .payloads import WINDOW_SIZE, Hash, Payload, WriteOptions, digests_of_all
+from .payloads import WINDOW_SIZE, Payload, SendOptions, digests_of_all
 
-_MAX_BYTES = 512 << 20
+MAX_COPY_BYTES = 192 << 20
+_CACHED_BYTES = 512 << 10  # This much and its copy stay in the processor's cache.
 _SMALL_BYTES = 16 << 10  # Making views of such a tensor takes longer than copying it twice.
-_CACHED_BYTES = 1 << 20
+_MAX_BATCH = 256  # Few enough that their memoryviews are gone before the next garbage collection.
+
+_Write: TypeAlias = Callable[[list[memoryview]], object]
 
 
 class CopyBudget:
-    """The memory for one save's copies: a request for each of the store's connections."""
+    """The memory for one save's copies: a request for each connection, up to `MAX_COPY_BYTES`."""
 
     def __init__(self, limits: Capabilities) -> None:
-        self.size = self._left = min(limits.request_size * limits.concurrency, _MAX_BYTES)
+        self.size = self._left = min(limits.request_size * limits.concurrency, MAX_COPY_BYTES)
         self._changed = threading.Condition()
 
     @contextlib.contextmanager
@@ -46,72 +52,25 @@ class CopyBudget:
                 self._changed.notify_all()
 
 
-class Copier:
-    """Copies one batch after another into the same memory."""
-
-    def __init__(self) -> None:
-        self._memory: Array = np.empty(0, np.uint8)
-
-    def copy(self, batch: Sequence[Payload]) -> tuple[memoryview, list[bytes]]:
-        """The batch's bytes, valid until the next call, and the digests of each payload's share."""
-        if all(0 < payload.size <= _SMALL_BYTES <= payload.chunk_size for payload in batch):
-            copies = [payload.array.tobytes() for payload in batch]  # type: ignore[union-attr]
-            return memoryview(b"".join(copies)), list(map(digest, copies))
-        size = sum([payload.size for payload in batch])
-        if size > len(self._memory):
-            self._memory = np.empty(0, np.uint8)  # First, so that two are never held.
-            self._memory = np.empty(size, np.uint8)
-        memory, digests, end = self._memory.data, [], 0
-        for payload in batch:
-            begin, end = end, end + payload.size
-            digests.append(_copy_and_hash(payload.view(), memory[begin:end], payload.chunk_size))
-        return memory[:size], digests
-
-
-def _copy_and_hash(source: memoryview, copy: memoryview, chunk_size: int) -> bytes:
-    """Hash each stretch while it is still in the processor's cache."""
-    if len(source) <= _SMALL_BYTES:
-        copy[:] = source
-        return digests_of(copy, chunk_size)
-    step = max(_CACHED_BYTES // chunk_size, 1) * chunk_size
-    origin, target = np.frombuffer(source, np.uint8), np.frombuffer(copy, np.uint8)
-    digests = []
-    for at in range(0, len(source), step):
-        target[at : at + step] = origin[at : at + step]
-        digests.append(digests_of(copy[at : at + step], chunk_size))
-    return b"".join(digests)
-
-
-_MAX_BATCH = 256  # Few enough that their memoryviews are gone before the next collection.
-_LOCAL_COPY_SIZE = 1 << 20  # It is still in the processor's cache when it is written.
-
-
 def send_shard(
     location: Location,
     head: bytes,
     payloads: list[Payload],
-    options: WriteOptions,
+    options: SendOptions,
     budget: CopyBudget,
 ) -> list[bytes]:
-    """Write a file that nothing names yet, and return each payload's digests."""
-    meter = options.meter
-    size, to_copy = sum([payload.size for payload in payloads]), _bytes_to_copy(payloads)
-    is_in_memory = all(payload.array is not None for payload in payloads)
-    if location.store.plugin.write_file and is_in_memory and to_copy <= budget.size:
-        with budget.reserve(to_copy):
-            digests = _send(
-                payloads, lambda b: location.write([memoryview(head), *b]), Copier(), options.hash
-            )
-        if meter:
-            meter.advance(size)
-        return digests
-
-    def attempt() -> list[bytes]:
-        with _Tally(meter) as tally, location.create() as writer:
-            writer.append(memoryview(head))
-            return _stream(writer, payloads, tally, budget, options.hash, watch=True)
-
-    return location.store.retry.run(attempt)
+    """Write a file that no manifest names yet, and return each payload's digests."""
+    if location.store.plugin.write_file and all(p.array is not None for p in payloads):
+        to_copy = bytes_to_copy(payloads)
+        if to_copy <= budget.size:
+            with budget.reserve(to_copy):
+                write = partial(_write_whole, location, head)
+                digests = _Sender(write, options, watch=True).send_batch(payloads)
+            if options.meter:
+                options.meter.advance(sum([payload.size for payload in payloads]))
+            return digests
+    stream = partial(_stream, location, head, payloads, options, budget, Conditions())
+    return location.store.retry.run(stream)
 
 
 def send_hashed(
@@ -120,151 +79,166 @@ def send_hashed(
     payloads: list[Payload],
     digests: list[bytes],
     conditions: Conditions,
-    options: WriteOptions,
+    options: SendOptions,
 ) -> None:
     """Publish a file whose `head` holds `digests`, unless the payloads no longer match them."""
-    attempts = 0
+    tries, budget = 0, CopyBudget(location.capabilities)
 
-    def attempt() -> None:
-        nonlocal attempts
-        attempts += 1
-        with _Tally(options.meter) as tally, location.create(**conditions) as writer:
-            writer.append(memoryview(head))
-            sent = _stream(
-                writer,
-                payloads,
-                tally,
-                CopyBudget(location.capabilities),
-                options.hash,
-                watch=False,
-            )
-            _confirm(payloads, digests, sent)
+    def stream() -> None:
+        nonlocal tries
+        tries += 1
+        _stream(location, head, payloads, options, budget, conditions, expected=digests)
 
     try:
-        location.store.retry.run(attempt)
+        location.store.retry.run(stream)
     except (FileExistsError, FileChangedError):
-        # After a lost reply it may be our own, which its header, with every checksum, would show.
-        if attempts == 1 or not begins_with(location, memoryview(head)):
+        # An earlier try may have landed though its reply was lost. The header has every checksum,
+        # so it tells our file from a rival's.
+        if tries == 1 or not location.holds([memoryview(head)], whole=False):
             raise
 
 
-def begins_with(location: Location, start: memoryview) -> bool:
-    """Whether the store, asked past every cache, has a file here with these first bytes."""
-    stored = bytearray(len(start))
-    try:
-        with location.open(location.find(Caching.REFRESH), Caching.REFRESH) as reader:
-            reader.read(0, memoryview(stored))
-    except (FileNotFoundError, FileChangedError):
-        return False
-    return stored == start
-
-
-class _Tally:
-    """Takes the bytes of a failed attempt off the meter again."""
-
-    def __init__(self, meter: Meter | None) -> None:
-        self._meter, self._size = meter, 0
-
-    def advance(self, size: int) -> None:
-        if self._meter:
-            self._size += size
-            self._meter.advance(size)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind and self._size:
-            self.advance(-self._size)
-
-
-def _stream(
-    writer: Writer,
-    payloads: list[Payload],
-    tally: _Tally,
-    budget: CopyBudget,
-    hash: Hash,
-    *,
-    watch: bool,
-) -> list[bytes]:
-    """Append the payloads a batch at a time, and return the digests of each."""
-    limits, plugin = writer.location.capabilities, writer.location.store.plugin
-    to_copy, copier = _bytes_to_copy(payloads), Copier()
-    # A remote `append_many` that gets enough at once can use every connection.
-    in_bulk = not limits.local and plugin.writable_file.append_many is not None
-    if in_bulk:
-        limit = budget.size if to_copy else 2 * limits.request_size * limits.concurrency
-    else:
-        limit = _LOCAL_COPY_SIZE if to_copy and limits.local else WINDOW_SIZE
-
-    def send(batch: list[Payload]) -> list[bytes]:
-        digests = _send(batch, writer.append_many, copier, hash, watch=watch)
-        tally.advance(sum([payload.size for payload in batch]))
-        return digests
-
-    digests: list[bytes] = []
-    with budget.reserve(to_copy) if in_bulk else contextlib.nullcontext():
-        for batch in _batches(payloads, limit):
-            first = batch[0]
-            if first.array is not None and first.size <= limit:
-                digests += send(batch)
-            else:
-                parts = first.parts(WINDOW_SIZE if first.array is None else limit)
-                digests.append(b"".join([send([part])[0] for part in parts]))
-    return digests
-
-
-def _send(
-    batch: list[Payload],
-    write: Callable[[list[memoryview]], object],
-    copier: Copier,
-    hash: Hash,
-    *,
-    watch: bool = True,
-) -> list[bytes]:
-    """Write payloads that lie in memory, and return the digests of the bytes that were written.
-
-    Args:
-        watch: Raise if a tensor no longer matches its copy afterwards. The copy would load, but it
-            may be half of one state and half of the next.
-    """
-    if all(payload.is_stable for payload in batch):
-        write([payload.view() for payload in batch if payload.size])
-        return digests_of_all(batch, hash)
-    copy, digests = copier.copy(batch)
-    write([copy] if copy else [])
-    if watch:
-        _confirm(batch, digests, digests_of_all(batch, hash))
-    return digests
-
-
-def _bytes_to_copy(payloads: list[Payload]) -> int:
+def bytes_to_copy(payloads: Sequence[Payload]) -> int:
     """A batch is copied as a whole, so one payload that can change makes them all count."""
     in_memory = [payload for payload in payloads if payload.array is not None]
     is_stable = all(payload.is_stable for payload in in_memory)
     return 0 if is_stable else sum([payload.size for payload in in_memory])
 
 
-def _batches(payloads: list[Payload], limit: int) -> Iterator[list[Payload]]:
-    """Payloads that need no staging go together, up to `limit` bytes. Any other goes alone."""
-    for at in range(0, len(payloads), _MAX_BATCH):
-        batch: list[Payload] = []
-        room = 0
-        for payload in payloads[at : at + _MAX_BATCH]:
-            size = payload.size if payload.array is not None else limit + 1
-            if size > room:
-                if batch:
-                    yield batch
-                batch, room = [], limit
-            batch.append(payload)
-            room -= size
-        yield batch
+def _write_whole(location: Location, head: bytes, buffers: list[memoryview]) -> None:
+    location.write([memoryview(head), *buffers])
 
 
-def _confirm(payloads: list[Payload], before: list[bytes], after: list[bytes]) -> None:
-    if before != after:
-        name = next(p.name for p, a, b in zip(payloads, before, after, strict=True) if a != b)
-        raise RuntimeError(
-            f"{name!r} changed while it was being saved, so nothing was committed; pause whatever "
-            "changes it, or use save_async, which takes a snapshot"
-        )
+def _stream(
+    location: Location,
+    head: bytes,
+    payloads: list[Payload],
+    options: SendOptions,
+    budget: CopyBudget,
+    conditions: Conditions,
+    expected: list[bytes] | None = None,
+) -> list[bytes]:
+    """One try at writing the file a batch at a time. Returns each payload's digests."""
+    limits, meter, to_copy = location.capabilities, options.meter, bytes_to_copy(payloads)
+    # A remote `append_many` that gets enough at once can use many connections.
+    in_bulk = not limits.local and location.store.plugin.writable_file.append_many is not None
+    if in_bulk:
+        limit = budget.size if to_copy else 2 * limits.request_size * limits.concurrency
+    else:
+        limit = _CACHED_BYTES if to_copy and limits.local else WINDOW_SIZE
+    counted = 0
+
+    def write(buffers: list[memoryview]) -> None:
+        nonlocal counted
+        writer.append_many(buffers)
+        if meter:
+            counted += (size := sum(map(len, buffers)))
+            meter.advance(size)
+
+    try:
+        with location.create(**conditions) as writer:
+            writer.append(memoryview(head))
+            with budget.reserve(to_copy) if in_bulk else contextlib.nullcontext():
+                digests = _Sender(write, options, watch=expected is None).send(payloads, limit)
+            if expected is not None and digests != expected:
+                _refuse_changed(payloads, list(map(bytes.__eq__, digests, expected)))
+    except BaseException:
+        if meter and counted:
+            meter.advance(-counted)  # The next try counts these bytes again.
+        raise
+    return digests
+
+
+class _Sender:
+    """Passes payloads to `write`, through memory of its own if they can change."""
+
+    def __init__(self, write: _Write, options: SendOptions, *, watch: bool) -> None:
+        """With `watch`, it raises if a tensor no longer equals its copy once that is written.
+
+        Such a copy would load, but it may be half of one state and half of the next.
+        """
+        self._write, self._hash, self._watch = write, options.hash, watch
+        self._memory = bytearray()
+
+    def send(self, payloads: list[Payload], limit: int) -> list[bytes]:
+        """Write about `limit` bytes at a time, and return each payload's digests."""
+        # A payload that has to be gathered counts as too large, so that it goes alone.
+        sizes = [limit + 1 if payload.array is None else payload.size for payload in payloads]
+        digests = []
+        for batch in batch_by_size(payloads, sizes, limit, max_items=_MAX_BATCH):
+            first = batch[0]
+            if first.array is None or first.size > limit:
+                digests.append(self._send_windows(first, limit))
+            else:
+                digests += self.send_batch(batch)
+        return digests
+
+    def send_batch(self, batch: list[Payload]) -> list[bytes]:
+        """Write payloads that lie in memory, all at once, and return the digests of each."""
+        if all(payload.is_stable for payload in batch):
+            self._write([payload.view() for payload in batch if payload.size])
+            return digests_of_all(batch, self._hash)
+        if not all(0 < payload.size <= _SMALL_BYTES <= payload.chunk_size for payload in batch):
+            return self._send_copies(batch, [payload.view() for payload in batch])
+        arrays: list[Any] = [payload.array for payload in batch]
+        copies = [array.tobytes() for array in arrays]
+        digests = list(map(digest, copies))
+        self._write([memoryview(b"".join(copies))])
+        if self._watch and copies != (now := [array.tobytes() for array in arrays]):
+            _refuse_changed(batch, list(map(bytes.__eq__, copies, now)))
+        return digests
+
+    def _send_windows(self, payload: Payload, limit: int) -> bytes:
+        is_gathered, digests = payload.array is None, []
+        for window in payload.windows(WINDOW_SIZE if is_gathered else limit):
+            if is_gathered or payload.is_stable:  # Gathering has made a private copy already.
+                self._write([window])
+                digests.append(digests_of(window, payload.chunk_size, self._hash))
+            else:
+                digests += self._send_copies([payload], [window])
+        return b"".join(digests)
+
+    def _send_copies(self, batch: list[Payload], sources: list[memoryview]) -> list[bytes]:
+        *offsets, size = accumulate(map(len, sources), initial=0)
+        if size > len(self._memory):
+            self._memory = bytearray()  # First, so that two are never held.
+            self._memory = bytearray(size)
+        copy = memoryview(self._memory)
+        digests = [
+            _copy_and_hash(source, copy[at : at + len(source)], payload.chunk_size)
+            for payload, source, at in zip(batch, sources, offsets, strict=True)
+        ]
+        self._write([copy[:size]] if size else [])
+        if self._watch and not all(same := list(map(self._has_copy, sources, offsets))):
+            _refuse_changed(batch, same)
+        return digests
+
+    def _has_copy(self, source: memoryview, offset: int) -> bool:
+        # `startswith` is a `memcmp`, which is quicker than a second hash. It holds the GIL, so it
+        # gets a stretch at a time.
+        for at in range(0, len(source), _CACHED_BYTES):
+            if not self._memory.startswith(source[at : at + _CACHED_BYTES], offset + at):
+                return False
+        return True
+
+
+def _copy_and_hash(source: memoryview, copy: memoryview, chunk_size: int) -> bytes:
+    """Hash each stretch while it is still in the processor's cache."""
+    if len(source) <= _SMALL_BYTES:
+        copy[:] = source
+        return digests_of(copy, chunk_size)
+    step = max(_CACHED_BYTES // chunk_size, 1) * chunk_size
+    # NumPy copies without the GIL, which a memoryview does not.
+    origin, target = np.frombuffer(source, np.uint8), np.frombuffer(copy, np.uint8)
+    digests = []
+    for at in range(0, len(source), step):
+        target[at : at + step] = origin[at : at + step]
+        digests.append(digests_of(copy[at : at + step], chunk_size))
+    return b"".join(digests)
+
+
+def _refuse_changed(payloads: list[Payload], are_same: list[bool]) -> NoReturn:
+    raise RuntimeError(
+        f"{payloads[are_same.index(False)].name!r} changed while it was being saved, so nothing "
+        "was committed; pause whatever changes it, or use save_async, which takes a snapshot"
+    )

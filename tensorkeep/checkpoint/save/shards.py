@@ -8,30 +8,29 @@ from itertools import accumulate
 
 from ...filesystem import Capabilities, run_parallel
 from ...filesystem.location import Location
+from ...util.batching import batch_by_size
 from ..format import header
 from ..format.pieces import Piece, Shard, digest
-from .payloads import Payload, WriteOptions, aligned
-from .sending import CopyBudget, send_shard
+from .payloads import Payload, SendOptions, aligned
+from .sending import MAX_COPY_BYTES, CopyBudget, bytes_to_copy, send_shard
 
 _MAX_REQUESTS_PER_SHARD = 16
-_MAX_STAGING_SHARDS = 16
+_MIN_COPIED_SHARDS = 24  # How many can be under way at once.
+_MAX_GATHERING_SHARDS = 16  # Each holds a window of memory.
 _MAX_TENSORS_PER_SHARD = 100_000  # Keeps a header far below its limit.
 _log = logging.getLogger("tensorkeep.checkpoint")
 
 
 def plan_shards(payloads: Sequence[Payload], limits: Capabilities) -> list[list[Payload]]:
     """Group whole payloads, in order, into enough shards to keep every connection busy."""
-    share = sum([payload.size for payload in payloads]) // (2 * limits.concurrency)
+    sizes = [payload.size for payload in payloads]
+    share = sum(sizes) // (2 * limits.concurrency)
     target = min(max(share, limits.request_size), _MAX_REQUESTS_PER_SHARD * limits.request_size)
-    shards: list[list[Payload]] = [[]]
-    size = 0
-    for payload in payloads:
-        if size + payload.size > target or len(shards[-1]) == _MAX_TENSORS_PER_SHARD:
-            shards.append([])
-            size = 0
-        shards[-1].append(payload)
-        size += payload.size
-    return [aligned(shard) for shard in shards if shard]
+    if not limits.local and bytes_to_copy(payloads) > MAX_COPY_BYTES:
+        # A shard's copy is held until it is sent, so a few large ones would use up the budget.
+        target = min(target, MAX_COPY_BYTES // _MIN_COPIED_SHARDS)
+    shards = batch_by_size(list(payloads), sizes, target, max_items=_MAX_TENSORS_PER_SHARD)
+    return list(map(aligned, shards))
 
 
 class ShardWriter:
@@ -42,10 +41,10 @@ class ShardWriter:
         self._stem = stem
         self._pooled = pooled
         self._begun: list[str] = []
-        self._staging = threading.BoundedSemaphore(_MAX_STAGING_SHARDS)
+        self._gathering = threading.BoundedSemaphore(_MAX_GATHERING_SHARDS)
         self._budget = CopyBudget(directory.capabilities)
 
-    def write(self, payloads: Sequence[Payload], options: WriteOptions) -> list[Piece]:
+    def write(self, payloads: Sequence[Payload], options: SendOptions) -> list[Piece]:
         """Store the payloads durably, or else raise and leave nothing behind."""
         limits = self._directory.capabilities
         groups = plan_shards(payloads, limits)
@@ -71,17 +70,15 @@ class ShardWriter:
         names, self._begun = self._begun, []
         delete_quietly(self._directory, names)
 
-    def _write_shard(
-        self, name: str, payloads: list[Payload], options: WriteOptions
-    ) -> list[Piece]:
+    def _write_shard(self, name: str, payloads: list[Payload], options: SendOptions) -> list[Piece]:
         sizes = [payload.size for payload in payloads]
         entries = header.encode_entries(
             [p.name for p in payloads], [p.spec for p in payloads], sizes
         )
         head = header.encode({header.SHARD_KEY: self._stem}, entries)
-        is_staged = any(payload.array is None for payload in payloads)
+        is_gathered = any(payload.array is None for payload in payloads)
         self._begun.append(name)
-        with self._staging if is_staged else contextlib.nullcontext():
+        with self._gathering if is_gathered else contextlib.nullcontext():
             digests = send_shard(self._directory / name, head, payloads, options, self._budget)
         shard = Shard(name, len(head) + sum(sizes), len(head), digest(head), self._pooled)
         offsets = accumulate(sizes, initial=len(head))
@@ -89,6 +86,11 @@ class ShardWriter:
             Piece(payload.tensor, shard, offset, payload.size, payload.chunk_size, hashed)
             for payload, offset, hashed in zip(payloads, offsets, digests, strict=False)
         ]
+
+
+def stem_of(attempt: str, rank: int) -> str:
+    """How the names of one rank's shards begin."""
+    return f"{attempt}-{rank}" if rank else attempt
 
 
 def delete_quietly(directory: Location, names: Sequence[str]) -> None:

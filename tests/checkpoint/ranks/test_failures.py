@@ -11,7 +11,7 @@ import pytest
 import tensorkeep
 from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.ranks.joining import join
-from tensorkeep.checkpoint.save import background as lane
+from tensorkeep.checkpoint.save import background
 from tensorkeep.filesystem import parallel
 from tensorkeep.testing import Faults
 from tests.support.ranks import Spread, Threads, assert_all_raised
@@ -170,8 +170,10 @@ def test_a_skipped_background_save_never_mixes_two_steps(
     job, memory_root, monkeypatch, absentee, is_managed
 ):
     monkeypatch.setenv("TENSORKEEP_RANK_TIMEOUT", "1")
-    # A rank is a thread here, and needs the lane that a process has to itself.
-    monkeypatch.setattr(lane, "PLAIN", type("Lanes", (lane.Lane, threading.local), {})())
+    # A rank is a thread here, and needs the queue that a process has to itself.
+    monkeypatch.setattr(
+        background, "PLAIN", type("Queues", (background.SaveQueue, threading.local), {})()
+    )
     collective, uri = threading.Barrier(3), f"{memory_root}/step_0"
     managers = [tensorkeep.CheckpointManager(memory_root) for _ in range(3)]
 
@@ -223,7 +225,7 @@ def test_a_malformed_limit_is_refused(job, uri, monkeypatch):
 def test_messages_may_be_larger_than_the_stores_values(job):
     def exchange(rank):
         with join("exchange") as team:
-            return team.deal(bytes([rank]) * 3_000_000, lambda values: values[::-1])
+            return team.exchange(bytes([rank]) * 3_000_000, lambda values: values[::-1])
 
     assert job.run(exchange) == [bytes([rank]) * 3_000_000 for rank in (2, 1, 0)]
     assert not job.keys

@@ -20,15 +20,17 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from msgspec import Raw, Struct
+from msgspec.msgpack import decode, encode
 from msgspec.structs import replace
 
 from ...filesystem import check_cancelled, run_parallel
 from ...process.threads import Latch, check_interrupt, shielded
 from ...runtime.table import Job
-from .failures import Failure
-from .mailbox import GONE, Liveness, Mailbox
+from .mailbox import GONE, Failure, Liveness, Mailbox
 from .team import Team
 
+_Value = TypeVar("_Value")
 _Result = TypeVar("_Result")
 _log = logging.getLogger("tensorkeep.checkpoint")
 _WATCH_SECONDS = 0.1
@@ -37,7 +39,21 @@ _MIN_POLL_SECONDS = 0.0002
 _MAX_POLL_SECONDS = 0.05
 
 
-class Relay(Team):
+class _Call(Struct):
+    """From a follower to the leader, with what tells whether both are making the same call."""
+
+    subject: str
+    moment: int
+    relies_on_clock: bool
+    """Only the job's clock says that this call is not an earlier one which the rank missed."""
+    value: Raw
+
+
+class _Answer(Struct):
+    value: Raw
+
+
+class KeyValueTeam(Team):
     def __init__(self, job: Job, subject: str) -> None:
         self.rank, self.size = job.rank, job.size
         self._subject, self._moment = subject, job.clock() if job.clock else 0
@@ -45,7 +61,7 @@ class Relay(Team):
         self._trouble: Failure | None = None
         self._raised: Exception | None = None
         self._relies_on_clock = self._has_warned = False
-        for number in job.operations:
+        for number in job.operations:  # Pass over the operations that this rank has skipped.
             self._mail = Mailbox(job.store, f"tensorkeep/{number}/")
             verdict = self._mail.peek("verdict", Failure)
             if verdict is None or not self._has_skipped(verdict):
@@ -56,22 +72,30 @@ class Relay(Team):
         self._watcher = threading.Thread(target=self._watch, name="tensorkeep-beat", daemon=True)
         shielded(self._watcher.start)()
 
-    def deal(self, value: Any, judge: Callable[[list[Any]], Sequence[Any]]) -> Any:
+    def exchange(
+        self,
+        value: _Value,
+        judge: Callable[[list[_Value]], Sequence[_Result]],
+        value_type: Any = Any,
+        answer_type: Any = Any,
+    ) -> _Result:
         self._check()
         if self.rank:
-            call = (self._subject, self._moment, self._relies_on_clock)
-            self._mail.put(f"say-{self.rank}", (call, value))
-            return self._await(f"answer-{self.rank}")[0]
+            call = _Call(self._subject, self._moment, self._relies_on_clock, Raw(encode(value)))
+            self._mail.put(f"say-{self.rank}", call)
+            reply = self._await(f"answer-{self.rank}", _Answer)
+            answer: _Result = decode(reply.value, type=answer_type)
+            return answer
         values = [value]
         for rank in range(1, self.size):
-            call, said = self._await(f"say-{rank}")
-            self._compare(rank, *call)
-            values.append(said)
+            call = self._await(f"say-{rank}", _Call)
+            self._compare(rank, call)  # First, since another call's value has another type.
+            values.append(decode(call.value, type=value_type))
         self._note(self._news())
         self._check()
         answers = judge(values)
         for rank in range(1, self.size):
-            self._mail.put(f"answer-{rank}", [answers[rank]])
+            self._mail.put(f"answer-{rank}", _Answer(Raw(encode(answers[rank]))))
         return answers[0]
 
     def guard(self, work: Callable[[], _Result]) -> _Result:
@@ -98,9 +122,10 @@ class Relay(Team):
             return
         failure = None
         if error:
-            is_own = error is not self._raised
             failure = self._trouble
-            if is_own:  # Perhaps an earlier background save's, and then it may be missed as well.
+            if error is not self._raised:
+                # The error may be an earlier background save's, and say that the ranks are out of
+                # step. The rank that is ahead will then never make this call either.
                 failure = self._missable(Failure.of(error, self.rank, self._subject))
         try:
             with contextlib.suppress(ConnectionError):  # The others cannot reach the store either.
@@ -109,24 +134,29 @@ class Relay(Team):
             self._stop_watching()
 
     def _has_skipped(self, verdict: Failure) -> bool:
+        """Whether `verdict` ended an earlier call, and not this one to which we have come late."""
         return bool(verdict.missed) and (
             verdict.missed != self._subject or verdict.moment < self._moment
         )
 
     def _missable(self, failure: Failure) -> Failure:
+        """If some rank may never make this call, add what lets it tell that it has skipped it."""
         if not failure.is_out_of_step:
             return failure
         return replace(failure, missed=self._subject, moment=self._moment)
 
-    def _compare(self, rank: int, subject: str, moment: int, relies_on_clock: bool) -> None:
+    def _compare(self, rank: int, call: _Call) -> None:
         """On the leader: is `rank` making the same call?"""
-        problem = f"rank 0 began a {self._subject}, and rank {rank} a {subject}"
-        if subject == self._subject:
-            if moment == self._moment:
+        problem = f"rank 0 began a {self._subject}, and rank {rank} a {call.subject}"
+        if call.subject == self._subject:
+            if call.moment == self._moment:
                 return
-            problem = f"rank 0 and rank {rank} began the {subject} at different points of training"
-            # Sends to a single rank move some clocks too, so this alone proves nothing.
-            if not (relies_on_clock or self._relies_on_clock):
+            problem = (
+                f"rank 0 and rank {rank} began the {call.subject} at different points of training"
+            )
+            # A send to a single rank moves only some ranks' clocks, so clocks that differ are an
+            # error only after a rank has missed a call.
+            if not (call.relies_on_clock or self._relies_on_clock):
                 if not self._has_warned:
                     _log.warning("%s. If one skipped a save, this mixes two steps", problem)
                 self._has_warned = True
@@ -143,7 +173,7 @@ class Relay(Team):
         self._mail.put(f"beat-{self.rank}", GONE)
 
     def _close(self, failure: Failure | None) -> None:
-        """Outstay the followers, not least because this process may host the store."""
+        """Tidy up once the followers have left. They need the store, which we may be hosting."""
         if failure:
             self._mail.put("verdict", failure)
         since, all_left = time.monotonic(), True
@@ -159,11 +189,12 @@ class Relay(Team):
         for key in (*keys, "alarm", *(["verdict"] if all_left else [])):
             self._mail.take(key)
 
-    def _await(self, key: str) -> Any:
+    def _await(self, key: str, kind: type[_Value]) -> _Value:
         for _ in polls():
             trouble = self._trouble  # Read first: an answer that preceded it still counts.
             try:
-                if (message := self._mail.take(key)) is not None:
+                message: _Value | None = self._mail.take(key, kind)
+                if message is not None:
                     return message
             except ConnectionError as error:
                 self._note(trouble := self._cut_off(error))

@@ -1,0 +1,103 @@
+"""Merging the ranks' trees into a checkpoint's one tree, by name. No I/O happens here."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...runtime.ranks import PER_RANK
+from ...runtime.tree import MAPPINGS, Node, is_codec, items_of
+
+
+def merge(trees: Sequence[Node]) -> tuple[Node, list[dict[int, int]]]:
+    """One tree with every name that any rank has, and each rank's tensors' numbers in it.
+
+    Tensors that have the same name on several ranks become one tensor. Of a plain value, the lowest
+    rank's is kept. A `PerRank` gets every rank's value. Tensors are numbered in the order of the
+    lowest rank that has them, so rank 0's keep their numbers.
+    """
+    # Until all tensors are known, each goes by its lowest rank and its number there, as one int.
+    ids: list[dict[int, int]] = [{} for _ in trees]
+
+    def adopt(rank: int, node: Node) -> Node:
+        return renumber(node, lambda number: ids[rank].setdefault(number, rank << 32 | number))
+
+    def combine(nodes: list[tuple[int, Node]]) -> Node:
+        (lowest, first), *others = nodes
+        others = [(rank, _unwrapped(node)) for rank, node in others if node is not None]
+        if not others:
+            return adopt(lowest, first)
+        if _is_per_rank(first):
+            values = [adopt(rank, node[2][1][0]) for rank, node in [nodes[0], *others]]
+            return [*first[:2], ["list", values]]
+        if is_codec(first):
+            return [*first[:2], combine([(lowest, first[2]), *others])]
+        if items_of(first) is None:
+            leaf = adopt(lowest, first)
+            for rank, node in others:
+                if type(leaf) is type(node) is int:
+                    ids[rank][node] = leaf
+            return leaf
+        groups: dict[str, tuple[Any, list[tuple[int, Node]]]] = {}
+        for rank, node in [nodes[0], *others]:
+            for key, item in _entries(node):
+                groups.setdefault(repr(key), (key, []))[1].append((rank, item))
+        items = [combine(group) for _, group in groups.values()]
+        if first[0] in MAPPINGS:
+            return [first[0], [key for key, _ in groups.values()], *first[2:-1], items]
+        return [first[0], items]
+
+    tree = combine(list(enumerate(trees)))
+    numbers = {id: n for n, id in enumerate(sorted({id for own in ids for id in own.values()}))}
+    by_rank = [{number: numbers[id] for number, id in own.items()} for own in ids]
+    return renumber(tree, numbers.__getitem__), by_rank
+
+
+def only_per_rank(node: Node) -> Node:
+    """The branches of a tree that lead to a `PerRank`, or None if it has none."""
+    if _is_per_rank(node := _unwrapped(node)):
+        return node
+    branches = ((key, only_per_rank(item)) for key, item in _entries(node) if type(item) is list)
+    if not (kept := [(key, branch) for key, branch in branches if branch]):
+        return None
+    if node[0] in MAPPINGS:
+        return ["dict", [key for key, _ in kept], [branch for _, branch in kept]]
+    return ["list", list(map(dict(kept).get, range(kept[-1][0] + 1)))]
+
+
+def renumber(
+    node: Node, number: Callable[[int], int], per_rank: Callable[[Node], Node] | None = None
+) -> Node:
+    """A copy of a tree with other numbers for its tensors.
+
+    Args:
+        per_rank: If given, it alone makes the new contents of each `PerRank` from the old.
+    """
+    if type(node) is int:
+        return number(node)
+    if per_rank and _is_per_rank(node):
+        return [*node[:2], per_rank(node[2])]
+    if is_codec(node):
+        return [*node[:2], renumber(node[2], number, per_rank)]
+    if (items := items_of(node)) is None:
+        return node
+    return [
+        *node[:-1],
+        [number(item) if type(item) is int else renumber(item, number, per_rank) for item in items],
+    ]
+
+
+def _is_per_rank(node: Node) -> bool:
+    return is_codec(node) and node[1] == PER_RANK.name
+
+
+def _unwrapped(node: Node) -> Node:
+    """A codec adds nothing to the names below it, so merging looks through it."""
+    while is_codec(node) and not _is_per_rank(node):
+        node = node[2]
+    return node
+
+
+def _entries(node: Node) -> list[tuple[Any, Node]]:
+    """A container's items, each with its stored key or its position."""
+    if not (items := items_of(node)):
+        return []
+    return list(zip(node[1] if node[0] in MAPPINGS else range(len(items)), items, strict=True))
