@@ -23,15 +23,12 @@ from ...table import (
     whole,
 )
 from ...values.containers import is_stateful
-from . import composite as torch_composite
-from . import modules as torch_modules
-from . import optimizers as torch_optimizers
+from . import composite, modules, optimizers, owners
 from .distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of, submesh_of
 from .fsdp import hidden_shard
 from .memory import DTYPES, NAMES, as_kind, device_named, identity_of, kind_of, memory_of, tensor_of
 from .meta import become, real_twin
 from .names import wrappers_in
-from .pairing import state_to_save
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -62,9 +59,9 @@ def from_host(array: Array, kind: str, device: Any) -> Any:
 
 
 def land_in(target: Any, stored: Spec, device: Any) -> Landing:
-    if torch_composite.is_composite(target):
-        dense = torch_composite.dense_twin(target, stored)
-        landing, assign = land_in(dense, stored, device), torch_composite.assign
+    if composite.is_composite(target):
+        dense = composite.dense_twin(target, stored)
+        landing, assign = land_in(dense, stored, device), composite.assign
         return Landing(landing.shape, landing.dtype, landing.blocks, partial(assign, target, dense))
     if type(target) not in _PLAIN and is_dtensor(target):
         host = to_host(target)
@@ -99,17 +96,21 @@ def land_on(device: Any, spec: Spec) -> Callable[[], Landing] | None:
 
 def state_of(target: Any, stored: Stored) -> Container | Loader | None:
     if type(target) is dict:
-        return torch_optimizers.state_of_dict(target, stored)
+        return optimizers.state_of_dict(target, stored)
     if isinstance(target, torch.Tensor):
-        is_composite = torch_composite.is_stored(outline := stored())
-        return torch_composite.state_of(target, outline) if is_composite else None
+        is_composite = composite.is_stored(outline := stored())
+        return composite.state_of(target, outline) if is_composite else None
     if isinstance(target, torch.nn.Module) and is_stateful(target):
-        return torch_modules.loader_of(target, stored)
+        return modules.loader_of(target, stored)
     if isinstance(target, torch.optim.Optimizer) and is_stateful(target):
-        return torch_optimizers.state_of(target, stored)
+        return optimizers.state_of(
+            target, stored, target.state_dict(), partial(optimizers.load_paired, target)
+        )
     if isinstance(target, torch.optim.lr_scheduler.LRScheduler):
-        return torch_optimizers.state_of_scheduler(target, stored)
-    return None
+        return optimizers.state_of_scheduler(target, stored)
+    if type(target) is owners.OwnedState:
+        return owners.state_of_owned(target, stored)
+    return owners.state_of(target, stored) if is_stateful(target) else None
 
 
 def _require_dense(tensor: Any) -> None:
@@ -158,15 +159,15 @@ OPS = RuntimeOps(
     from_host=from_host,
     land_in=land_in,
     land_on=land_on,
-    split=torch_composite.split,
-    state_to_save=state_to_save,
+    split=composite.split,
+    state_to_save=owners.state_to_save,
     state_of=state_of,
     wrappers_in=wrappers_in,
     spans_ranks=is_dtensor,
     hidden_shard=hidden_shard,
     job=job,
     codecs=(
-        torch_composite.CODEC,
+        composite.CODEC,
         Codec(torch.Size, "torch.Size", list, taking(list, torch.Size)),
         Codec(torch.dtype, "torch.dtype", lambda d: str(d).removeprefix("torch."), _dtype_named),
         Codec(TorchVersion, "torch.TorchVersion", str, taking(str, TorchVersion)),

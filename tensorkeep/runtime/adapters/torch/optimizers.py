@@ -7,6 +7,7 @@ that number. We renumber the stored state by name first.
 import copy
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from typing import Any, TypeGuard
@@ -74,11 +75,18 @@ def _are_dicts(items: Any) -> TypeGuard[list[dict[Any, Any]]]:
     return type(items) is list and all(type(item) is dict for item in items)
 
 
-def state_of(optimizer: Any, stored: Stored) -> Container | None:
-    """An optimizer makes its moments at its first step, so here they are made as stored."""
+def state_of(
+    optimizer: Any,
+    stored: Stored,
+    own: dict[str, Any],
+    finish: Callable[[Pairing | None, dict[str, Any]], object],
+) -> Container | None:
+    """An optimizer makes its moments at its first step, so here they are made as stored.
+
+    `own` is its state dict. `finish` is given the loaded one, which still has the stored numbers.
+    """
     if not isinstance(entries := stored(), dict):
         return None
-    own = optimizer.state_dict()
     if not own.keys() & entries.keys() >= {"state", "param_groups"}:
         return None
     groups = _stored_groups(entries["param_groups"], own["param_groups"])
@@ -87,7 +95,7 @@ def state_of(optimizer: Any, stored: Stored) -> Container | None:
     except ValueError:
         if not _adapts_what_it_loads(optimizer):
             raise
-        return Container.of(target_for(entries, None, None), partial(_load, optimizer, None))
+        return Container.of(target_for(entries, None, None), partial(finish, None))
     stored.load.orders[id(optimizer)] = pairing.groups
     state = dict(own)
     if isinstance(moments := entries["state"], dict):
@@ -102,7 +110,7 @@ def state_of(optimizer: Any, stored: Stored) -> Container | None:
     state["param_groups"] = own_groups
     if entries["param_groups"] is not ...:
         state["param_groups"] = Container(None, targets, lambda _, loaded: list(loaded))
-    return Container.of(state, partial(_load, optimizer, pairing))
+    return Container.of(state, partial(finish, pairing))
 
 
 def _stored_groups(stored: Any, own: list[dict[str, Any]]) -> list[Any]:
@@ -151,7 +159,7 @@ def _lacking_settings(optimizer: Any, stored: dict[Any, Any], own: dict[str, Any
     return [key for key in lacking if key not in group]
 
 
-def _load(optimizer: Any, pairing: Pairing | None, state: dict[str, Any]) -> Any:
+def load_paired(optimizer: Any, pairing: Pairing | None, state: dict[str, Any]) -> Any:
     if pairing is None:
         optimizer.load_state_dict(state)
         return optimizer

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import chain
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from ...into.outline import Stored
 from ...table import Spec
 from ...tree.names import join
 from ...values.containers import Parts, is_stateful, parts_of, walk
+from ...values.records import instance_attributes
 from .names import align, without_hidden_wrappers, without_wrappers
 
 _NAMES = "parameters"
@@ -54,19 +55,20 @@ class _Holder(NamedTuple):
         return [(join(name, without_hidden_wrappers(key)), value) for key, value in named]
 
 
-def state_to_save(value: Any, root: Any) -> Any:
-    """An optimizer's state, with the names of its parameters if the tree holds them."""
-    if not (isinstance(value, torch.optim.Optimizer) and is_stateful(value)):
-        return None
-    names = {id(p): name for name, p in reversed(_named_parameters(list(_holders_in(root))))}
-    listed = [names.get(id(parameter)) for parameter in parameters_of(value)]
-    if not any(listed):
-        return None
-    if type(state := value.state_dict()) is not dict:
+class UntrainedParameter(ValueError):
+    """The stored state is for a parameter that the model has, but the optimizer does not train."""
+
+
+def with_names(optimizer: Any, state: Any, root: Any) -> Any:
+    """An optimizer's state dict, with the names of its parameters if the tree holds them."""
+    named = _named_parameters(_holders_for(optimizer, root))
+    names = {id(parameter): name for name, parameter in reversed(named)}
+    listed = [names.get(id(parameter)) for parameter in parameters_of(optimizer)]
+    if type(state) is not dict or not any(listed):
         return state
-    named: Any = OrderedDict(state)
-    named._metadata = {"": {_NAMES: listed}}
-    return named
+    labelled: Any = OrderedDict(state)
+    labelled._metadata = {"": {_NAMES: listed}}
+    return labelled
 
 
 def pair(optimizer: Any, groups: Sequence[Any], moments: Any, stored: Stored) -> Pairing:
@@ -75,7 +77,7 @@ def pair(optimizer: Any, groups: Sequence[Any], moments: Any, stored: Stored) ->
     keys, parameters = list(chain(*numbers)), parameters_of(optimizer)
     if len(keys) != len(parameters):
         raise _other_sizes(optimizer, numbers)
-    holders = list(_holders_in(stored.load.into))
+    holders = _holders_for(optimizer, stored.load.into)
     saved = _saved_parameters(holders, stored)
     in_tree = _stored_names(stored, len(keys))
     in_groups = [n and _renamed(n, holders, stored) for n in _names_in_groups(groups, len(keys))]
@@ -185,7 +187,8 @@ def _by_name(
             if parameter is None or at in found or id(parameter) in taken:
                 continue
             if id(parameter) not in optimized:
-                raise ValueError(f"it has state for {name!r}, which this optimizer does not train")
+                problem = f"it has state for {name!r}, which this optimizer does not train"
+                raise UntrainedParameter(problem)
             found[at] = parameter
             taken.add(id(parameter))
     return found
@@ -273,13 +276,49 @@ def _named_parameters(holders: list[_Holder]) -> list[tuple[str, Any]]:
     return [named for holder in holders for named in holder.named_parameters()]
 
 
-def _holders_in(root: Any) -> Iterator[_Holder]:
-    for path, value in walk(root, _parts_outside_models):
+def _holders_for(optimizer: Any, root: Any) -> list[_Holder]:
+    """The models and parameters in a tree, and those of the optimizer's inside owners of state.
+
+    Those come last, so that a model that is in the tree itself keeps its name there.
+    """
+    holders = list(_holders_in(root, _parts_outside_owners))
+    known = {id(holder.value) for holder in holders}
+    hidden = [h for h in _holders_in(root, _parts_and_members) if id(h.value) not in known]
+    if hidden:
+        unnamed = set(map(id, parameters_of(optimizer)))
+        unnamed -= {id(parameter) for _, parameter in _named_parameters(holders)}
+        holders += [h for h in hidden if any(id(p) in unnamed for _, p in h.named_parameters())]
+    return holders
+
+
+def _holders_in(root: Any, parts: Callable[[Any], Parts]) -> Iterator[_Holder]:
+    for path, value in walk(root, parts):
         is_parameter = isinstance(value, torch.Tensor) and value.requires_grad
         if is_parameter or isinstance(value, torch.nn.Module):
             yield _Holder(path, value)
 
 
-def _parts_outside_models(value: Any) -> Parts:
+def _parts_outside_owners(value: Any) -> Parts:
     is_closed = isinstance(value, torch.nn.Module | torch.Tensor) or is_stateful(value)
     return () if is_closed else parts_of(value)
+
+
+def _parts_and_members(value: Any) -> Parts:
+    return members_of(value) if is_stateful(value) else _parts_outside_owners(value)
+
+
+def members_of(owner: Any) -> Parts:
+    """The models, optimizers and further owners among an owner's attributes.
+
+    A list or dict is judged by its first item, since an owner may also hold a whole data set.
+    """
+    if isinstance(owner, torch.nn.Module | torch.optim.Optimizer):
+        return ()
+    parts = instance_attributes(owner).items() if is_stateful(owner) else parts_of(owner)
+    return [(key, part) for key, part in parts if is_stateful(_first_in(part))]
+
+
+def _first_in(value: Any) -> Any:
+    if type(value) in (list, tuple, dict):
+        return next(iter(value.values() if type(value) is dict else value), None)
+    return value

@@ -106,6 +106,11 @@ def has_load_hooks(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "_optimizer_load_state_dict_pre_hooks", None))
 
 
+def takes_hooks(optimizer: Any) -> bool:
+    """A subclass that wraps another often skips `__init__`, and then cannot register any."""
+    return "_optimizer_state_dict_post_hooks" in vars(optimizer)
+
+
 def parameters_with_state(entry: dict[str, Any]) -> list[Any]:
     """The parameters of the optimizer whose `state_dict()` has this entry of moments.
 

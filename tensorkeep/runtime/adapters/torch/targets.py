@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from ...dtypes import RAGGED, dtype_named
 from ...table import Coded, Container, Spec
 from ...values.containers import holds_tensors, unpack
-from . import composite as torch_composite
+from . import composite
 from .distributed import empty_like, is_dtensor
 from .memory import DTYPES
 
@@ -33,14 +33,14 @@ def target_for(stored: Any, own: Any, parameter: Any) -> Any:
         return type(stored)(target_for(entry, None, parameter) for entry in stored)
     if parameter is not None and is_lazy(parameter):
         parameter = None
-    if torch_composite.is_stored(stored):
-        return torch_composite.target_for(stored, parameter, own)
+    if composite.is_stored(stored):
+        return composite.target_for(stored, parameter, own)
     if not isinstance(stored, Spec):
         return _typed_placeholder(own)
     if stored.dtype not in DTYPES:
         return None
     dtype = DTYPES[stored.dtype]
-    is_dense = isinstance(own, torch.Tensor) and not torch_composite.is_composite(own)
+    is_dense = isinstance(own, torch.Tensor) and not composite.is_composite(own)
     if is_dense and (own.shape, own.dtype) == (stored.shape, dtype):
         return own
     if parameter is None or not stored.shape:
@@ -60,8 +60,8 @@ def unshared_target_for(stored: Any, own: Any) -> Any:
     if isinstance(stored, Spec | Coded):
         if is_dtensor(own):
             return target_for(stored, None, own)
-        if torch_composite.is_stored(stored):
-            return torch_composite.target_for(stored, None, own)
+        if composite.is_stored(stored):
+            return composite.target_for(stored, None, own)
     if isinstance(stored, Spec):
         # Other tools' files give every tensor NumPy's kind, so the module's own value decides.
         is_array = stored.kind == "numpy" and not isinstance(own, torch.Tensor)
