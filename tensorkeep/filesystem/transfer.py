@@ -5,20 +5,23 @@ import errno
 import io
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import TypeAlias
 
-from .directories import check_below_root, delete_tree, make_directories
+from .directories import Entry, check_below_root, delete_tree, make_directories
 from .errors import FileChangedError
 from .files import check_names_a_file, is_link, look_up, stat_as_named
+from .handles import Reader, Writer
 from .location import Location, locate
 from .ops import Stat
 from .parallel import run_parallel
+from .readable import ReadableFile, certain_size
 from .store import Caching
-from .streaming import stream
-from .trees import Job, prepare_tree
 from .uri import URI, as_prefix
 
+Job: TypeAlias = tuple[Location, Stat, Location]
+"""A file to copy: where it is, what was seen there, and where it goes."""
 Progress: TypeAlias = Callable[[int, int], object]
 """Told (bytes done, bytes in all), by one thread at a time."""
 
@@ -244,3 +247,123 @@ def _copy_files(jobs: list[Job], overwrite: bool, progress: Progress | None) -> 
         workers = max(here.concurrency, there.concurrency)
         copy_all([job for job in jobs if job[1].size > here.request_size], _LARGE_FILES_AT_ONCE)
         copy_all([job for job in jobs if job[1].size <= here.request_size], workers)
+
+
+def prepare_tree(source: Location, entries: list[Entry], target: Location) -> list[Job]:
+    """Make the tree's empty directories, and return its files to copy."""
+    files: dict[str, Stat] = {}
+    directories = {""}
+    for name, stat in _following_links(source, entries):
+        if stat.is_directory or as_prefix(name) == name:
+            directories.add(name.removesuffix("/"))
+        else:
+            files[name] = stat
+    names = {*files, *directories} - {""}
+    parents = {parent for name in names for parent in _parents(name)}
+    _check_stays_inside(source, target, names | parents - {""})
+    same_scheme = source.store.scheme == target.store.scheme
+    if same_scheme and source.path in {(target / name).path for name in parents}:
+        raise ValueError(f"Merging {source} into {target} would write inside {source} itself")
+    if target.capabilities.real_directories and (both := files.keys() & (parents | directories)):
+        reason = f"The name is both a file and a directory, which {target} cannot hold"
+        raise (source / min(both)).error(errno.ENOTDIR, reason)
+
+    for name in sorted(directories - parents):  # The others come into being with their files.
+        make_directories(target / name if name else target)
+    return [(source / name, stat, target / name) for name, stat in files.items()]
+
+
+def _following_links(top: Location, entries: Iterable[Entry], base: str = "") -> Iterator[Entry]:
+    """Like `shutil.copytree`, copy what links lead to. A broken or circular one raises."""
+    for name, listed in entries:
+        stat = (top / name).stat() if listed.is_symlink else listed
+        if top.is_special(stat) and top.is_special((top / name).stat()):
+            raise (top / name).error(
+                errno.EINVAL, "A tree with a pipe or a device cannot be copied"
+            )
+        yield base + name, stat
+        if listed.is_symlink and stat.is_directory:
+            below = list((top / name).entries(recursive=True))
+            yield from _following_links(top / name, below, f"{base}{name}/")
+
+
+def _check_stays_inside(source: Location, target: Location, names: set[str]) -> None:
+    """A key is any text, but a filesystem gives `..` and its own links a meaning."""
+    real = target.capabilities.real_directories
+    unsafe = {"..", ".", ""} if real else set() if source.store is target.store else {".."}
+    for name in sorted(names):
+        if unsafe.intersection(name.split("/")) or (real and "\0" in name):
+            raise ValueError(
+                f"Nothing was copied: {source} holds {name!r}, which is not a safe name below "
+                f"{target}. Copy what has that name by itself, under another."
+            )
+    for name, stat in target.entries(recursive=True) if real else ():
+        if stat.is_symlink and name in names:
+            raise ValueError(
+                f"Nothing was copied: {name!r} in {target} is a symbolic link, which could lead "
+                "outside it. Remove the link first."
+            )
+
+
+def _parents(name: str) -> Iterator[str]:
+    while name:
+        name = name.rpartition("/")[0]
+        yield name
+
+
+def stream(
+    source: Location,
+    stat: Stat,
+    target: Location,
+    *,
+    overwrite: bool,
+    memory: int,
+    advance: Callable[[int], object],
+) -> None:
+    """Copy the version that `stat` describes, holding about `memory` bytes at a time."""
+    limits = source.capabilities
+    window = max(min(limits.request_size * limits.concurrency, memory // 2), limits.request_size)
+    if 0 < stat.size <= window or (not stat.size and stat.version is not None):
+        with ReadableFile(source, stat, Caching.BULK) as file:
+            data = file.readall()
+        _check_length(source, stat, len(data))
+        target.write([memoryview(data)], if_absent=not overwrite)
+        advance(len(data))
+        return
+    if not stat.size:  # Perhaps a pipe, which has to be read in order.
+        window = limits.request_size
+    with (
+        source.open(stat, Caching.BULK, streams=True) as reader,
+        target.create(if_absent=not overwrite) as writer,
+    ):
+        copied = _pump(reader, writer, window, certain_size(source, stat), advance)
+        _check_length(source, stat, copied)
+
+
+def _pump(
+    reader: Reader, writer: Writer, window: int, size: int | None, advance: Callable[[int], object]
+) -> int:
+    """Read each window in parallel while the one before it is being written."""
+    ready, spare = memoryview(bytearray(window)), memoryview(bytearray(window))
+    offset = filled = reader.read_parallel(0, ready)
+    while filled == window:
+        out = spare if size is None else spare[: size - offset]
+        jobs: list[Callable[[], int | None]] = [
+            partial(writer.append, ready),
+            partial(reader.read_parallel, offset, out),
+        ]
+        filled = run_parallel(lambda job: job(), jobs, workers=2)[1] or 0
+        advance(window)
+        offset += filled
+        ready, spare = spare, ready
+    if filled:
+        writer.append(ready[:filled])
+        advance(filled)
+    return offset
+
+
+def _check_length(source: Location, stat: Stat, copied: int) -> None:
+    """Where no version can be pinned, this is the only sign that a file changed under us."""
+    if stat.size and copied != stat.size:
+        reason = f"The file had {stat.size} bytes and then gave {copied}; copy it again"
+        raise FileChangedError(errno.ESTALE, reason, str(source))

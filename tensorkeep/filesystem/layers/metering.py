@@ -11,6 +11,20 @@ from ..ops import FilesystemOps
 from .intercept import Op, intercept
 
 _NAMES = ("requests", "errors", "retries", "bytes_read", "bytes_written")
+# These prepare or finish a request that another op is counted for.
+_NOT_REQUESTS = {
+    *("new_random_access_file", "new_writable_file", "new_appendable_file"),
+    *("append", "append_many", "close"),
+}
+# For each op that moves data: the counter, and the byte count from (arguments, result).
+_BYTES: dict[str, tuple[str, Callable[[tuple[Any, ...], Any], int]]] = {
+    "read": ("bytes_read", lambda args, filled: filled),
+    "read_many": ("bytes_read", lambda args, filled: filled),
+    "append": ("bytes_written", lambda args, _: len(args[1])),
+    "append_many": ("bytes_written", lambda args, _: sum(map(len, args[1]))),
+    "write_file": ("bytes_written", lambda args, _: sum(map(len, args[2]))),
+}
+_ANSWERS = (FileNotFoundError, FileExistsError)
 
 
 class Counters:
@@ -55,22 +69,6 @@ def _start_from_zero() -> None:
 
 
 os.register_at_fork(after_in_child=_start_from_zero)
-
-
-# These prepare or finish a request that another op is counted for.
-_NOT_REQUESTS = {
-    *("new_random_access_file", "new_writable_file", "new_appendable_file"),
-    *("append", "append_many", "close"),
-}
-# For each op that moves data: the counter, and the byte count from (arguments, result).
-_BYTES: dict[str, tuple[str, Callable[[tuple[Any, ...], Any], int]]] = {
-    "read": ("bytes_read", lambda args, filled: filled),
-    "read_many": ("bytes_read", lambda args, filled: filled),
-    "append": ("bytes_written", lambda args, _: len(args[1])),
-    "append_many": ("bytes_written", lambda args, _: sum(map(len, args[1]))),
-    "write_file": ("bytes_written", lambda args, _: sum(map(len, args[2]))),
-}
-_ANSWERS = (FileNotFoundError, FileExistsError)
 
 
 def metered(ops: FilesystemOps, counters: Counters) -> FilesystemOps:
