@@ -16,10 +16,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import xxhash
 
-from ..process.threads import check_interrupt, shielded
+from ..process.threads import POLL_SECONDS, check_interrupt, shielded
 from ..util.buffers import Rope
 from .folder import Folder, folder_at, is_ours, root_in
-from .source import POLL_SECONDS, Source, Tally, check_filled
+from .source import Source, Tally, check_filled
 
 _LARGEST_BLOCK = 1 << 20  # Bounds what an unaligned read must fetch and hold beyond its range.
 _SMALLEST_CAP = 16 << 10  # Files take up whole pages, so a smaller one could not be kept to.
@@ -129,12 +129,12 @@ class _Transfer:
             pending = self._pending()
             try:
                 mine = [at for at in pending if self._claim(at)]
-                self._load(mine)  # Another may have finished just before the claim.
+                self._load(mine)  # Another reader may have stored them just before our claim.
                 self._fetch(sorted(set(mine).intersection(self._pending())), keep=True)
             finally:
                 for at in pending:
                     self._folder.release(self._lock_of(at), self)
-            # Waiting with no claim in hand is what rules out deadlock.
+            # Wait only after releasing our claims, or two readers could wait for each other.
             if (left := self._pending()) and not self._await(left[0], give_up):
                 self._load(left)
                 self._fetch(self._pending(), keep=False)
@@ -175,7 +175,7 @@ class _Transfer:
         return bool(self._pending())
 
     def _fetch(self, offsets: list[int], *, keep: bool) -> None:
-        """One request for each run of neighbours."""
+        """Fetch these blocks, with one request for each run of adjacent ones."""
         for _, run in itertools.groupby(enumerate(offsets), lambda p: p[1] - p[0] * self._step):
             blocks = [at for _, at in run]
             first, size = blocks[0], min(blocks[-1] + self._step, self._end) - blocks[0]
@@ -244,7 +244,7 @@ class _Transfer:
 
 
 def _mark_used(path: str) -> None:
-    """Eviction goes by this time. The filesystem's own clock is too coarse to order blocks."""
+    """Mark a block as used, for eviction. The filesystem's own clock is too coarse for that."""
     now = time.time_ns()
     with contextlib.suppress(OSError):
         os.utime(path, ns=(now, now))

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from time import monotonic, sleep
 from typing import TypeAlias
 
-from ..process.threads import check_interrupt, shielded
-from .source import POLL_SECONDS, Tally, call_after_fork
+from ..process.threads import POLL_SECONDS, check_interrupt, shielded
+from .source import Tally, call_after_fork
 
 Key: TypeAlias = tuple[Hashable, Hashable, int]
 """A block: the name of its file, the version, and its index."""
@@ -41,9 +41,9 @@ class File:
 
 
 class Resident:
-    """Least recently used, with the ordering put off until something has to go.
+    """The blocks in RAM. They are sorted by last use only when one must be evicted.
 
-    A hit only sets `block.used = next(ticks)`, so it needs no lock.
+    The caller holds the lock for any change. A hit only sets `block.used`, and needs no lock.
     """
 
     def __init__(self, block_size: int) -> None:
@@ -145,7 +145,7 @@ class RamTier:
             return self.resident.bytes + self._flying_bytes()
 
     def peek(self, key: Key) -> bytes | None:
-        """The block if it is resident, and it will then be the last to go. This takes no lock."""
+        """The block if it is resident, which counts as a use. This takes no lock."""
         name, version, index = key
         file = self.resident.files.get(name)
         if file and file.version == version and not self._has_expired(file):
@@ -158,8 +158,8 @@ class RamTier:
 
     @shielded
     def get(self, flight: Flight) -> bytes:
-        """The block of `flight`, which is run in this thread unless it proves needless."""
-        forgiven = False
+        """The block of `flight`: from RAM, from another thread's fetch, or fetched here."""
+        has_retried = False
         while (found := self._get_or_fly(flight)) is not flight:
             outcome = self._wait(found) if isinstance(found, Flight) else found
             if isinstance(outcome, bytes):
@@ -168,16 +168,16 @@ class RamTier:
             # Another's failure may predate this read, so try once more. A second one is shared,
             # or else readers would sit out an outage one after another.
             if isinstance(outcome, Exception) and not isinstance(outcome, CancelledError):
-                if forgiven:
+                if has_retried:
                     raise outcome
-                forgiven = True
+                has_retried = True
         return self.result(flight)
 
     @shielded
     def start(self, flight: Flight) -> Flight | bytes | None:
-        """Run `flight` in the background and return it, or what makes it needless.
+        """Run `flight` in the background and return it.
 
-        None means that there is no room for it just now.
+        If the block is resident or in flight already, returns that. If there is no room, None.
         """
         thread = threading.Thread(target=self._fly, args=(flight,), name="tensorkeep", daemon=True)
         try:

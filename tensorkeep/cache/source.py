@@ -6,8 +6,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-POLL_SECONDS = 0.05
-
 
 class Source(Protocol):
     """One version of one file. Reads are thread-safe, and short only at the end of the file."""

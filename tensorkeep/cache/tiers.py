@@ -39,7 +39,7 @@ class Tiers:
     def through_disk(
         self, source: Source, name: Hashable, version: Hashable, size: int | None
     ) -> Source:
-        """Without a version nothing goes to disk, where it would outlive the truth."""
+        """A file without a version stays off the disk, since stale blocks could not be detected."""
         if self.disk is None or version is None:
             return source
         from .disk import DiskFile
@@ -51,18 +51,18 @@ class Tiers:
     ) -> CachedFile:
         below = self.through_disk(source, name, version, size)
         if below is source:
-            below = _Missed(source, self.ram.tally)
+            below = _CountingMisses(source, self.ram.tally)
         return CachedFile(self.ram, below, name, version, size)
 
     @shielded
     def invalidate(self, name: Hashable) -> None:
-        if self.disk:  # First, or RAM could be refilled from it.
+        if self.disk:  # The disk goes first, or a reader could refill RAM with its stale blocks.
             self.disk.invalidate(name)
         self.ram.invalidate(name)
 
 
-class _Missed:
-    """A source whose every read is a miss."""
+class _CountingMisses:
+    """Counts each read that reaches the store as a miss, where no disk tier does so."""
 
     def __init__(self, source: Source, tally: Tally) -> None:
         self._source, self._tally = source, tally
@@ -80,7 +80,10 @@ class _Missed:
 
 
 class Lookahead:
-    """A source whose small sequential reads come from one buffer, of up to `limit` bytes."""
+    """Serves small sequential reads from one buffer of up to `limit` bytes.
+
+    It stands in for the RAM tier when that is off, so that each line does not cost a request.
+    """
 
     def __init__(self, source: Source, limit: int) -> None:
         self._source, self._limit = source, limit

@@ -77,7 +77,7 @@ def rmtree(uri: URI) -> None:
 
 
 def check_below_root(location: Location) -> None:
-    """An empty variable in f"s3://{bucket}" or f"{root}/" must not cost all that there is."""
+    """Refuse a store's root, so that an empty variable in f"{root}/" cannot delete everything."""
     if not location.uri.split("://", 1)[-1].strip("/"):
         raise ValueError(f"{location} stands for a whole store; name the directory to remove")
 

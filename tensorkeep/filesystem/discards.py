@@ -52,7 +52,7 @@ def _print_when_a_worker_ends(process: int) -> None:
     """A forked worker of multiprocessing leaves by `os._exit`, and so collects nothing."""
 
     def finish() -> None:
-        # The worker would do this next, and its threads may yet close their files.
+        # Other threads may yet close their files, so wait for them, as the worker would do next.
         join_threads()
         _notices().print()
 
@@ -66,4 +66,4 @@ def _notices() -> _Notices:
     return _Notices() if notices is None else notices
 
 
-os.register_at_fork(after_in_child=lambda: _notices().clear())  # The files are the parent's.
+os.register_at_fork(after_in_child=lambda: _notices().clear())  # The parent reports its own files.

@@ -16,7 +16,7 @@ from .store import Caching
 if TYPE_CHECKING:
     from .location import Location
 
-# In a forked child, kept for good: their finalizers could disturb what the parent has open.
+# A forked child never frees these, since their finalizers could disturb the parent's open files.
 _inherited_files: list[Any] = []
 
 
@@ -42,9 +42,9 @@ class Reader:
 
     def read(self, offset: int, out: memoryview) -> int:
         """Fill `out` from `offset`, and return the count: short only at the end of the file."""
-        # A cached read costs about as much as a call, so this makes no other.
+        # `Location.call` is inlined here, since one more call would double a cached read's cost.
         if self.closed or self._store.inherited:
-            self._revive()
+            self._reopen_after_fork()
         size = len(out)
         try:
             filled = self._ops.read(self._file, offset, out) if size else 0
@@ -58,7 +58,7 @@ class Reader:
     def read_many(self, offset: int, buffers: Sequence[memoryview]) -> int:
         """Like `read`, of one range into many buffers."""
         if self.closed or self._store.inherited:
-            self._revive()
+            self._reopen_after_fork()
         size = sum(map(len, buffers))
         filled = self.location.call(self._ops.read_many, self._file, offset, buffers) if size else 0
         if isinstance(filled, int) and 0 <= filled <= size:
@@ -68,12 +68,12 @@ class Reader:
     def read_parallel(self, offset: int, out: memoryview) -> int:
         """Like `read`, split into requests of the size that the store likes."""
         if self.closed or self._store.inherited:
-            self._revive()
+            self._reopen_after_fork()
         read = self.read
         if isinstance(self._file, CachedFile):
             if not self._file.bypasses(len(out)):
                 return read(offset, out)  # The cache fetches its blocks side by side.
-            # Each part would fit, and push out all that the cache holds.
+            # Go around the cache, or the parts of this one read would evict all that it holds.
             read = partial(self.location.call, self._file.source.read)
         limits = self._store.capabilities
         step = limits.request_size
@@ -85,7 +85,7 @@ class Reader:
         short = (index * step + count for index, count in enumerate(counts) if count < step)
         return next(short, len(out))
 
-    def _revive(self) -> None:
+    def _reopen_after_fork(self) -> None:
         if self.closed:
             raise ValueError(f"{self.location} is closed")
         _inherited_files.append(self._file)

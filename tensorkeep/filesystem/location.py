@@ -231,7 +231,7 @@ class Location:
         """Keywords for `write` or `create`: commit only if what `find` saw here still stands.
 
         A store without conditions takes one writer at a time, so it is asked for none. A pipe, a
-        device or a broken link is refused, as it has no version to insist on. The look for a link
+        device or a broken link is refused, as it has no version to insist on. Checking for a link
         only improves the error, since a link fails the condition too.
         """
         if seen is not None:

@@ -33,7 +33,7 @@ class ReadableFile(io.RawIOBase):
     def __init__(
         self, location: Location, stat: Stat, caching: Caching, *, streams: bool = False
     ) -> None:
-        self.closed = True  # Until there is something to close: `__del__` follows a failure here.
+        self.closed = True  # If opening fails, `__del__` must find nothing to close.
         self.name = str(location)
         self._reader = location.open(stat, caching, streams=streams)
         self._size = stat.size
@@ -99,7 +99,7 @@ class ReadableFile(io.RawIOBase):
             wanted = 0
 
     def _confirm_end(self) -> None:
-        """A reply that was cut short must not pass for the end. Only files in /sys overstate."""
+        """Refuse a reply that was cut short. Local files are exempt, as /sys overstates sizes."""
         location = self._reader.location
         if self._end == self._size and not location.capabilities.local:
             location.call(check_filled, 0, self._position, self._size)

@@ -1,4 +1,4 @@
-"""A plugin brought to life: its store under one configuration, with the layers stacked on top."""
+"""A plugin's store under one configuration, with the layers stacked on top."""
 
 import json
 import logging
@@ -126,7 +126,7 @@ def _retire_unconfigured(scheme: str) -> None:
 def _within_cores(declared: Capabilities) -> Capabilities:
     if not declared.local:
         return declared
-    # Its calls keep a core busy. Even one core can work while another thread waits for the disk.
+    # Local calls are bound by the CPU. Two threads pay even on one core, as one waits for the disk.
     return replace(declared, concurrency=min(declared.concurrency, max(usable_cores(), 2)))
 
 
@@ -138,7 +138,7 @@ def _clean_up(cleanup: Callable[[Any], object], handle: Any, owner: int) -> None
 def _disown_stores() -> None:
     for store in _alive:
         store.inherited = True
-        # Kept for good: a client's finalizer could shut connections that the parent still uses.
+        # Never freed, since a client's finalizer could shut connections that the parent still uses.
         _inherited_handles.append(store.handle)
     _alive.clear()
     _current.clear()

@@ -40,7 +40,7 @@ def copy(source: URI, target: URI, *, overwrite: bool = False) -> None:
 def copy_many(
     pairs: Sequence[tuple[Location, Location]], *, overwrite: bool, progress: Progress | None
 ) -> list[Stat]:
-    """`copy` each source to its target, as one transfer that any refusal precedes.
+    """`copy` each source to its target. All pairs are checked before any file is copied.
 
     Returns the files that were copied.
     """
@@ -288,7 +288,7 @@ def _following_links(top: Location, entries: Iterable[Entry], base: str = "") ->
 
 
 def _check_stays_inside(source: Location, target: Location, names: set[str]) -> None:
-    """A key is any text, but a filesystem gives `..` and its own links a meaning."""
+    """Refuse names that would lead outside `target`, through `..` or a symbolic link in it."""
     real = target.capabilities.real_directories
     unsafe = {"..", ".", ""} if real else set() if source.store is target.store else {".."}
     for name in sorted(names):

@@ -28,7 +28,7 @@ class _Failure(NamedTuple):
 
 
 class _Sink(io.RawIOBase):
-    """Passes bytes on. Closing it publishes nothing."""
+    """The raw file below the buffer. Closing it publishes nothing."""
 
     def __init__(self, writer: Writer, mode: str, position: int) -> None:
         self.name, self.mode = str(writer.location), mode
@@ -48,7 +48,7 @@ class _Sink(io.RawIOBase):
 
 
 class WritableFile(io.BufferedWriter):
-    """Bytes on their way to a commit, which `close` makes."""
+    """A binary file that `close` commits."""
 
     def __init__(self, writer: Writer, mode: str, position: int = 0) -> None:
         super().__init__(_Sink(writer, mode, position), _BUFFER_BYTES)
@@ -83,8 +83,8 @@ class WritableFile(io.BufferedWriter):
             self._commit()
         else:
             self.abort()
-            needs_word = not failure.is_certain or _is_quiet(failure.error)
-            if needs_word and not self._writer.is_inherited:
+            must_warn = not failure.is_certain or _is_quiet(failure.error)
+            if must_warn and not self._writer.is_inherited:
                 discards.warn(
                     f"{self.name} was closed during an exception, so its unpublished bytes were "
                     "discarded. To publish them there, use `with file:` in place of close(); "
@@ -92,7 +92,7 @@ class WritableFile(io.BufferedWriter):
                 )
 
     def _was_opened_during(self, failure: _Failure) -> bool:
-        """Then it is a report of that failure, say, and was not cut short by it."""
+        """A file opened during a failure, such as a crash report, was not cut short by it."""
         then = self._opened_during
         return then is not None and then.error is failure.error and then.frame is failure.frame
 
@@ -120,14 +120,14 @@ class WritableFile(io.BufferedWriter):
         self._wrapper_was_dropped = True
 
     def __del__(self) -> None:
-        """Leave it to the writer, which aborts and warns."""
+        """The base class would close, and so publish. `Writer.__del__` aborts and warns instead."""
 
 
 class WritableText(io.TextIOWrapper):
-    """Text on its way to a commit."""
+    """A text file that `close` commits."""
 
     def __init__(self, file: WritableFile, **options: Any) -> None:
-        # Only of a seekable file does the wrapper ask where it is, to place a byte order mark.
+        # The wrapper would append a second byte order mark, unless it can ask for the position.
         file.seekable = lambda: True  # type: ignore[method-assign]
         try:
             super().__init__(file, **options)
@@ -151,7 +151,7 @@ class WritableText(io.TextIOWrapper):
             self.abort()
 
     def __del__(self) -> None:
-        """Leave it to the writer, which aborts and warns."""
+        """The base class would close, and so publish. `Writer.__del__` aborts and warns instead."""
 
 
 def _failure() -> _Failure | None:
@@ -164,7 +164,7 @@ def _failure() -> _Failure | None:
     error = sys.exception()
     raised_at: dict[FrameType, int] = {}
     earlier, seen = error, set()
-    while earlier is not None and id(earlier) not in seen:  # An exit may fail in its turn.
+    while earlier is not None and id(earlier) not in seen:  # An `__exit__` may raise too.
         seen.add(id(earlier))
         for frame, line in traceback.walk_tb(earlier.__traceback__):
             raised_at.setdefault(frame, line or 0)

@@ -49,7 +49,7 @@ def register_with_fsspec(scheme: str, *, overwrite: bool = False) -> None:
 
 def _class_for(scheme: str) -> Any:
     name = scheme.lower().removesuffix("://")
-    table_for(name)  # Now, while a bridged scheme still leads to fsspec's own class.
+    table_for(name)  # Load it before we register, or the bridge to fsspec would find this class.
     return _subclass(name)
 
 
@@ -242,7 +242,7 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         return sorted(found)
 
     def _files_among(self, names: list[str], recursive: bool) -> set[str]:
-        """Apart from those that one of the directories brings along."""
+        """The files among `names`, without those that a recursive call reaches anyway."""
         files = set(filter(self.isfile, names))
         return set(_outside(files, set(names) - files)) if recursive else files
 
@@ -323,7 +323,7 @@ class _FileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         moves = {self._source(old): self._uri(new) for old, new in pairs}
         if isinstance(path1, str) or (recursive and not isinstance(path2, list)):
             return moves
-        for source, target in list(moves.items()):  # fsspec has not looked at these.
+        for source, target in list(moves.items()):  # fsspec expands no directory in such a list.
             if _is_real_directory(locate(source)):
                 if not recursive:
                     raise locate(source).error(errno.EISDIR, _NEEDS_RECURSIVE)

@@ -62,7 +62,7 @@ class Latch:
         while not self.is_set and (left := end - time.monotonic()) > 0:
             if os.getpid() != self._process:
                 raise RuntimeError("Only the process that began a call can wait for it")
-            # Each waiter lets the next one through. If it fails to, their timeout does.
+            # Each waiter wakes the next. If it is interrupted first, the others wake by timeout.
             if self._gate.acquire(timeout=min(left, POLL_SECONDS)):
                 self.set()
         return self.is_set

@@ -1,4 +1,4 @@
-"""Buffers laid end to end, as `write_file` and `read_many` receive them."""
+"""Cutting, filling and scattering buffers with as few copies as possible."""
 
 import io
 import itertools
@@ -32,7 +32,7 @@ class Rope:
         return Rope(inside)
 
 
-# These crash if a view of a BytesIO is collected in a cycle, such as a failed read's traceback.
+# These Pythons crash if a view of a BytesIO is collected in a cycle, as in a traceback.
 _VIEWS_ARE_UNSAFE = (3, 12, 0) <= sys.version_info < (3, 12, 2)
 
 

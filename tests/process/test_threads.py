@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
+from tensorkeep.plugins import memory
 from tensorkeep.process import threads
 from tensorkeep.process.properties import cached_property
 from tensorkeep.testing import Faults
@@ -119,6 +121,19 @@ def test_a_handler_that_interrupts_a_print_can_save_and_log(tmp_path):
         finally:
             job.kill()
     assert tensorkeep.load(tmp_path / "last")["w"].sum() == 3
+
+
+def test_a_listing_that_is_left_early_ends_on_the_thread_that_ran_it(register):
+    lock = threading.RLock()
+
+    def list_under_lock(store, prefix, *, recursive):
+        with lock:
+            yield from [(f"{prefix}{name}", fs.Stat(size=1)) for name in "abc"]
+
+    remote = replace(memory.OPS.capabilities, local=False)
+    scheme = register(replace(memory.OPS, list=list_under_lock, capabilities=remote))
+    assert fs.isdir(f"{scheme}://bucket/folder")
+    assert lock.acquire(blocking=False)
 
 
 def test_a_property_that_is_being_computed_blocks_no_other_thread():

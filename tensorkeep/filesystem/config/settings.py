@@ -93,7 +93,7 @@ def configure(target: str, /, **options: Any) -> None:
                 if value is None:
                     continue
             for setting in flatten(name, value, source):
-                # In a CacheConfig, disk_dir=None is a choice: it outranks the environment.
+                # None unsets an option, but in a CacheConfig it turns the disk tier off.
                 if setting.value is None and not isinstance(value, GROUPS["cache"]):
                     known.check_name(setting.name, source)
                     settings.pop(setting.name, None)

@@ -85,8 +85,8 @@ class _Writing:
     path: str
 
 
-# The stats that some store trusts. Another store may write the same file: under a second scheme
-# or prefix, or through a handle from before a reconfiguration.
+# The stat caches of all stores with a `max_staleness`. A write invalidates them all, since two
+# stores can reach one file: under a second scheme or prefix, or from before a reconfiguration.
 _trusted: set["weakref.ref[ExpiringMap[Stat]]"] = set()
 
 
@@ -178,7 +178,7 @@ class _Layer:
             return lambda writing, *args: op(writing.file, *args)
         return op
 
-    # A call that fails may still have taken effect, so these two forget either way.
+    # A write that fails may still have taken effect, so the cache is invalidated either way.
 
     @shielded
     def _change(self, slot: str, op: Op, store: Any, *args: Any, **options: Any) -> Any:
@@ -207,7 +207,10 @@ class _Layer:
 
 
 class PluginFile:
-    """It opens when first needed, and stays open until the last read ahead has ended."""
+    """A plugin's open file, as the source that the cache's tiers read from.
+
+    It opens when first needed, and stays open until the last read-ahead has ended.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Running totals for each scheme."""
+"""The layer that counts calls and bytes, and each scheme's running totals."""
 
 import os
 import threading

@@ -96,7 +96,7 @@ def _write_file(
     if_absent: bool,
     if_version: Version | None,
 ) -> None:
-    """Resend only under the same condition. If that fails, our lost attempt may be the reason."""
+    """Resend under the same condition. If that fails, check whether an earlier attempt landed."""
     attempts = 0
 
     def attempt() -> None:

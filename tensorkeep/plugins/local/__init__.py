@@ -86,7 +86,7 @@ OPS = fs.FilesystemOps(
         append_many=DirectWriter.append_many,
         commit=lambda file: file.commit(),  # Either kind of writer.
         abort=lambda file: file.abort(),
-        flush=lambda file: None,  # Nothing is held back.
+        flush=lambda file: None,  # The writers have no buffer.
         sync=DirectWriter.sync,
     ),
 )

@@ -95,7 +95,7 @@ def delete(store: None, path: str) -> None:
         raise IsADirectoryError(path)
     if status.st_nlink > 1:
         lock.clear_remains()  # Renaming a file onto another link to itself would do nothing.
-    lock.swallow(path)
+    lock.delete_file(path)
 
 
 def rename(store: None, source: str, target: str, *, overwrite: bool) -> None:

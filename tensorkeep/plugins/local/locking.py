@@ -110,7 +110,7 @@ class Lock:
         finally:
             _our_tokens.discard(write_id(name))
 
-    def swallow(self, path: str) -> None:
+    def delete_file(self, path: str) -> None:
         """Delete the file at `path`, at an instant when nobody holds this lock."""
         while True:
             try:
@@ -171,7 +171,7 @@ class Lock:
                 break
             if attempt and self._is_ours_and_empty():  # A `mkdir` that was sent twice made it.
                 break
-            _pause(0.001)  # Its maker may be about to move in.
+            _pause(0.001)  # Whoever made the folder may be about to move a file into it.
             self.wait_until_free()
         parent = os.stat(self._directory or "/")
         if parent.st_mode & 0o022 or parent.st_uid != os.geteuid():
@@ -287,7 +287,7 @@ def holding(paths: Sequence[str], action: Callable[[dict[str, str]], object]) ->
 
         token = staging_path(path)
         try:
-            with contextlib.suppress(FileExistsError):  # It was sent twice.
+            with contextlib.suppress(FileExistsError):  # NFS may have sent the call twice.
                 os.mkdir(token)
             Lock(path).hold(token, go_on)
         finally:

@@ -45,7 +45,7 @@ class Reader:
             lookup.fresh_stat(self._path)  # The answer may have come from the mount's cache.
             self._fd = os.open(self._path, flags)
         self._refresher = lookup.Refresher(self._path)
-        self._refresher.refresh()  # Or a new file could pass under the old one's attributes.
+        self._refresher.refresh()  # A mount may still cache the attributes of a replaced file.
         self.status = os.fstat(self._fd)
         if self._pinned and version_of(self.status, self._fd) != version:
             raise fs.FileChangedError(self._path)

@@ -209,7 +209,7 @@ def new_writer(
 
 
 def new_appender(store: None, path: str) -> DirectWriter:
-    lookup.refresh(path)  # Or the mount would append at the size that it remembers.
+    lookup.refresh(path)  # A mount would otherwise append at the size that it has cached.
     return with_parents(path, lambda: DirectWriter(path, os.O_CREAT | os.O_APPEND))
 
 
