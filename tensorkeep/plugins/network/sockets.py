@@ -1,11 +1,14 @@
-"""TCP and TLS. This is the only module that touches a socket, so it alone chooses the library."""
+"""TCP and TLS connections. No other module touches a socket, apart from its helper `tls`."""
 
 import contextlib
 import errno
 import http.client
 import io
+import itertools
 import os
+import random
 import re
+import select
 import selectors
 import socket
 import ssl
@@ -16,6 +19,8 @@ from typing import Any
 
 from tensorkeep import filesystem as fs
 
+from .tls import BulkTls
+
 if sys.platform == "linux":
     import fcntl
     import termios
@@ -24,6 +29,12 @@ POLL_SECONDS = 0.1
 """How often a wait checks for cancellation."""
 
 Address = tuple[str, int]
+
+_BRIEF_CONNECT_SECONDS = 2.0  # The wait for one address of a host that has others to try.
+_SHUN_SECONDS = 60.0  # How long an address that failed is tried last.
+_BATCH_BYTES = 1 << 20  # How much of a large read may gather in the kernel before we are woken.
+_MAX_SEND_BYTES = 8 << 20  # A send that never has to wait cannot be cancelled until it ends.
+_HELD_BYTES = 64 << 10  # More than OpenSSL may have taken from the kernel and not yet decrypted.
 
 _TUNNEL_DENIED = re.compile(r"Tunnel connection failed: (403|407)")  # Its only trace of the status.
 _WRONG_NAME = (62, 64)  # OpenSSL's codes for a certificate of another host or address.
@@ -48,12 +59,15 @@ class EndOfStreamError(ConnectionError):
 
 
 class Connector:
-    """Opens sockets to one address, with TLS if `tls` is set."""
+    """Opens sockets to one host, spread over all of its addresses, with TLS if `tls` is set."""
 
     def __init__(self, address: Address, *, tls: bool, ca_bundle: str | None) -> None:
         self._address = address
         self._context = _tls_context(ca_bundle) if tls else None
         self._tunnel: tuple[str, int, dict[str, str]] | None = None
+        # The start is random, so that the ranks of a job do not all begin at one address.
+        self._turns = itertools.count(random.SystemRandom().randrange(1 << 16))
+        self._shunned_until: dict[Any, float] = {}
 
     def tunnel_to(self, address: Address, headers: Mapping[str, str]) -> None:
         """Treat our own address as a proxy's, and reach `address` through it by CONNECT."""
@@ -80,6 +94,7 @@ class Connector:
             if self._context
             else http.client.HTTPConnection(*self._address, timeout=timeout)
         )
+        connection._create_connection = lambda *_: self._dial(timeout)  # type: ignore[attr-defined]
         if self._tunnel:
             connection.set_tunnel(*self._tunnel)
         with contextlib.closing(connection):
@@ -87,6 +102,55 @@ class Connector:
             connected: socket.socket = connection.sock
             connection.sock = None
             return connected
+
+    def _dial(self, timeout: float) -> socket.socket:
+        """Connect to the first address that answers. A silent one delays the next only briefly."""
+        candidates = self._addresses_in_turn()
+        brief = min(timeout, _BRIEF_CONNECT_SECONDS) if len(candidates) > 1 else timeout
+        attempts = [(family, address, brief) for family, address in candidates]
+        failure = OSError(f"{self._address[0]} has no address")
+        for family, address, patience in attempts:
+            try:
+                return _connect_to(family, address, patience, timeout)
+            except OSError as error:
+                failure = error.with_traceback(None)
+                self._shunned_until[address] = time.monotonic() + _SHUN_SECONDS
+                # The network may just be slow, so one silent address gets the full time in the end.
+                if isinstance(error, TimeoutError) and attempts[-1][2] < timeout:
+                    attempts.append((family, address, timeout))
+        raise failure
+
+    def _addresses_in_turn(self) -> list[tuple[int, Any]]:
+        """The host's addresses, with another one first each time, since each has its own limits.
+
+        The family that the system prefers stays ahead, and addresses that failed lately go last.
+        """
+        found = socket.getaddrinfo(*self._address, type=socket.SOCK_STREAM)
+        now = time.monotonic()
+
+        def rank(candidate: tuple[int, Any]) -> tuple[bool, bool]:
+            family, address = candidate
+            return self._shunned_until.get(address, 0) > now, family != found[0][0]
+
+        # Resolvers shuffle their answers, which would undo the turns if we did not sort them.
+        known: list[tuple[int, Any]] = sorted({(entry[0], entry[4]) for entry in found})
+        turn, ordered = next(self._turns), []
+        for _, group in itertools.groupby(sorted(known, key=rank), rank):
+            equals = list(group)
+            first = turn % len(equals)
+            ordered += equals[first:] + equals[:first]
+        return ordered
+
+
+def _connect_to(family: int, address: Any, patience: float, timeout: float) -> socket.socket:
+    """Wait `patience` for the connection, and leave `timeout` for the handshake that follows."""
+    with contextlib.ExitStack() as on_failure:
+        connected = on_failure.enter_context(socket.socket(family))
+        connected.settimeout(patience)
+        connected.connect(address)
+        connected.settimeout(timeout)
+        on_failure.pop_all()
+        return connected
 
 
 def _tls_context(ca_bundle: str | None) -> ssl.SSLContext:
@@ -118,11 +182,13 @@ class Socket(io.RawIOBase):
         self._socket = connected
         self._peeked = b""
         connected.settimeout(POLL_SECONDS)
+        self._bulk = BulkTls.of(connected) if isinstance(connected, ssl.SSLSocket) else None
 
     def sendall(self, data: bytes | memoryview) -> None:
         unsent = memoryview(data)
         while unsent:
-            unsent = unsent[self._transfer(self._socket.send, unsent, self.stall_timeout) :]
+            sent = self._transfer(self._socket.send, unsent[:_MAX_SEND_BYTES], self.stall_timeout)
+            unsent = unsent[sent:]
 
     def readinto(self, buffer: Any) -> int:
         """Reports a failure as the end of the stream, and keeps it in `failure`.
@@ -136,7 +202,7 @@ class Socket(io.RawIOBase):
         if self.failure:
             return 0
         try:
-            if count := self._transfer(self._socket.recv_into, buffer, self.stall_timeout):
+            if count := self._transfer(self._receive, buffer, self.stall_timeout):
                 return count
             self.failure = EndOfStreamError("The other side closed the connection")
         except OSError as error:
@@ -147,7 +213,7 @@ class Socket(io.RawIOBase):
         """The start of what arrives within `timeout`, if anything does. It stays to be read."""
         scratch = memoryview(bytearray(64))
         with contextlib.suppress(TimeoutError):
-            count = self._transfer(self._socket.recv_into, scratch, timeout)
+            count = self._transfer(self._receive, scratch, timeout)
             self._peeked = bytes(scratch[:count])
         return self._peeked
 
@@ -161,18 +227,49 @@ class Socket(io.RawIOBase):
         return True
 
     def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(self)
+        # A large buffer would ask for bytes that are not due, and `_receive` would wait for them.
+        return io.BufferedReader(self, 8192)
 
     def close(self) -> None:
         """Does nothing, since `http.client` calls it after each reply. See `disconnect`."""
 
     def disconnect(self) -> None:
         self._socket.close()
+        self._bulk = None  # It knows the descriptor by number, which another file may now get.
+
+    def _receive(self, buffer: memoryview) -> int:
+        """Like `recv_into`, it raises `TimeoutError` if nothing comes within `POLL_SECONDS`."""
+        if not (bulk := self._bulk):
+            return self._socket.recv_into(buffer)
+        # `http.client` makes a large read only for bytes that are due, so it can wait for a batch.
+        batch = min(len(buffer) - _HELD_BYTES, _BATCH_BYTES)
+        if batch <= 0 and (count := bulk.read_into(buffer)) is not None:
+            return count
+        self._await_bytes(max(batch, 1))
+        if (count := bulk.read_into(buffer)) is None:
+            raise TimeoutError
+        return count
+
+    def _await_bytes(self, count: int) -> None:
+        """Sleep until `count` bytes have come, the connection ends, or `POLL_SECONDS` pass.
+
+        Waking for every packet would cost a turn of the GIL each time.
+        """
+        poll = select.poll()
+        poll.register(self._socket, select.POLLIN)
+        if count == 1 or sys.platform != "linux":
+            poll.poll(POLL_SECONDS * 1000)
+            return
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, count)
+        try:
+            poll.poll(POLL_SECONDS * 1000)
+        finally:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
 
     def _transfer(
         self, move: Callable[[memoryview], int], buffer: memoryview, stall_timeout: float
     ) -> int:
-        backlog, quiet_since = None, 0.0
+        progress, quiet_since = None, 0.0
         while True:
             fs.check_cancelled()
             try:
@@ -180,8 +277,8 @@ class Socket(io.RawIOBase):
             except TimeoutError as error:
                 if error.errno == errno.ETIMEDOUT:  # The kernel gave up; our poll has no errno.
                     raise
-            if (queued := self._send_backlog()) != backlog:
-                backlog, quiet_since = queued, time.monotonic()
+            if (now := (self._send_backlog(), self._bulk and self._bulk.bytes_sent)) != progress:
+                progress, quiet_since = now, time.monotonic()
             elif time.monotonic() - quiet_since >= stall_timeout:
                 raise TimeoutError(f"The connection was silent for {stall_timeout:g} s")
 
