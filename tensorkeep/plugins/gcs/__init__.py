@@ -4,6 +4,7 @@ from tensorkeep import filesystem as fs
 
 from ..network.download import READER_OPS
 from ..network.multipart import WRITER_OPS, write_file_with
+from ..network.roles import at_edge_of_role
 from . import objects, writer
 from .client import Client
 from .objects import Reader
@@ -23,7 +24,7 @@ OPS = fs.FilesystemOps(
     aliases=("gs", "gcs"),
     init=Client,
     cleanup=lambda client: client.pool.close(),
-    stat=objects.stat,
+    stat=at_edge_of_role(objects.stat, objects.list_objects),
     list=objects.list_objects,
     delete=objects.delete,
     delete_many=objects.delete_many,

@@ -20,7 +20,8 @@ from ..network.download import Download, RangedReader
 from ..network.errors import unexpected_reply
 from .client import Client, Resource
 
-PARTS_PREFIX = ".tensorkeep-uploads/"
+PARTS_PREFIX = ".tensorkeep-uploads"
+"""Starts the names of parts. They have no slash, since a hierarchical bucket keeps each folder."""
 """Where, in each bucket, the parts of unfinished uploads wait. Listings leave it out."""
 
 _BUCKET = re.compile(r"[a-z0-9][\w.-]*", re.ASCII | re.IGNORECASE)

@@ -6,6 +6,7 @@ import itertools
 import uuid
 from collections.abc import Iterator, Sequence
 from functools import partial
+from string import digits
 
 from tensorkeep import filesystem as fs
 
@@ -111,7 +112,7 @@ class CompositeUploader(PartUploader):
             concurrency=self._client.capabilities.concurrency,
         )
         super().__init__(limits)
-        self._folder = f"{PARTS_PREFIX}{uuid.uuid4().hex}/"
+        self._stem = f"{PARTS_PREFIX}-{uuid.uuid4().hex}-"
         self._names = itertools.count()
         self._stored: dict[int, Resource] = {}
         self._to_delete: set[Name] = set()  # Every part that may exist.
@@ -144,7 +145,7 @@ class CompositeUploader(PartUploader):
 
     def _new_part(self) -> ObjectCommit:
         bucket, key = self._commit.name
-        name = Name(bucket, f"{self._folder}{next(self._names)}")
+        name = Name(bucket, f"{self._stem}{next(self._names)}")
         self._to_delete.add(name)
         return ObjectCommit(self._client, name, if_absent=True, like={"metadata": {_TARGET: key}})
 
@@ -185,7 +186,7 @@ def _may_keep_parts(client: Client, bucket: str) -> bool:
     """
     if bucket not in client.buckets_with_parts:
         try:
-            delete_if_present(client, Name(bucket, PARTS_PREFIX + uuid.uuid4().hex))
+            delete_if_present(client, Name(bucket, f"{PARTS_PREFIX}-{uuid.uuid4().hex}"))
         except PermissionError:
             return False  # A denial is not remembered, since it may pass.
         client.buckets_with_parts.add(bucket)
@@ -205,19 +206,19 @@ def list_uploads(client: Client, prefix: str) -> Iterator[fs.Upload]:
     for part in parts:
         target = (part.get("metadata") or {}).get(_TARGET)
         if target and target.startswith(key):
-            which = f"{bucket}/{target}", part["name"].split("/")[1]
+            which = f"{bucket}/{target}", part["name"].removeprefix(PARTS_PREFIX).rstrip(digits)
             newest[which] = max(newest.get(which, 0), objects.stat_of(part).mtime_ns or 0)
-    yield from (fs.Upload(path, folder, mtime) for (path, folder), mtime in newest.items())
+    yield from (fs.Upload(path, stem, mtime) for (path, stem), mtime in newest.items())
 
 
 def abort_upload(client: Client, unfinished: fs.Upload) -> None:
     bucket = split(unfinished.path).bucket
-    parts = _parts_under(client, Name(bucket, f"{PARTS_PREFIX}{unfinished.id}/"))
+    parts = _parts_under(client, Name(bucket, PARTS_PREFIX + unfinished.id))
     objects.delete_all(client, [Name(bucket, part["name"]) for part in parts])
 
 
-def _parts_under(client: Client, folder: Name) -> Iterator[Resource]:
-    for page in objects.pages(client, folder):
+def _parts_under(client: Client, start: Name) -> Iterator[Resource]:
+    for page in objects.pages(client, start):
         yield from page.get("items", ())
 
 

@@ -6,6 +6,7 @@ from tensorkeep import filesystem as fs
 
 from ..network.download import READER_OPS
 from ..network.multipart import WRITER_OPS, write_file_with
+from ..network.roles import at_edge_of_role
 
 
 def table() -> fs.FilesystemOps:
@@ -27,7 +28,7 @@ def table() -> fs.FilesystemOps:
         ),
         capabilities_of=Client.capabilities,
         identity_of=Client.identity,
-        stat=objects.stat,
+        stat=at_edge_of_role(objects.stat, objects.list_objects),
         list=objects.list_objects,
         delete=objects.delete,
         delete_many=objects.delete_many,

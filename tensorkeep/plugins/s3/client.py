@@ -44,6 +44,7 @@ MIN_PART, MAX_PART, MAX_PARTS = 5 << 20, 5 << 30, 10_000
 _MAX_KEY_BYTES = 1024
 _BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
 _ENDPOINT = re.compile(r"https?://[^/@\s]+(/|$)")
+_R2 = re.compile(r"\.r2\.cloudflarestorage\.com(:|/|$)")
 _NOT_FOR_USERS = re.compile(r"Bucket$|Key$|Checksum|SSECustomer")
 # Shared, because parsing S3's API model is most of the cost of a new client.
 _models = botocore.session.get_session().get_component("data_loader")
@@ -83,15 +84,6 @@ class Client:
         self.retry = retry
         self.object_parameters = dict(object_parameters or {})
         self.connections = connections
-        self.part_limits = PartLimits(
-            size=part_size,
-            min_size=MIN_PART,
-            max_size=MAX_PART,
-            max_count=MAX_PARTS,
-            max_at_once=MAX_PARTS,
-            equal_sizes=equal_parts,
-            concurrency=connections,
-        )
         self.request_size = min(2 * part_size, MAX_PART)
         """Splitting less than this would cost more round trips than it saves time."""
         self.budget = MemoryBudget(max_buffered)
@@ -99,6 +91,8 @@ class Client:
         self.conditional_writes = conditional_writes
         self.conditional_reads = conditional_reads
         self.bulk_delete = bulk_delete
+        self.quotes_etags = True
+        """Turns false once the store has shown that it wants a bare ETag in a write's If-Match."""
         self._endpoint = endpoint
         self._requester_pays = requester_pays
         self._session_options = {
@@ -125,6 +119,15 @@ class Client:
         self._uses_settings_files = not (anonymous or has_keys)
         self._boto = self._connect()
         self._check_object_parameters()
+        self.part_limits = PartLimits(
+            size=part_size,
+            min_size=MIN_PART,
+            max_size=MAX_PART,
+            max_count=MAX_PARTS,
+            max_at_once=MAX_PARTS,
+            equal_sizes=equal_parts or bool(_R2.search(self.identity())),
+            concurrency=connections,
+        )
 
     def capabilities(self) -> fs.Capabilities:
         return fs.Capabilities(
@@ -264,6 +267,11 @@ def split(path: str) -> tuple[str, str]:
     if len(key.encode()) > _MAX_KEY_BYTES:
         raise OSError(errno.ENAMETOOLONG, f"An S3 key takes at most {_MAX_KEY_BYTES} bytes")
     return bucket, key
+
+
+def is_directory_bucket(bucket: str) -> bool:
+    """S3 Express One Zone lists only whole folders, and takes no Content-MD5."""
+    return bucket.endswith("--x-s3")
 
 
 def _require(option: str, valid: object, expected: str) -> None:

@@ -106,6 +106,8 @@ def refusal(details: Mapping[str, Any], status: int) -> OSError:
         return ConflictError("Another write to this name was under way; write the file again")
     if code in ("BadDigest", "XAmzContentChecksumMismatch"):
         return ChecksumError(said)
+    if code == "InvalidPart":
+        return OSError(errno.EIO, f"{said}; this store may need equal_parts=True")
     if status == 416:
         return RangeError(said)
     if status == 501:

@@ -12,7 +12,8 @@ from tensorkeep import filesystem as fs
 
 from ..network.download import Download, RangedReader
 from ..network.errors import UploadGoneError, unexpected_reply
-from .client import Client, address, split
+from ..network.roles import PROBE
+from .client import Client, address, is_directory_bucket, split
 from .errors import RangeError, refusal
 
 _DIRECTORY = fs.Stat(is_directory=True)
@@ -49,12 +50,22 @@ def list_objects(client: Client, prefix: str, *, recursive: bool) -> Iterator[tu
         yield from _list_buckets(client, prefix, recursive)
         return
     bucket, key = split(prefix)
-    query = {"Bucket": bucket, "Prefix": key} | ({} if recursive else {"Delimiter": "/"})
+    query = _listing(bucket, key) | ({} if recursive else {"Delimiter": "/"})
     for page in _pages(client, "list_objects_v2", query, "ContinuationToken"):
         for entry in page.get("Contents", ()):
-            yield f"{bucket}/{entry['Key']}", _stat_of(entry, entry["Size"])
+            # A process that is killed while it probes the store leaves an empty object.
+            is_probe = entry["Key"].rpartition("/")[2].startswith(f"{PROBE}-")
+            if entry["Key"].startswith(key) and not is_probe:
+                yield f"{bucket}/{entry['Key']}", _stat_of(entry, entry["Size"])
         for entry in page.get("CommonPrefixes", ()):
-            yield f"{bucket}/{entry['Prefix']}", _DIRECTORY
+            if entry["Prefix"].startswith(key):
+                yield f"{bucket}/{entry['Prefix']}", _DIRECTORY
+
+
+def _listing(bucket: str, key: str) -> dict[str, str]:
+    """The query for the names that start with `key`. It may give others too."""
+    prefix = key[: key.rfind("/") + 1] if is_directory_bucket(bucket) else key
+    return {"Bucket": bucket, "Prefix": prefix}
 
 
 def _list_buckets(client: Client, prefix: str, recursive: bool) -> Iterator[tuple[str, fs.Stat]]:
@@ -125,7 +136,7 @@ def list_uploads(client: Client, prefix: str) -> Iterator[fs.Upload]:
     bucket, key = split(prefix)
 
     def pages(key: str) -> Iterator[Any]:
-        query = {"Bucket": bucket, "Prefix": key}
+        query = _listing(bucket, key)
         return _pages(client, "list_multipart_uploads", query, "KeyMarker", "UploadIdMarker")
 
     found = list(pages(key))

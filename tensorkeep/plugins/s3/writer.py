@@ -15,7 +15,8 @@ from tensorkeep import filesystem as fs
 from ..network.commit import Commit, Description
 from ..network.errors import UploadGoneError
 from ..network.multipart import CLEANUP_SECONDS, ObjectWriter, PartUploader, Uploader
-from .client import MAX_PART, MAX_PARTS, Client, address, checksum_of
+from .client import MAX_PART, MAX_PARTS, Client, address, checksum_of, is_directory_bucket
+from .conditions import require_conditions
 from .errors import ConflictError
 from .objects import Reader, abort_upload, head, version_of
 
@@ -39,6 +40,10 @@ class ObjectCommit(Commit):
         self.address = address(self.path)
         # Not every store gives a copied part the CRC that completing the upload would ask for.
         self.checksum = "md5" if self.like else self.client.checksum
+        if is_directory_bucket(self.address["Bucket"]):
+            self.checksum = "crc32"
+        if self.if_absent or self.if_version is not None:
+            require_conditions(self.client, self.path)
 
     def headers(self) -> dict[str, Any]:
         headers = {name: self.like[name] for name in _INHERITED if name in self.like}
@@ -64,7 +69,7 @@ class ObjectCommit(Commit):
 
         def attempt() -> Description:
             try:
-                return dict(self.client.attempt(operation, request))
+                return self._send(operation, request)
             except ConflictError as conflict:
                 if "UploadId" in request:  # A conflict voids the parts, so a repeat cannot help.
                     raise _VoidedError(*conflict.args) from None
@@ -77,6 +82,20 @@ class ObjectCommit(Commit):
             if isinstance(error, _VoidedError):
                 raise ConflictError(*error.args) from None  # The core may repeat the whole write.
             raise
+
+    def _send(self, operation: str, request: dict[str, Any]) -> Description:
+        client = self.client
+        if "IfMatch" not in request:
+            return dict(client.attempt(operation, request))
+        if client.quotes_etags:
+            try:
+                return dict(client.attempt(operation, request))
+            except fs.FileChangedError:
+                # Ceph refuses an ETag in quotes. Then the object is still the one that we named.
+                self._check_condition()
+        reply = client.attempt(operation, request | {"IfMatch": request["IfMatch"].strip('"')})
+        client.quotes_etags = False
+        return dict(reply)
 
     def _find_own(self) -> Description | None:
         current = head(self.client, self.path)

@@ -100,6 +100,28 @@ def test_an_outage_of_the_hub_is_ridden_out(server, repository):
         assert file.read(3) == b"456"
 
 
+def test_a_load_from_the_hub_fetches_each_byte_about_once(server, repository):
+    import numpy as np
+    from safetensors.numpy import save
+
+    data, sent = save({f"w{n}": np.full(1 << 20, n, "f4") for n in range(16)}), []
+
+    def hub(request):
+        path = urlsplit(request.path).path
+        if "/resolve/" in path:
+            first, last = map(int, request.headers["Range"].removeprefix("bytes=").split("-"))
+            sent.append(len(body := data[first : last + 1]))
+            return 206, {}, body
+        if path.endswith("/tree/main"):
+            listing = [{"type": "file", "path": "w.safetensors", "size": len(data), "oid": "0"}]
+            return 200, {}, json.dumps(listing).encode()
+        return hub_with_one_file(request)
+
+    server.answer = hub
+    assert tensorkeep.load(f"{repository}/w.safetensors")["w15"][-1] == 15
+    assert len(data) <= sum(sent) <= 1.05 * len(data)
+
+
 @pytest.fixture
 def container(server):
     name = f"abfs://{uuid.uuid4().hex}"

@@ -31,7 +31,7 @@ def test_files_make_the_round_trip(emulator, configure, noise, size, parallel):
     assert sorted(fs.listdir("gs://b/run")) == ["a b", "c"]
     assert fs.read_bytes("gs://b/run/c") == noise(size) + b"!"
     fs.rmtree("gs://b/run")
-    assert fs.listdir("gs://b") == fs.glob("gs://b/.tensorkeep-uploads/**") == []
+    assert fs.listdir("gs://b") == fs.glob("gs://b/.tensorkeep-uploads*") == []
 
 
 def test_a_stored_web_page_is_read_though_no_header_names_its_generation(emulator):

@@ -6,6 +6,9 @@ import pytest
 
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
+from tensorkeep.plugins.gcs.objects import Name
+from tensorkeep.plugins.gcs.upload import ObjectCommit
+from tensorkeep.plugins.gcs.upload import upload as send_object
 from tests.support.fetchers import wait_until
 
 MIB = 1 << 20
@@ -208,7 +211,7 @@ def test_one_refused_part_takes_the_others_with_it(server, noise):
 
 
 def test_an_account_that_cannot_remove_parts_makes_none(server, noise, calls):
-    server.inject("error", match=".tensorkeep-uploads/", status=403, times=None)
+    server.inject("error", match=".tensorkeep-uploads", status=403, times=None)
     fs.write_bytes(URI, noise(LARGE))
     assert (server.get("b/x") == noise(LARGE), calls("upload")) == (True, [])
 
@@ -286,3 +289,25 @@ def test_a_retried_transfer_lets_go_of_its_buffer(server, noise, no_collector, f
     with locate(URI).open(None) as reader:
         assert reader.read(0, memoryview(data)) == size
     data.clear()  # Refused while any view of it lives.
+
+
+def test_parts_make_no_folder_and_those_in_an_old_one_are_still_found(server, gcs_root, noise):
+    file = locate(f"{gcs_root}/file")
+    bucket = file.path.partition("/")[0]
+    writer = file.create()
+    try:
+        writer.append(memoryview(noise(64 << 20)))
+        parts = [name for name in server.names(bucket) if name.startswith(".tensorkeep-uploads")]
+        assert parts
+        assert not any("/" in name for name in parts)
+        (upload,) = file.parent.uploads()
+        file.abort_upload(upload)
+        assert not set(parts) & set(server.names(bucket))
+    finally:
+        writer.abort()
+    old = Name(bucket, ".tensorkeep-uploads/0123abcd/7")
+    like = {"metadata": {"tensorkeep-target": file.path.partition("/")[2]}}
+    send_object(ObjectCommit(file.store.handle, old, like=like), fs.Rope([memoryview(b"part")]))
+    (upload,) = file.parent.uploads()
+    file.abort_upload(upload)
+    assert old.key not in server.names(bucket)

@@ -5,6 +5,7 @@ from benchmarks.meddler import meddling
 from benchmarks.minio import boto_client
 from tensorkeep import filesystem as fs
 from tensorkeep.filesystem.location import locate
+from tensorkeep.plugins.s3 import conditions
 from tests.support.s3 import configured_bucket
 
 QUICK = tensorkeep.RetryPolicy(deadline=30, initial_delay=0.002, max_delay=0.02)
@@ -23,6 +24,8 @@ def proxy(endpoint):
 
 @pytest.fixture
 def bucket(endpoint, proxy):
+    # Or the first conditional write would probe the store, and meet the faults meant for itself.
+    conditions.honouring.add(proxy.endpoint)
     return Bucket(endpoint, proxy)
 
 
