@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict
@@ -11,10 +12,9 @@ from ..filesystem.uri import URI
 from ..runtime.scope import Scope
 from ..runtime.scope.renaming import Rename
 from .foreign.detect import WRITERS, format_for, open_source
-from .load.pipeline import restore
-from .load.source import ReadOptions
+from .load.pipeline import load as load_from
 from .load.targets import Placement
-from .progress import Progress, metering
+from .progress import Progress
 from .ranks.team import Team
 from .run.guarding import spare_runs
 from .save import background, pipeline
@@ -145,6 +145,7 @@ def load(
     """
     placement = Placement(framework, dtype, device)
     scope = Scope.of(subtree=subtree, rename=rename, select=select, exclude=exclude)
-    with open_source(locate(uri)) as source, metering(progress, "Loading") as meter:
-        options = ReadOptions(verify=verify, thorough=scope.is_whole, meter=meter)
-        return restore(source, options, placement, scope, into=into, strict=strict)
+    opener = partial(open_source, locate(uri))
+    return load_from(
+        opener, placement, scope, into=into, strict=strict, verify=verify, progress=progress
+    )

@@ -1,5 +1,6 @@
 import errno
 import io
+import math
 import signal
 import subprocess
 import sys
@@ -14,9 +15,11 @@ import pytest
 import tensorkeep
 from benchmarks.meddler import meddling
 from tensorkeep import filesystem as fs
+from tensorkeep.checkpoint.save import commit
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, Pause
 from tensorkeep.testing.faults import serve
+from tests.support.stores import read_tree
 from tests.support.trees import assert_same, shards_in
 
 MANIFEST = "*tensorkeep.manifest"
@@ -236,3 +239,57 @@ def test_a_request_that_arrives_late_undoes_no_later_save(gcs_server, gcs_root, 
         tensorkeep.save(uri, version(2))
         held.pop()()
         assert_same(tensorkeep.load(uri), version(2))
+
+
+@pytest.mark.parametrize("may_list", [True, False])
+def test_a_slow_save_notices_that_its_shards_are_gone(s3_root, monkeypatch, may_list):
+    """An ETag is a hash of the bytes, so a manifest that is restored has its old version again."""
+    tensorkeep.save(s3_root, version(1))
+    backup, faults = read_tree(s3_root), Faults()
+
+    def overtake_and_restore(call):
+        tensorkeep.save(s3_root, version(3))
+        for name in read_tree(s3_root):
+            fs.remove(f"{s3_root}/{name}")
+        for name, data in backup.items():
+            fs.write_bytes(f"{s3_root}/{name}", data)
+
+    monkeypatch.setattr(commit, "_SLOW_SECONDS", 0)
+    faults.after(overtake_and_restore, slot=COMMITS, path="*.safetensors", nth=1)
+    if not may_list:
+        faults.before(PermissionError(errno.EACCES, "denied"), slot="list")
+    uri = faults.mount(s3_root)
+    with pytest.raises(tensorkeep.FileChangedError if may_list else PermissionError):
+        tensorkeep.save(uri, version(2))
+    assert_same(tensorkeep.load(s3_root), version(1))
+    tensorkeep.save(uri, version(4))
+    assert_same(tensorkeep.load(s3_root), version(4))
+
+
+def test_a_quick_save_to_a_bucket_does_not_look_for_its_shards(s3_root, monkeypatch):
+    monkeypatch.setattr(commit, "_SLOW_SECONDS", math.inf)
+    faults, looks = Faults(), []
+    faults.before(looks.append, slot=("stat", "list"), path="*/00000001-*")
+    uri = faults.mount(s3_root)
+    tensorkeep.save(f"{uri}/quick", version(1))
+    assert not looks
+    monkeypatch.setattr(commit, "_SLOW_SECONDS", 0)
+    tensorkeep.save(f"{uri}/slow", version(1))
+    assert len(looks) == 1
+
+
+def test_a_store_that_refuses_the_condition_keeps_no_shards(memory_root):
+    faults = Faults()
+    faults.before(io.UnsupportedOperation("conditions are ignored"), slot=COMMITS, path=MANIFEST)
+    with pytest.raises(io.UnsupportedOperation):
+        tensorkeep.save(faults.mount(memory_root), version(1))
+    assert not read_tree(memory_root)
+
+
+@pytest.mark.parametrize("name", ["folder", "file.safetensors"])
+def test_deleting_a_checkpoint_spares_other_files(root, name):
+    tensorkeep.save(f"{root}/{name}", version(1))
+    fs.write_bytes(f"{root}/folder/notes.txt", b"kept")
+    for _ in range(2):
+        commit.delete(locate(f"{root}/{name}"))
+        assert read_tree(root) == {"folder/notes.txt": b"kept"}

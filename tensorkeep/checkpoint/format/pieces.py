@@ -1,4 +1,4 @@
-"""Pieces: runs of a tensor's bytes in a shard, checksummed in chunks."""
+"""Pieces: ranges of a tensor's bytes in a shard, checksummed in chunks."""
 
 from collections.abc import Callable
 
@@ -14,6 +14,7 @@ _MAX_CHUNK_SIZE = 2 << 20
 _CHUNKS_PER_PIECE = 64
 _FULL_SPEED_CHUNK_SIZE = 256 << 10  # Below this, threads that hash keep waiting for the GIL.
 _MIN_CHUNKS_PER_PIECE = 32  # So that a rank with a quarter of a piece reads little more.
+_HASHED_UNDER_THE_GIL = 64 << 10  # xxhash lets go of it for anything longer.
 _LENGTH = np.dtype("<u8")
 
 digest = xxh3_128_digest
@@ -42,14 +43,6 @@ class Piece(Struct, gc=False):
     """A whole number of elements."""
     digests: bytes
     """One for each chunk. Another tool's files have none."""
-
-    def cut(self, begin: int, end: int) -> "Piece":
-        """The bytes from `begin`, where a chunk starts, to `end`, where one ends."""
-        first, stop = begin // self.chunk_size, -(-end // self.chunk_size)
-        digests = self.digests[first * DIGEST_SIZE : stop * DIGEST_SIZE]
-        return Piece(
-            self.tensor, self.shard, self.offset + begin, end - begin, self.chunk_size, digests
-        )
 
 
 class UnreadableError(Exception):
@@ -102,9 +95,6 @@ def decode_ragged(data: memoryview, dtype: str, count: int) -> Array:
     except UnicodeError:
         raise UnreadableError("its strings are not UTF-8") from None
     return array
-
-
-_HASHED_UNDER_THE_GIL = 64 << 10  # xxhash lets go of it for anything longer.
 
 
 def unbroken_digest(data: memoryview) -> bytes:

@@ -157,6 +157,9 @@ class Attempt:
             if not self._location.holds(buffers[:1], whole=False):
                 on_loss()
                 raise self._lost() from None
+        except io.UnsupportedOperation:  # The store refused the condition, and wrote nothing.
+            on_loss()
+            raise
         delete_quietly(self.directory, self._superseded)
 
     def _has_lost_shards(self, buffers: Sequence[memoryview]) -> bool:

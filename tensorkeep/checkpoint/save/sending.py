@@ -22,6 +22,8 @@ from .payloads import WINDOW_SIZE, Payload, SendOptions, digests_of_all
 
 MAX_COPY_BYTES = 192 << 20
 _CACHED_BYTES = 512 << 10  # This much and its copy stay in the processor's cache.
+_MAX_LOCAL_WRITE = 2 << 20
+_MIN_LOCAL_WRITES = 32
 _SMALL_BYTES = 16 << 10  # Making views of such a tensor takes longer than copying it twice.
 _MAX_BATCH = 256  # Few enough that their memoryviews are gone before the next garbage collection.
 
@@ -124,8 +126,10 @@ def _stream(
     in_bulk = not limits.local and location.store.plugin.writable_file.append_many is not None
     if in_bulk:
         limit = budget.size if to_copy else 2 * limits.request_size * limits.concurrency
+    elif limits.local and to_copy:  # Longer writes cost less, if the file is large enough.
+        limit = min(max(to_copy // _MIN_LOCAL_WRITES, _CACHED_BYTES), _MAX_LOCAL_WRITE)
     else:
-        limit = _CACHED_BYTES if to_copy and limits.local else WINDOW_SIZE
+        limit = WINDOW_SIZE
     counted = 0
 
     def write(buffers: list[memoryview]) -> None:
@@ -184,8 +188,8 @@ class _Sender:
         copies = [array.tobytes() for array in arrays]
         digests = list(map(digest, copies))
         self._write([memoryview(b"".join(copies))])
-        if self._watch and copies != (now := [array.tobytes() for array in arrays]):
-            _refuse_changed(batch, list(map(bytes.__eq__, copies, now)))
+        if self._watch and not all(same := list(map(bytes.startswith, copies, arrays))):
+            _refuse_changed(batch, same)
         return digests
 
     def _send_windows(self, payload: Payload, limit: int) -> bytes:
@@ -214,8 +218,7 @@ class _Sender:
         return digests
 
     def _has_copy(self, source: memoryview, offset: int) -> bool:
-        # `startswith` is a `memcmp`, which is quicker than a second hash. It holds the GIL, so it
-        # gets a stretch at a time.
+        # `startswith` is a `memcmp`, which holds the GIL, so it gets a stretch at a time.
         for at in range(0, len(source), _CACHED_BYTES):
             if not self._memory.startswith(source[at : at + _CACHED_BYTES], offset + at):
                 return False
