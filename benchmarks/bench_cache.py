@@ -15,7 +15,6 @@ from functools import partial
 from typing import IO, Any
 
 import fsspec.caching
-import gcsfs
 import numpy as np
 
 import tensorkeep
@@ -38,6 +37,8 @@ class Bucket:
     """Set up at full speed, and then read through the proxy."""
 
     def __init__(self, endpoint: str, proxy: Proxy, rounds: int) -> None:
+        import gcsfs  # Not sooner, or it would not trust the server's certificate.
+
         self.endpoint, self.proxy, self.rounds = endpoint, proxy, rounds
         self.gcsfs = gcsfs.GCSFileSystem(token="anon", endpoint_url=proxy.endpoint)
 

@@ -195,7 +195,7 @@ def local(scratch: Path) -> None:
 
 def bucket(scratch: Path) -> None:
     title = "GPT-2 as DTensors on 2 ranks, on MinIO at 50 MB/s a connection and 30 ms"
-    with minio_server() as server, shaped(server) as far:
+    with minio_server(tls=True) as server, shaped(server) as far:
         root = f"s3://{new_bucket(server)}"
         require_success(on_torch(_RANKS, torch_rank, title, root, far.endpoint, 1, 3))
 

@@ -12,8 +12,8 @@ TARGET = Path(__file__).parents[1] / "docs" / "benchmarks.svg"
 PANELS = {
     "Load, GPT-2, warm": "Load from local disk, warm",
     "Save, GPT-2": "Save to local disk, with fsync",
-    "GPT-2 on MinIO: load": "Load from S3 (MinIO, 30 ms away)",
-    "GPT-2 on MinIO: save": "Save to S3 (MinIO, 30 ms away)",
+    "GPT-2 on MinIO: load": "Load from S3 (MinIO, TLS, 30 ms away)",
+    "GPT-2 on MinIO: save": "Save to S3 (MinIO, TLS, 30 ms away)",
 }
 WIDTH, HEIGHT, LABEL, BAR, ROW = 450, 160, 215, 160, 22
 

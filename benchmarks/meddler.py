@@ -52,7 +52,7 @@ class Exchange(BaseHTTPRequestHandler):
         """Have the real server answer. The Host header stays, since signatures cover it."""
         body = self.receive() if body is None else body
         headers = {k: v for k, v in self.headers.items() if k.lower() not in _HOP_HEADERS}
-        with contextlib.closing(http.client.HTTPConnection(_HOST, self.server.upstream)) as server:
+        with contextlib.closing(self.server.connect_upstream()) as server:
             server.request(self.command, self.path, body or None, headers)
             reply = server.getresponse()
             return Reply(reply.status, reply.getheaders(), reply.read())
@@ -103,9 +103,9 @@ class Meddler(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, upstream: int) -> None:
+    def __init__(self, upstream: str) -> None:
         super().__init__((_HOST, 0), Exchange)
-        self.upstream = upstream
+        self._upstream = urlsplit(upstream)
         self.endpoint = f"http://{_HOST}:{self.server_port}"
         self.requests: list[Request] = []
         self.meddled = 0
@@ -113,6 +113,12 @@ class Meddler(ThreadingHTTPServer):
         self._rules: list[_Rule] = []
         self._random = random.Random(0)
         self._lock = threading.Lock()
+        self._trust = ssl.create_default_context() if self._upstream.scheme == "https" else None
+
+    def connect_upstream(self) -> http.client.HTTPConnection:
+        if self._trust:
+            return http.client.HTTPSConnection(_HOST, self._upstream.port, context=self._trust)
+        return http.client.HTTPConnection(_HOST, self._upstream.port)
 
     def on(
         self, method: str, text: str, action: Action, *, times: float = math.inf, rate: float = 1.0
@@ -147,7 +153,7 @@ class Meddler(ThreadingHTTPServer):
 @contextlib.contextmanager
 def meddling(endpoint: str, tls: ssl.SSLContext | None = None) -> Iterator[Meddler]:
     """Run a proxy in front of `endpoint`, a URL on loopback."""
-    with Meddler(urlsplit(endpoint).port or 80) as proxy:
+    with Meddler(endpoint) as proxy:
         if tls:
             proxy.socket = tls.wrap_socket(proxy.socket, True, do_handshake_on_connect=False)
             proxy.endpoint = f"https://localhost:{proxy.server_port}"

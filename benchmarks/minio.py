@@ -14,12 +14,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .certificates import trusted_certificate
+
 _INSTALLED = Path(__file__).parents[1] / ".tools/minio/bin"
 _START_SECONDS = 60
 
 
 @contextlib.contextmanager
-def minio_server() -> Iterator[str]:
+def minio_server(*, tls: bool = False) -> Iterator[str]:
     """Run a server that accepts the AWS credentials of the environment, and give its URL."""
     program = shutil.which("minio") or shutil.which("minio", path=_INSTALLED)
     if program is None:
@@ -32,11 +34,13 @@ def minio_server() -> Iterator[str]:
         "MINIO_BROWSER": "off",
     }
     with tempfile.TemporaryDirectory(prefix="tensorkeep-minio-") as home:
-        command = [program, "server", "--quiet", "--address", address, "--certs-dir", home]
+        certificates = trusted_certificate()[0].parent if tls else home
+        url = f"{'https' if tls else 'http'}://{address}"
+        command = [program, "server", "--quiet", "--address", address, "--certs-dir", certificates]
         with subprocess.Popen([*command, f"{home}/data"], env=environment) as server:
             try:
-                _wait_until_ready(server, f"http://{address}/minio/health/cluster")
-                yield f"http://{address}"
+                _wait_until_ready(server, f"{url}/minio/health/cluster")
+                yield url
             finally:
                 server.kill()
 

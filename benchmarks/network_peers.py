@@ -1,28 +1,28 @@
 """The other ways to keep tensors in a bucket, each set up as well as we know how."""
 
+import atexit
 import io
 import json
 import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from http.client import HTTPConnection
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import numpy as np
 from safetensors import numpy as safetensors
 
 from tensorkeep.filesystem import Rope
+from tensorkeep.plugins.network.transport import ConnectionPool, Route
 
 from .minio import boto_client
 
 Tensors = dict[str, np.ndarray]
 CONNECTIONS, PART = 48, 8 << 20  # As many connections as we use at the most.
-FLOOR = "bare HTTP"
+FLOOR = "bare TLS"
 _COMPOSE_SOURCES = 32
 
 
@@ -33,10 +33,14 @@ class Contender:
     name: str
     save: Callable[[str, Tensors], object]
     load: Callable[[str], Any]
+    only_loads: bool = False
+    """If so, `save` is another tool's, and is not timed."""
 
 
 def tuned_on_s3(endpoint: str, bucket: str) -> list[Contender]:
-    return [*_boto3(endpoint, bucket), *_obstore(endpoint, bucket)]
+    obstore = _obstore(endpoint, bucket)
+    os.environ.update(AWS_ENDPOINT_URL=endpoint, RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0")
+    return [*_boto3(endpoint, bucket), *obstore, _runai(f"s3://{bucket}", obstore[-1])]
 
 
 def tuned_on_gcs(endpoint: str, bucket: str) -> list[Contender]:
@@ -89,8 +93,10 @@ def torch_on_gcs(endpoint: str, bucket: str) -> Contender:
 def _bare(endpoint: str, put: str, get: str, escape: Callable[[str], str] = quote) -> Contender:
     """The floor: an equal share of the bytes in one request on each connection, and nothing else.
 
-    It signs nothing, hashes nothing, commits nothing, and knows the shapes without being told.
+    It signs nothing, hashes nothing, commits nothing, and knows the shapes without being told. It
+    uses our connections, since those of `http.client` cost more and so would be no floor.
     """
+    connections = ConnectionPool(Route(endpoint))
     saved: dict[str, Tensors] = {}
 
     def move(request: str, key: str, tensors: Tensors) -> Tensors:
@@ -98,19 +104,13 @@ def _bare(endpoint: str, put: str, get: str, escape: Callable[[str], str] = quot
         step = -(-len(data) // CONNECTIONS)
 
         def move_share(at: int) -> None:
-            share = data.cut(at, at + step)
+            share = data.cut(at, at + step).buffers
             method, target = request.format(escape(f"{key}.{at}")).split()
-            with closing(HTTPConnection(urlsplit(endpoint).netloc)) as connection:
-                if request == put:
-                    connection.request(
-                        method, target, share.buffers, {"Content-Length": len(share)}
-                    )
-                else:
-                    connection.request(method, target)
-                if (reply := connection.getresponse()).status != 200:
-                    raise OSError(f"{method} {target} was answered with {reply.status}")
-                for buffer in share.buffers if request == get else ():
-                    reply.readinto(buffer)
+            body, into = (share, ()) if request == put else ((), share)
+            with connections.request(method, target, {}, body, stall_timeout=60) as reply:
+                if reply.status != 200 or any(reply.readinto(b) != len(b) for b in into):
+                    raise OSError(f"{method} {target} failed, with the status {reply.status}")
+                reply.read()
 
         with ThreadPoolExecutor(CONNECTIONS) as pool:
             list(pool.map(move_share, range(0, len(data), step)))
@@ -171,7 +171,6 @@ def _obstore(endpoint: str, bucket: str) -> list[Contender]:
         access_key_id=os.environ["AWS_ACCESS_KEY_ID"],
         secret_access_key=os.environ["AWS_SECRET_ACCESS_KEY"],
         unsigned_payload=True,
-        client_options={"allow_http": True},
     )
 
     return _in_ranges(
@@ -180,6 +179,20 @@ def _obstore(endpoint: str, bucket: str) -> list[Contender]:
         lambda key: store.head(key)["size"],
         lambda key, start, end: store.get_range(key, start=start, end=end),
     )
+
+
+def _runai(root: str, writer: Contender) -> Contender:
+    from runai_model_streamer import SafetensorsStreamer
+
+    # One streamer serves every load, so that it keeps its connections as the others do.
+    streamer = SafetensorsStreamer().__enter__()
+    atexit.register(streamer.__exit__, None, None, None)
+
+    def load(key: str) -> Any:
+        streamer.stream_file(f"{root}/{key}")
+        return dict(streamer.get_tensors())
+
+    return Contender("Run:ai model streamer", writer.save, load, only_loads=True)
 
 
 def _in_ranges(

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ssl
 import threading
 
 from .server import FakeGCS
@@ -10,7 +11,12 @@ from .server import FakeGCS
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tensorkeep.testing.gcs", description=__doc__)
     parser.add_argument("--port", type=int, default=0, help="the default is any free port")
-    with FakeGCS(port=parser.parse_args().port) as server, contextlib.suppress(KeyboardInterrupt):
+    parser.add_argument("--tls", nargs=2, metavar=("CERTIFICATE", "KEY"), help="speak HTTPS")
+    arguments, tls = parser.parse_args(), None
+    if arguments.tls:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(*arguments.tls)
+    with FakeGCS(port=arguments.port, tls=tls) as server, contextlib.suppress(KeyboardInterrupt):
         print(server.url, flush=True)
         threading.Event().wait()
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import socket
 import socketserver
+import ssl
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -22,14 +23,22 @@ class FakeGCS:
     """Cloud Storage's JSON API on loopback, in memory, for as long as the `with` block lasts.
 
     Every bucket exists, unless `buckets` names the ones that do. Paths are `bucket/name`.
+    With a server's context in `tls`, it speaks HTTPS.
     """
 
-    def __init__(self, *, port: int = 0, buckets: Iterable[str] | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        port: int = 0,
+        buckets: Iterable[str] | None = None,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
         self.token: str | None = None
         """If set, a request without this bearer token gets 401."""
         self._buckets = Buckets(buckets)
-        self._listener = Listener(port, self, Api(self._buckets))
-        self.url = f"http://127.0.0.1:{self._listener.server_address[1]}"
+        scheme = "https" if tls else "http"
+        self._listener = Listener(port, self, Api(self._buckets, scheme), tls)
+        self.url = f"{scheme}://127.0.0.1:{self._listener.server_address[1]}"
         """For `endpoint=` or STORAGE_EMULATOR_HOST."""
 
     def __enter__(self) -> Self:
@@ -107,8 +116,12 @@ class Listener(socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 1024
 
-    def __init__(self, port: int, fake: FakeGCS, api: Api) -> None:
+    def __init__(self, port: int, fake: FakeGCS, api: Api, tls: ssl.SSLContext | None) -> None:
         super().__init__(("127.0.0.1", port), Connection)
+        if (
+            tls
+        ):  # Each handshake is left to its connection's thread, so that none holds up the rest.
+            self.socket = tls.wrap_socket(self.socket, True, do_handshake_on_connect=False)
         self.fake = fake
         self.api = api
         self.mishaps = Mishaps()

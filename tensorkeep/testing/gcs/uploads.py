@@ -26,8 +26,9 @@ class _Session:
 
 
 class Uploads:
-    def __init__(self, buckets: Buckets) -> None:
+    def __init__(self, buckets: Buckets, scheme: str) -> None:
         self._buckets = buckets
+        self._scheme = scheme
         self._sessions: dict[str, _Session] = {}
 
     def unfinished(self) -> list[str]:
@@ -49,7 +50,7 @@ class Uploads:
         self._sessions[upload_id] = _Session(request, declared)
         query = urlencode({"uploadType": "resumable", "name": name, "upload_id": upload_id})
         path = f"/upload/storage/v1/b/{quote(request.bucket)}/o?{query}"
-        return Reply(200, headers={"Location": f"http://{request.headers['host']}{path}"})
+        return Reply(200, headers={"Location": f"{self._scheme}://{request.headers['host']}{path}"})
 
     def put_chunk(self, request: Request, body: memoryview, keep: int | None = None) -> Reply:
         """Store a chunk, or with `keep` only its start, as after a broken connection."""
