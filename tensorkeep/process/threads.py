@@ -22,7 +22,6 @@ from types import CodeType, FrameType
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from . import cpython
-from .cpython import is_exiting as is_exiting
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
