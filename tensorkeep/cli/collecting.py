@@ -2,7 +2,8 @@
 
 import time
 
-from ..checkpoint.run.gc import DEFAULT_MIN_AGE, collect, is_shard
+from ..checkpoint.format.attempts import is_shard
+from ..checkpoint.run.gc import DEFAULT_MIN_AGE, collect
 from ..checkpoint.run.sweep import UPLOADS, Garbage
 from ..filesystem import Upload
 from ..filesystem.location import Location, locate

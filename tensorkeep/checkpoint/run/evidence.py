@@ -7,21 +7,22 @@ from ...filesystem.files import is_link
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...filesystem.transfer import copy_file, move_file
-from ..format import manifest
+from ..format import attempts, manifest
 from . import names
 from .index import Entry
 
 
 def set_aside(root: Location, entry: Entry) -> None:
-    """Safe to repeat after a crash, and for two managers to do at once."""
+    """Move a step to its evidence folder. Safe to repeat, and for two managers to do at once."""
     if is_link(source := root / entry.folder):  # What it leads to is not this run's to move.
         return
     target = root / names.evidence_folder(entry.step, entry.attempt)
     files = dict(source.files())
-    own = [name for name in files if names.attempt_of(name) in entry.attempts]
+    own = [name for name in files if attempts.run_attempt_of(name) in entry.attempts]
     for name in own:
         _move(source / name, files[name], target / name)
-    # Any other name may be a new save's by now, so it is only copied, and only once.
+    # Only the attempt's own shards have unique names. Any other file may belong to a new save by
+    # now, so it is copied and not moved, and never over the copy that an earlier try made.
     shards = [] if own else [name for name in files if name.endswith(".safetensors")]
     overwrite = not root.capabilities.conditional_commit
     for name in [*shards, manifest.NAME]:

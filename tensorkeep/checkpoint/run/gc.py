@@ -1,4 +1,7 @@
-"""Collecting what dead writers left in the runs and checkpoints below a URI, beside live ones."""
+"""Garbage collection: deleting what dead writers left in the runs and checkpoints below a URI.
+
+It is safe beside live writers, because it deletes only what stored bytes prove dead.
+"""
 
 import contextlib
 import errno
@@ -19,12 +22,13 @@ from ..load.manifest_file import ManifestFile
 from ..load.versions import find_surely
 from . import names
 from .index import Entry, Holdings, Index
-from .index_store import describe
-from .steps import Run, has_all_shards, strangers_among
+from .index_store import describe, has_all_shards
+from .steps import Run, unlisted_steps_in
 from .sweep import NO_ROOM, Garbage, Sweep, prune
 
 DEFAULT_MIN_AGE = 24 * 3600.0
 _END_OF_TIME = 1 << 80
+_BLOCK_SIZE = 8 << 20
 _NEEDS_INDEX = (
     f"only its run's index can tell whether it is dead; collect the run's root, or if {names.INDEX}"
     " is lost, save a step there first"
@@ -57,7 +61,7 @@ def collect(
     garbage = Garbage()
     for folder, is_run in _places(location, garbage):
         work = partial(
-            collect_run if is_run else _collect_folder,
+            _collect_run if is_run else _collect_folder,
             location / folder if folder else location,
             stale_before_ns=stale_before_ns,
             no_writers=no_writers,
@@ -70,11 +74,6 @@ def collect(
                 raise
             garbage.failed[folder] = f"cannot be collected: {error}"
     return garbage
-
-
-def is_shard(name: str) -> bool:
-    """Whether a save of ours, plain or a manager's, gave a file this name."""
-    return bool(attempts.attempt_of(name) or names.attempt_of(name))
 
 
 def _places(top: Location, garbage: Garbage) -> list[tuple[str, bool]]:
@@ -96,7 +95,7 @@ def _places(top: Location, garbage: Garbage) -> list[tuple[str, bool]]:
             return True
         if above in runs and (own_name == manifest.POOL or names.STEP_FOLDER.fullmatch(own_name)):
             return False
-        return name == manifest.NAME or is_shard(name)
+        return name == manifest.NAME or attempts.is_shard(name)
 
     plain = {folder for folder, name in paths if is_collected_alone(folder, name)}
     for path, stat in entries.items():
@@ -125,7 +124,7 @@ def _collect_folder(
 ) -> Garbage:
     garbage = Garbage()
     files = {name: stat for name, stat in folder.children() if not stat.is_directory}
-    shards = [name for name in files if is_shard(name)]
+    shards = [name for name in files if attempts.is_shard(name)]
     try:
         seen = find_surely(folder / manifest.NAME)
         file = ManifestFile.find(folder, Caching.REFRESH) if seen else None
@@ -133,15 +132,16 @@ def _collect_folder(
     except (CorruptCheckpointError, NewerFormatError):
         reason = "the manifest, which may use it, is unreadable"
         return Garbage(spared=dict.fromkeys(shards, reason))
-    # If the manifest's own shards are gone, it may be an old one out of a mount's cache.
+    # A manifest whose shards are gone may be an old one from a mount's cache. The current one may
+    # use the very shards that look unused, so none can be deleted then.
     is_current = used <= files.keys()
 
     def is_dead(attempt: str, written_ns: int | None) -> bool:
         if no_writers or file is None:
             return no_writers
         if (is_conditional := attempts.is_conditional(attempt)) is None:
-            # The id does not say how its save commits. One that is overwriting unconditionally
-            # wrote its shards after the manifest, so the clock may only ever speak for sparing.
+            # The first release's ids do not say how their save commits. A live unconditional save
+            # has shards that are newer than the manifest, so only older ones can be dead.
             is_older = (written_ns or _END_OF_TIME) < (file.stat.mtime_ns or 0)
             is_conditional = is_older and folder.capabilities.conditional_commit
         return is_conditional and attempts.has_lost_to(attempt, file.head.attempt)
@@ -168,72 +168,13 @@ def _collect_folder(
     return garbage
 
 
-_BLOCK_SIZE = 8 << 20
-
-
-def orphans(root: Location, index: Index, files: Collection[str]) -> Iterator[Entry]:
-    """Trash for each manifest that the index does not know, and that has lost shards.
-
-    Any shards that it still has must be other steps' too. A step that is being copied in looks the
-    same, so the caller must know that nothing writes.
-    """
-    held = Holdings(index)
-
-    def is_shared(path: str) -> bool:
-        folder, _, name = path.partition("/")
-        return folder == manifest.POOL and held.holds_pooled(name)
-
-    known = {entry.folder for entry in (*index.steps, *index.damaged)}
-    for folder, _, name in (path.partition("/") for path in files):
-        match = names.STEP_FOLDER.fullmatch(folder)
-        if not match or name != manifest.NAME or folder in known:
-            continue
-        with contextlib.suppress(CorruptCheckpointError, NewerFormatError):
-            if file := ManifestFile.find(root / folder, Caching.REFRESH):
-                paths = {f"{manifest.POOL if s.pooled else folder}/{s.name}" for s in file.shards()}
-                left = {path for path in paths if path in files}
-                is_spent = left != paths and all(map(is_shared, left))
-                if is_spent and names.is_attempt(file.head.attempt) and not has_all_shards(file):
-                    yield Entry(int(match[1]), folder, file.head.attempt, is_complete=True)
-
-
-def echoes(root: Location, index: Index, files: Collection[str]) -> Iterator[str]:
-    """The shards that are back in a step's folder, with the bytes that its evidence has.
-
-    A backup that is being copied in looks the same, so the caller must know that nothing writes.
-    """
-    evidence = {e.folder for e in index.evidence if names.EVIDENCE_FOLDER.fullmatch(e.folder)}
-    paths = [path.partition("/") for path in files]
-    moved = {n: folder for folder, _, n in paths if folder in evidence and names.attempt_of(n)}
-    holders = [*index.steps, *index.claims, *index.damaged, *index.evidence]
-    for folder, _, name in paths:
-        if name in moved and names.STEP_FOLDER.fullmatch(folder):
-            at_home = Holdings(Index(steps=[entry for entry in holders if entry.folder == folder]))
-            shard, kept = root / folder / name, root / moved[name] / name
-            if not at_home.holds(folder, name) and _are_equal(shard, kept):
-                yield f"{folder}/{name}"
-
-
-def _are_equal(one: Location, other: Location) -> bool:
-    """If they are not, the one that came back may be the only sound copy."""
-
-    def opened(shard: Location) -> ReadableFile:
-        return ReadableFile(shard, shard.stat(Caching.REFRESH), Caching.REFRESH)
-
-    with contextlib.suppress(FileNotFoundError), opened(one) as first, opened(other) as second:
-        while (block := first.read(_BLOCK_SIZE)) == second.read(_BLOCK_SIZE):
-            if not block:
-                return True
-    return False
-
-
-def collect_run(
+def _collect_run(
     root: Location, *, stale_before_ns: int, no_writers: bool, dry_run: bool
 ) -> Garbage:
     """Revoke the claims that were made before `stale_before_ns`, and delete all that is dead."""
     if not (root.capabilities.atomic_commit or no_writers):
         return Garbage(spared={names.INDEX: "this store could show it half written by a live save"})
-    once = partial(_collect, Run(root), stale_before_ns, no_writers, dry_run)
+    once = partial(_collect_run_once, Run(root), stale_before_ns, no_writers, dry_run)
     garbage = Garbage()
     try:
         once(garbage, may_write=True)
@@ -246,7 +187,7 @@ def collect_run(
     return garbage
 
 
-def _collect(
+def _collect_run_once(
     run: Run,
     stale_before_ns: int,
     no_writers: bool,
@@ -256,15 +197,17 @@ def _collect(
     may_write: bool,
 ) -> None:
     """Add to `total` what is deleted. Unless it `may_write`, it needs no room on the disk."""
-    root, collector = run.root, names.new_attempt()
-    # Listed before the index is read, so that it has the claim of every live file among these.
+    root, collector = run.root, attempts.new_run_id()
+    # List before reading the index. A claim precedes its files, so the index then has the claim
+    # of every live file in the listing.
     stats = _files_of(root, total)
     files = {name: stat.size for name, stat in stats.items()}
     uploads = total.uploads_in(root)
     index = run.file.read()
     run.file.refuse_newer(index)
     gone = run.deleted_by_hand(index)
-    # Only a conditional write fences a live writer, and any other could undo its commit.
+    # An unconditional write of the index could undo a live writer's commit, and would not stop that
+    # writer. So without conditions, claims are revoked only if nothing writes.
     may_decide = no_writers or (may_write and root.capabilities.conditional_commit)
     is_recorded = may_decide and may_write and not dry_run
 
@@ -272,7 +215,7 @@ def _collect(
         index.revoke(claim for claim in index.claims if claim.time_ns < stale_before_ns)
         index.forget(gone & {entry.attempt for entry in index.evidence})
         if no_writers:
-            index.trash += orphans(root, index, files)
+            index.trash += _dangling_manifests(root, index, files)
         index.lock_trash(collector)
 
     if is_recorded:
@@ -283,21 +226,23 @@ def _collect(
             decide(index)
     sweep = Sweep(run, index, index.sweepable(collector) if may_decide else set())
     garbage = sweep.garbage
-    # A store that decides nothing, such as a bucket's mount, may also show us an old index, which
-    # lacks a live save's claim. There a shard that the index does not mention must be old to go.
+    # A store without conditions, such as a bucket's mount, may show us an old index that lacks a
+    # live save's claim. There, a shard that the index does not mention is deleted only once old.
     is_current = no_writers or root.capabilities.conditional_commit
-    for name in _strays(root, index, files, garbage.spared, no_writers, total.failed):
+    for name in _unreferenced_shards(root, index, files, garbage.spared, no_writers, total.failed):
         if is_current or (stats[name].mtime_ns or stale_before_ns) < stale_before_ns:
             garbage.files[name] = files[name]
         elif name not in garbage.files:
             garbage.spared[name] = "its save may be newer than the index that this store shows"
     garbage.files = {name: files.get(name, size) for name, size in garbage.files.items()}
-    # Aborting a stale writer's uploads makes the room that revoking its claim takes.
+    # On a full disk, stale claims are still in the index. Abort their uploads all the same, which
+    # makes the room to write their revocation.
     live = [claim for claim in index.claims if may_write or claim.time_ns >= stale_before_ns]
     garbage.uploads += [
         upload
         for upload in uploads
-        if upload.path.removeprefix(as_prefix(root.path)).count("/") <= 1  # Or another run's.
+        # A deeper upload belongs to a nested run, whose claims are in another index.
+        if upload.path.removeprefix(as_prefix(root.path)).count("/") <= 1
         if upload not in garbage.uploads and _is_abandoned(upload, live, stale_before_ns)
     ]
     for claim in live:
@@ -323,7 +268,7 @@ def _files_of(root: Location, garbage: Garbage) -> dict[str, Stat]:
     return files
 
 
-def _strays(
+def _unreferenced_shards(
     root: Location,
     index: Index,
     files: Collection[str],
@@ -335,8 +280,8 @@ def _strays(
     unsettled = {entry.folder for entry in (*index.claims, *index.damaged, *index.trash)}
     listed = {entry.folder: entry.attempts for entry in index.steps}
 
-    def stranger_in(folder: str) -> Entry | None:
-        """Perhaps brought back from a backup: it holds its shards like any other."""
+    def unlisted_in(folder: str) -> Entry | None:
+        """A manifest that the index does not list, as from a backup. It keeps its shards."""
         if (step := names.step_of(folder)) is None or folder in unsettled - listed.keys():
             return None
         try:
@@ -350,11 +295,11 @@ def _strays(
 
     paths = (path.partition("/") for path in files)
     folders = [folder for folder, _, name in paths if name == manifest.NAME]
-    strangers = run_parallel(stranger_in, folders, workers=root.capabilities.concurrency)
-    holders = [*index.evidence, *filter(None, strangers)]
+    unlisted = run_parallel(unlisted_in, folders, workers=root.capabilities.concurrency)
+    holders = [*index.evidence, *filter(None, unlisted)]
     # A step that the index omits may also lie in a folder that it has in the trash.
     trashed = {entry.folder for entry in index.trash}.intersection(folders) - spared.keys()
-    for folder, pooled in strangers_among(root, index, trashed - listed.keys()).items():
+    for folder, pooled in unlisted_steps_in(root, index, trashed - listed.keys()).items():
         holders.append(Entry(0, folder, names.NO_ATTEMPT, pooled=pooled))
         spared[folder] = "it holds a whole step that the index does not list"
     index = replace(index, evidence=holders)
@@ -363,24 +308,83 @@ def _strays(
     for entry in (*index.steps, *index.damaged, *index.evidence):
         if entry.pooled is None:
             spared[entry.folder] = "its manifest cannot be read, so it may use any pooled shard"
-    held, echoed = Holdings(index), set(echoes(root, index, files) if no_writers else ())
+    held = Holdings(index)
+    copies = set(_copies_of_evidence(root, index, files) if no_writers else ())
 
-    def is_stray(path: str) -> bool:
+    def is_unreferenced(path: str) -> bool:
         folder, _, name = path.partition("/")
-        if not names.attempt_of(name) or folder in spared:
+        if not attempts.run_attempt_of(name) or folder in spared:
             return False
         if folder == manifest.POOL:
             return not (is_blocked or held.holds_pooled(name))
         is_unheld = names.STEP_FOLDER.fullmatch(folder) and not held.holds(folder, name)
-        return bool(is_unheld) or path in echoed
+        return bool(is_unheld) or path in copies
 
-    return list(filter(is_stray, files))
+    return list(filter(is_unreferenced, files))
+
+
+def _dangling_manifests(root: Location, index: Index, files: Collection[str]) -> Iterator[Entry]:
+    """A trash entry for each manifest that arrived after its save had been revoked and swept.
+
+    The index does not know such a manifest, and it has no shard left that other steps do not use.
+    If it stayed, a rebuilt index would list it as a damaged step. A step that is being copied in
+    looks the same, so the caller must know that nothing writes.
+    """
+    held = Holdings(index)
+
+    def is_shared(path: str) -> bool:
+        folder, _, name = path.partition("/")
+        return folder == manifest.POOL and held.holds_pooled(name)
+
+    known = {entry.folder for entry in (*index.steps, *index.damaged)}
+    for folder, _, name in (path.partition("/") for path in files):
+        match = names.STEP_FOLDER.fullmatch(folder)
+        if not match or name != manifest.NAME or folder in known:
+            continue
+        with contextlib.suppress(CorruptCheckpointError, NewerFormatError):
+            if file := ManifestFile.find(root / folder, Caching.REFRESH):
+                paths = {f"{manifest.POOL if s.pooled else folder}/{s.name}" for s in file.shards()}
+                left = {path for path in paths if path in files}
+                is_spent = left != paths and all(map(is_shared, left))
+                if is_spent and attempts.is_run_id(file.head.attempt) and not has_all_shards(file):
+                    yield Entry(int(match[1]), folder, file.head.attempt, is_complete=True)
+
+
+def _copies_of_evidence(root: Location, index: Index, files: Collection[str]) -> Iterator[str]:
+    """The shards that a late upload wrote again after their step was moved to an evidence folder.
+
+    A copy that differs from the evidence may be the only sound one, so it stays. A backup that is
+    being copied in looks the same as a late upload, so the caller must know that nothing writes.
+    """
+    evidence = {e.folder for e in index.evidence if names.EVIDENCE_FOLDER.fullmatch(e.folder)}
+    paths = [path.partition("/") for path in files]
+    moved = {
+        n: folder for folder, _, n in paths if folder in evidence and attempts.run_attempt_of(n)
+    }
+    holders = [*index.steps, *index.claims, *index.damaged, *index.evidence]
+    for folder, _, name in paths:
+        if name in moved and names.STEP_FOLDER.fullmatch(folder):
+            here = Holdings(Index(steps=[entry for entry in holders if entry.folder == folder]))
+            shard, kept = root / folder / name, root / moved[name] / name
+            if not here.holds(folder, name) and _have_equal_bytes(shard, kept):
+                yield f"{folder}/{name}"
+
+
+def _have_equal_bytes(one: Location, other: Location) -> bool:
+    def opened(shard: Location) -> ReadableFile:
+        return ReadableFile(shard, shard.stat(Caching.REFRESH), Caching.REFRESH)
+
+    with contextlib.suppress(FileNotFoundError), opened(one) as first, opened(other) as second:
+        while (block := first.read(_BLOCK_SIZE)) == second.read(_BLOCK_SIZE):
+            if not block:
+                return True
+    return False
 
 
 def _is_abandoned(upload: Upload, live: list[Entry], stale_before_ns: int) -> bool:
-    """Aborting an upload can only make its writer fail, so age is reason enough."""
+    """Age is reason enough here: aborting a live upload fails its save, and harms no step."""
     name = upload.path.rpartition("/")[2]
-    if attempt := names.attempt_of(name):
+    if attempt := attempts.run_attempt_of(name):
         return all(claim.attempt != attempt for claim in live)
     is_stale = upload.mtime_ns is not None and upload.mtime_ns < stale_before_ns
     return is_stale and name in (names.INDEX, manifest.NAME)

@@ -1,6 +1,7 @@
 """A run's index, and the changes that it allows. No I/O happens here.
 
-Each change may be applied again to an index that already has it, as follows a lost reply.
+Each change is idempotent: after a lost reply, it is applied again to an index that may have it.
+docs/run-format.md says why these changes keep every listed step whole.
 """
 
 import math
@@ -12,14 +13,16 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from ...process.properties import cached_property
+from ..format.attempts import run_attempt_of
 from . import names
 
 NOBODY = ""
-"""Holds a lock that two collectors took, and that neither can therefore release."""
+"""The holder of a lock that two collectors took. Neither may release it, because the other's
+delete may still arrive."""
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
-    """A step, or a try at one, and the files that are its own."""
+    """A step, or an attempt to save one, and the files that it owns."""
 
     step: int
     folder: str
@@ -36,7 +39,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     """The fields that a later release added, as JSON. They are written back as they came."""
 
     def __post_init__(self) -> None:
-        # Entries are compared, and a dict equals another only if their NaNs are one object.
+        # NaN is unequal to itself, so entries compare equal only if they share one NaN object.
         for name, value in self.metrics.items():
             if math.isnan(value):
                 self.metrics[name] = math.nan
@@ -56,8 +59,9 @@ class Index(Struct, omit_defaults=True):
     claims: list[Entry] = field(default_factory=list)
     """Being written."""
     damaged: list[Entry] = field(default_factory=list)
-    """On their way to `evidence`."""
+    """Found damaged, with files that are not yet moved to an evidence folder."""
     evidence: list[Entry] = field(default_factory=list)
+    """Damaged steps that were set aside, and are kept for the user to examine."""
     trash: list[Entry] = field(default_factory=list)
     """Retired or revoked, with files that may still exist."""
     locks: dict[str, str] = field(default_factory=dict)
@@ -65,10 +69,10 @@ class Index(Struct, omit_defaults=True):
     writer_version: int = 1
     """The format version that a release must know to change the run. Any may read it."""
     unknown: str = ""
-    """As in an entry."""
+    """The fields that a later release added, as in an entry."""
 
     def copy(self) -> "Index":
-        """One that can be changed, with the same entries."""
+        """A copy that can be changed without changing this index. The entries are shared."""
         lists = (self.steps, self.claims, self.damaged, self.evidence, self.trash)
         steps, claims, damaged, evidence, trash = map(list.copy, lists)
         locks, version = dict(self.locks), self.writer_version
@@ -98,7 +102,10 @@ class Index(Struct, omit_defaults=True):
         raise RevokedError
 
     def claim(self, step: int, attempt: str, time_ns: int, *, borrow: bool) -> Entry:
-        """Take `step` over for a new `attempt`. With `borrow`, hold what a base step uses."""
+        """Claim `step` for a new `attempt`, revoking any other claim on it.
+
+        With `borrow`, the claim holds the base step's pooled shards, so that it may reuse them.
+        """
         self.revoke(claim for claim in self.claims if claim.step == step)
         folder = names.step_folder(step)
         if standing := self.entry(step):
@@ -127,27 +134,30 @@ class Index(Struct, omit_defaults=True):
             self.steps[self.count_before(old.step)] = both
 
     def commit(self, new: Entry) -> None:
-        """List `new` as the latest step. Later steps go, and claims that can no longer commit."""
+        """List `new` as the latest step. Retire later steps, and revoke the claims it overtook."""
         claim = self.claim_of(new.attempt)
         self.claims.remove(claim)
         undone = self.steps[self.count_before(new.step) :]
         self.retire(undone)
         self.revoke(claim for claim in self.claims if undone or claim.step <= new.step)
         self.steps.append(new)
-        # It may have borrowed more than it used, from a step that was retired meanwhile.
+        # If its base step was retired meanwhile, the claim was the last holder of the shards that
+        # it borrowed and did not use. They must go to the trash, or no sweep would find them.
         spare = set(claim.pooled or ()).difference(*(e.pooled or () for e in self.steps[-2:]))
         if spare:
             self.trash.append(replace(new, pooled=tuple(sorted(spare))))
 
     def retire(self, entries: Iterable[Entry]) -> None:
-        """These must be listed."""
+        """Move these steps, each of which must be listed, to the trash."""
         self.trash += [self.steps.pop(self.count_before(entry.step)) for entry in entries]
 
     def revoke(self, claims: Iterable[Entry]) -> None:
         self.trash += _take(self.claims, {claim.attempt for claim in claims})
 
     def abandon(self, claim: Entry) -> None:
-        """Its writer gives up, and may have written more since it was revoked and collected."""
+        """Give up a claim. It goes to the trash even if it was revoked and swept before, because
+        its writer may have stored more shards since.
+        """
         _take(self.claims, {claim.attempt})
         if not self.is_committed(claim) and claim not in self.trash:
             self.trash.append(claim)
@@ -181,13 +191,16 @@ class Index(Struct, omit_defaults=True):
                 self.locks[folder] = NOBODY
 
     def sweepable(self, collector: str) -> set[str]:
-        """Valid only for the index that `collector` wrote or found after `lock_trash`."""
+        """The folders whose manifests `collector` may delete, once its `lock_trash` is stored."""
         return {folder for folder, holder in self.locks.items() if holder in (collector, NOBODY)}
 
     def finish_sweep(
         self, collector: str, swept: Iterable[Entry], unsettled: Collection[str]
     ) -> None:
-        """The `unsettled` folders stay locked, since a delete may still be on its way there."""
+        """Drop the `swept` entries from the trash, and release the locks of `collector`.
+
+        The `unsettled` folders stay locked, since a delete may still be on its way there.
+        """
         alike: dict[tuple[str, str], list[Entry]] = {}
         for entry in swept:
             alike.setdefault((entry.folder, entry.attempt), []).append(entry)
@@ -196,7 +209,11 @@ class Index(Struct, omit_defaults=True):
 
 
 class Holdings:
-    """The shards that an index protects. One that exists and is not held will never be again."""
+    """The shards that an index protects.
+
+    A claim precedes its shards and no name is used twice. So a shard that exists and is not held
+    can never be held again, and is safe to delete at any later time.
+    """
 
     def __init__(self, index: Index) -> None:
         self._holders = [*index.steps, *index.claims, *index.damaged, *index.evidence]
@@ -204,10 +221,10 @@ class Holdings:
         self._unknown = {entry.folder for entry in self._holders if entry.pooled is None}
 
     def holds(self, folder: str, shard: str) -> bool:
-        return folder in self._unknown or names.attempt_of(shard) in self._attempts
+        return folder in self._unknown or run_attempt_of(shard) in self._attempts
 
     def holds_pooled(self, shard: str) -> bool:
-        is_used = shard in self._pooled or names.attempt_of(shard) in self._writing
+        is_used = shard in self._pooled or run_attempt_of(shard) in self._writing
         return is_used or bool(self._unknown)
 
     @cached_property

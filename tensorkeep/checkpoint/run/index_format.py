@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..format import limits
+from ..format import attempts, limits
 from ..format.errors import NewerFormatError
 from . import index_limits, names
 from .index import Entry, Index
 
 VERSION = 1
 MAX_BYTES = 256 << 20
-"""Of the JSON."""
+"""The limit on the JSON text, before compression."""
 
 _STEPS_PER_MEMBER = 32
 _LISTS = ("steps", "claims", "damaged", "evidence", "trash")
@@ -26,12 +26,12 @@ _INDEX_FIELDS = {"version", "nonce", "step_count", *Index.__struct_fields__} - {
 
 
 class _Member(NamedTuple):
-    """A gzip file is any number of these, and reads as their texts joined."""
+    """A gzip member. A gzip file is any number of them, and reads as their texts joined."""
 
     data: bytes
     text_size: int
     fields: int
-    """No fewer than it has."""
+    """An upper bound on the JSON fields in its text."""
 
     @classmethod
     def of(cls, text: str) -> "_Member":
@@ -39,8 +39,14 @@ class _Member(NamedTuple):
         return cls(data, len(text), text.count('":'))
 
 
+_OPENING = _Member.of(f'{{"version": {VERSION}, "steps": [')
+
+
 class Encoder:
-    """Remembers the steps that it has encoded, so that a save pays only for those it changed."""
+    """Keeps the members that it has compressed, so that a save pays only for the steps it changed.
+
+    Without that, each save of a run that keeps thousands of steps would encode them all twice.
+    """
 
     def __init__(self) -> None:
         self._encoded: dict[int, tuple[list[Entry], _Member]] = {}
@@ -50,12 +56,13 @@ class Encoder:
         """Raises `ValueError` for an index that `decode` would refuse for its size."""
         *groups, latest = _grouped(index.steps, list(self._encoded))
         self._encoded = encoded = {group[0].step: (group, self._member(group)) for group in groups}
-        # The nonce keeps a version that is a hash of the content from ever coming back.
+        # S3's versions are hashes of the content. Without a nonce, an index could return to an
+        # earlier version, and a delayed conditional write would then succeed.
         rest = {"nonce": os.urandom(16).hex(), "step_count": len(index.steps)}
         rest |= _fields(msgspec.structs.replace(index, steps=[]))
         rest |= {name: list(map(_fields, getattr(index, name))) for name in _LISTS if name in rest}
         members = [
-            _Member.of(f'{{"version": {VERSION}, "steps": ['),
+            _OPENING,
             *(member for _, member in encoded.values()),
             _Member.of(f"{_listed(latest)}], {json.dumps(rest).removeprefix('{')}"),
         ]
@@ -108,10 +115,13 @@ def decode(data: bytes, uri: object) -> Index:
         index = msgspec.convert(fields, Index)
     except (msgspec.ValidationError, AttributeError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"it is malformed: {error}") from None
-    if not all(map(names.attempt_of, set().union(*(e.pooled or () for e in index.entries())))):
+    if not all(
+        map(attempts.run_attempt_of, set().union(*(e.pooled or () for e in index.entries())))
+    ):
         raise ValueError("it names a shard that is not a run's")
     steps = [entry.step for entry in index.steps]
-    if fields.get("step_count", len(steps)) != len(steps):  # Each member has only its own CRC.
+    # Each member has only its own CRC, so only the count shows that a whole member is lost.
+    if fields.get("step_count", len(steps)) != len(steps):
         raise ValueError("it has lost some of its steps")
     if steps != sorted(set(steps)):
         raise ValueError("its steps are out of order")
@@ -121,7 +131,9 @@ def decode(data: bytes, uri: object) -> Index:
 def _entry(fields: dict[str, Any]) -> Entry:
     _set_unknown_aside(fields, _ENTRY_FIELDS)
     entry = msgspec.convert(fields, Entry)
-    if names.step_of(entry.folder) != entry.step or not all(map(names.is_attempt, entry.attempts)):
+    if names.step_of(entry.folder) != entry.step or not all(
+        map(attempts.is_run_id, entry.attempts)
+    ):
         raise ValueError("it names a folder that is another step's, or not a run's")
     return entry
 

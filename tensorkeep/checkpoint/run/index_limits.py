@@ -17,10 +17,11 @@ from ..format import limits
 _FREE_TEXT, _TEXT_PER_BYTE = 32 << 20, 300
 _FREE_VALUES = 1_000_000
 _CONTAINERS_PER_BYTE, _ITEMS_PER_BYTE, _FIELDS_PER_BYTE = 0.5, 6, 25
-_MOST_VALUES, _MOST_LISTS = 6_000_000, 2_000_000
-"""The first is of containers, and of list items. The longest real text has room for fewer."""
+_MOST_VALUES = 6_000_000
+"""Of containers, and also of list items. A real index reaches the limit on its text first."""
+_MOST_LISTS = 2_000_000
 MOST_FIELDS = 12_000_000
-"""The longest real text has room for more only if its metrics are short, so writers check it."""
+"""A real index with many short metrics can reach this limit, so writers check it too."""
 _MOST_NAMES = 2_000_000
 _MOST_MEMBERS = 250_000
 _MOST_DIGITS = 400
@@ -45,7 +46,7 @@ def _text(data: bytes, max_text: int) -> str:
         limits.check_size("text", len(text), limit)
         census.add(more)
     census.finish()
-    # One such character makes Python spend four bytes on each of the others.
+    # One character outside ASCII can make Python store every character in four bytes.
     if not text.isascii():
         limits.check_size("text, which is not ASCII,", len(text), limit // 4)
     return text.decode("utf-8-sig")

@@ -5,18 +5,28 @@ import errno
 import random
 import warnings
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from ...filesystem import FileChangedError, Stat, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.parallel import sleep
 from ...filesystem.store import Caching
 from ...runtime.tree import build
-from ..format import manifest
-from ..format.errors import CorruptCheckpointError, NewerFormatError
+from ..format import attempts, manifest
+from ..format.errors import CorruptCheckpointError, NewerFormatError, parsing
 from ..format.pieces import Shard, digest
 from ..load.manifest_file import ManifestFile
-from ..load.versions import changed, confirm_version, find_surely, read_exactly
+from ..load.native import NativeSource
+from ..load.versions import (
+    changed,
+    confirm_version,
+    find_surely,
+    read_exactly,
+    read_twice_if_damaged,
+)
 from . import names
 from .index import Entry, Index
 from .index_format import MAX_BYTES, VERSION, Encoder, decode
@@ -34,8 +44,17 @@ class _Reading(NamedTuple):
     content: Index
     """Shared with later readings, so only a copy may be changed."""
     seen: Stat | None
+    is_stored: bool = True
+    """False if `content` comes, wholly or in part, from the steps' folders."""
     problem: str | None = None
     """Why the index had to be rebuilt, if it had."""
+
+
+class _Decoded(NamedTuple):
+    data: bytes
+    content: Index
+    seen: Stat | None
+    """None for bytes that we wrote, since a write does not return the new version."""
 
 
 class IndexFile:
@@ -43,13 +62,14 @@ class IndexFile:
         self.root = root
         self.location = root / names.INDEX
         self._encoder = Encoder()
-        self._latest: tuple[bytes, Index | str] | None = None
-        """The bytes that were last read or written, and what they say. Decoding them is slow."""
+        self._latest: _Decoded | None = None
+        """What was last read or written. A long index is slow to decode."""
+        self._written = b""
 
     @property
     def size(self) -> int:
         """In bytes, when it was last read or written."""
-        return len(self._latest[0]) if self._latest else 0
+        return len(self._latest.data) if self._latest else 0
 
     def read(self) -> Index:
         """The index as it is now. Nothing is written."""
@@ -61,18 +81,21 @@ class IndexFile:
 
     def update(self, change: Callable[[Index], _Result]) -> tuple[Index, _Result]:
         """Apply `change` in one step, starting over whenever another writer came between."""
+        # A conditional write relies on the version, so an unchanged one need not be fetched again.
+        is_conditional = self.root.capabilities.conditional_commit
         for attempt in range(_ATTEMPTS):
-            before, seen, problem = self._read_and_warn()
+            before, seen, is_stored, _ = self._read_and_warn(trust_version=is_conditional)
             self.refuse_newer(before)
             index = before.copy()
             result = change(index)
-            if index == before and not problem:
+            if index == before and is_stored:
                 return index, result
             try:
                 self._write(index, seen)
             except OSError as error:
                 has_lost = isinstance(error, FileExistsError | FileChangedError)
-                if not (has_lost or error.errno == errno.ECANCELED):  # A collector aborted it.
+                was_aborted = error.errno == errno.ECANCELED  # A collector took it for abandoned.
+                if not (has_lost or was_aborted):
                     raise
                 sleep(_jitter.uniform(0, attempt * _BACK_OFF_SECONDS))
             else:
@@ -93,11 +116,11 @@ class IndexFile:
         except ValueError as error:
             reason = f"The run keeps too many steps: {error}; continue under a new root"
             raise self.root.error(errno.EFBIG, reason) from None
-        self._latest = data, index.copy()
+        self._latest, self._written = _Decoded(data, index.copy(), None), data
         self.location.write([memoryview(data)], **self.location.if_still(seen))
 
-    def _read_and_warn(self) -> _Reading:
-        reading = self._read()
+    def _read_and_warn(self, *, trust_version: bool = False) -> _Reading:
+        reading = self._read(trust_version=trust_version)
         if reading.seen and reading.problem:
             warnings.warn(
                 f"{self.location} is damaged ({reading.problem}); going by the steps' own folders",
@@ -105,44 +128,83 @@ class IndexFile:
             )
         return reading
 
-    def _read(self) -> _Reading:
+    def _read(self, *, trust_version: bool = False) -> _Reading:
         misses = 0
         for _ in range(_ATTEMPTS):
             seen = self.location.find(Caching.REFRESH)
             try:
-                stored = self._read_stored(seen) if seen else "it is missing"
-                if isinstance(stored, Index):
-                    return _Reading(stored, seen)
+                try:
+                    if seen:
+                        return self._read_stored(seen, trust_version)
+                    problem = "it is missing"
+                except CorruptCheckpointError as error:
+                    problem = error.problem
                 index = rebuild(self.root)
-                if self.location.find(Caching.REFRESH) == seen:  # Or a writer was moving folders.
-                    return _Reading(index, seen, stored)
+                # If the index changed meanwhile, a writer was at work and the listing may be torn.
+                if self.location.find(Caching.REFRESH) == seen:
+                    return _Reading(index, seen, is_stored=False, problem=problem)
             except FileChangedError:
                 continue
             except FileNotFoundError:
-                # With no index there is no writer to blame: the bucket itself may be missing.
+                # A writer may have deleted a file that we had listed. But if that keeps happening
+                # and there is no index, the bucket itself is missing.
                 if not seen and (misses := misses + 1) == _MISSES:
                     raise
         raise changed(self.location)
 
-    def _read_stored(self, seen: Stat) -> Index | str:
-        """The index, or what is wrong with it."""
-        for _ in range(2):  # Once may be the fault of the network.
-            with self.location.open(seen, Caching.REFRESH) as reader:
-                data = bytes(read_exactly(reader, 0, min(seen.size, MAX_BYTES)))
-            if (latest := self._latest) is None or latest[0] != data:
-                self._latest = latest = data, self._decode(data)
-            if isinstance(found := latest[1], Index):
-                break
-            confirm_version(self.location, seen)
-        return found
+    def _read_stored(self, seen: Stat, trust_version: bool) -> _Reading:
+        latest = self._latest
+        if not (trust_version and latest and latest.seen == seen):
+            fetch, confirm = (
+                partial(self._fetch, seen),
+                partial(confirm_version, self.location, seen),
+            )
+            self._latest = latest = read_twice_if_damaged(fetch, Caching.REFRESH, confirm)
+        # Our own save commits or abandons its claim itself.
+        if latest.data != self._written and (recovered := _recover(self.root, latest.content)):
+            return _Reading(recovered, seen, is_stored=False)
+        return _Reading(latest.content, seen)
 
-    def _decode(self, data: bytes) -> Index | str:
-        try:
-            return decode(data, self.location)
-        except NewerFormatError:
-            raise
-        except ValueError as error:
-            return str(error)
+    def _fetch(self, seen: Stat, caching: Caching) -> _Decoded:
+        with self.location.open(seen, caching) as reader:
+            data = bytes(read_exactly(reader, 0, min(seen.size, MAX_BYTES)))
+        if (latest := self._latest) and latest.data == data:
+            return _Decoded(data, latest.content, seen)
+        with parsing(self.location):
+            return _Decoded(data, decode(data, self.location), seen)
+
+
+def _recover(root: Location, index: Index) -> Index | None:
+    """`index` with its whole claims listed as steps, if it has some and no other step is left.
+
+    Either their writers stopped between the manifest and the commit, or the index is an old copy.
+    Nothing tells the two apart, and training must neither start over beside a whole step nor wait
+    for a person after a crash. Listing such a step is safe in both cases, since it is what a
+    delayed commit would do. No shard is released here, because a reader does not store the result.
+    """
+    latest = index.steps[-1].step if index.steps else -1
+    claims = [claim for claim in index.claims if claim.step > latest]
+    if not claims or _has_a_listed_step(root, index):
+        return None
+    recovered = index.copy()
+    for claim in sorted(claims, key=lambda claim: claim.step):
+        with contextlib.suppress(CorruptCheckpointError, NewerFormatError):
+            file = manifest_in(root / claim.folder)
+            if file and file.head.attempt == claim.attempt and has_all_shards(file):
+                pooled = tuple(sorted({*(claim.pooled or ()), *pooled_names(file.shards())}))
+                step = replace(claim, metrics=metrics_in(file), pooled=pooled, is_complete=True)
+                recovered.claims.remove(claim)
+                recovered.steps.append(step)
+    return None if recovered == index else recovered
+
+
+def _has_a_listed_step(root: Location, index: Index) -> bool:
+    if not index.steps:
+        return False
+    # The latest step nearly always settles it, which spares listing a long run.
+    if (root / index.steps[-1].folder / manifest.NAME).find(Caching.REFRESH):
+        return True
+    return not folders_of(root).keys().isdisjoint(entry.folder for entry in index.steps)
 
 
 def folders_of(root: Location) -> dict[str, int]:
@@ -154,6 +216,7 @@ def folders_of(root: Location) -> dict[str, int]:
 
 
 def rebuild(root: Location) -> Index:
+    """An index made from the folders, for a run that is new or has lost its index."""
     found = run_parallel(
         lambda folder: describe(root, *folder),
         folders_of(root).items(),
@@ -166,11 +229,12 @@ def rebuild(root: Location) -> Index:
 
 
 def describe(root: Location, folder: str, step: int) -> Entry | None:
-    """What the folder's own manifest says, if it has one."""
+    """The entry that the folder's own manifest implies, if it has one."""
     location = root / folder / manifest.NAME
     if (stat := find_surely(location)) is None:
         return None
-    # A stand-in owns no file, so what a plain save wrote is listed but never deleted.
+    # A plain save's checkpoint, or an unreadable one, gets an id that no shard's name has. So it
+    # is listed as a step, and retention never deletes its shards.
     stand_in = f"run-{digest(f'{folder} {stat}'.encode()).hex()[:20]}"
     try:
         file = ManifestFile(location, stat, Caching.REFRESH)
@@ -178,15 +242,27 @@ def describe(root: Location, folder: str, step: int) -> Entry | None:
     except CorruptCheckpointError:
         return Entry(step, folder, stand_in, stat.mtime_ns or 0, pooled=None)
     metrics = metrics_in(file)
-    attempt = file.head.attempt if names.is_attempt(file.head.attempt) else stand_in
+    attempt = file.head.attempt if attempts.is_run_id(file.head.attempt) else stand_in
     return Entry(step, folder, attempt, stat.mtime_ns or 0, metrics, pooled, is_complete=True)
 
 
+def has_all_shards(file: ManifestFile) -> bool:
+    directory = file.location.parent
+    with NativeSource(directory, file) as source:
+        shards = map(source.shard_location, file.shards())
+        return all(run_parallel(find_surely, shards, workers=directory.capabilities.concurrency))
+
+
+def manifest_in(directory: Location) -> ManifestFile | None:
+    seen = find_surely(directory / manifest.NAME)
+    return ManifestFile.find(directory, Caching.REFRESH) if seen else None
+
+
 def metrics_in(file: ManifestFile) -> dict[str, float]:
-    with contextlib.suppress(TypeError, ValueError):  # Somebody else's idea of metrics.
+    with contextlib.suppress(TypeError, ValueError):  # A plain save may use the key freely.
         return checked_metrics(build(file.head.metadata, raw=True).get(METRICS_KEY))
     return {}
 
 
 def pooled_names(shards: Iterable[Shard]) -> tuple[str, ...]:
-    return tuple(sorted({s.name for s in shards if s.pooled and names.attempt_of(s.name)}))
+    return tuple(sorted({s.name for s in shards if s.pooled and attempts.run_attempt_of(s.name)}))

@@ -1,32 +1,22 @@
-"""What the things in a run are called. Nothing that these patterns miss is ever deleted."""
+"""The names of a run's index and folders. No folder with another kind of name is ever touched."""
 
-import os
 import re
+
+from ..format import attempts
 
 INDEX = "tensorkeep.run"
 MAX_STEP = 10**18
 
-ATTEMPT = r"run-[0-9a-f]{20}"
-STEP_FOLDER = re.compile(rf"step_(0|[1-9][0-9]{{0,17}})(\.{ATTEMPT})?")
-EVIDENCE_FOLDER = re.compile(rf"step_(0|[1-9][0-9]{{0,17}})\.damaged-{ATTEMPT}")
+STEP_FOLDER = re.compile(rf"step_(0|[1-9][0-9]{{0,17}})(\.{attempts.RUN_ID})?")
+EVIDENCE_FOLDER = re.compile(rf"step_(0|[1-9][0-9]{{0,17}})\.damaged-{attempts.RUN_ID}")
 NO_ATTEMPT = f"run-{'f' * 20}"
-"""For an entry that owns no file."""
-SHARD = re.compile(rf"({ATTEMPT})(-[0-9]+)+\.safetensors")
+"""The attempt id of an entry that owns no file."""
 
-
-def new_attempt() -> str:
-    return f"run-{os.urandom(10).hex()}"
-
-
-def is_attempt(text: str) -> bool:
-    """Whether a manager made this id, and not a plain save."""
-    return re.fullmatch(ATTEMPT, text) is not None
-
-
-def attempt_of(name: str) -> str | None:
-    """The attempt that wrote the file `name`, if it is a run's shard."""
-    match = SHARD.fullmatch(name)
-    return match[1] if match else None
+new_attempt, is_attempt, attempt_of = (
+    attempts.new_run_id,
+    attempts.is_run_id,
+    attempts.run_attempt_of,
+)
 
 
 def step_of(folder: str) -> int | None:
@@ -40,6 +30,7 @@ def step_folder(step: int) -> str:
 
 
 def spare_folder(step: int, attempt: str) -> str:
+    """Used while `step_N` is locked, since a collector may still delete the manifest there."""
     return f"step_{step}.{attempt}"
 
 

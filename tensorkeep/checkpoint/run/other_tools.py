@@ -1,4 +1,7 @@
-"""What a root without steps holds instead, which its owner may have hoped to resume from."""
+"""Recognising other checkpoints in a root that has no step.
+
+Its owner may expect to resume from them, so `restore` raises rather than let training start over.
+"""
 
 import contextlib
 import re
@@ -12,7 +15,7 @@ from ...filesystem.store import Caching
 from ..format import attempts, manifest
 from . import names
 
-# By the names of their files and folders. A tool comes before those whose files it also writes.
+# The names that each tool writes. A tool that wraps another comes first, as it writes both kinds.
 _TOOLS = {
     "Hugging Face Trainer": r"trainer_state\.json",
     "Megatron": r"latest_checkpointed_iteration\.txt|iter_[0-9]{7}",
@@ -36,9 +39,9 @@ _RESUME_FOLDER = re.compile(
     rf"{_SAVED}|{_NUMBERED}|[0-9]+|model[-_][0-9]+|lightning_logs|weights|default|last|latest",
     re.IGNORECASE,
 )
-# These may be exports or other runs, so only the marks of another tool count in them.
+# These folders may hold exports or other runs, so in them only the names in `_TOOLS` count.
 _OTHER_FOLDER = re.compile(r"best|final|.*[-_][0-9]+", re.IGNORECASE)
-# What a run starts from, or is set up by, is there before its first step.
+# A base model, data and configuration exist before the first step, and are no sign of training.
 _INPUT = re.compile(
     r"(?<![a-z])(base|pre_?trained|init|initial|teacher|args|config|data|tokenizer)(?![a-z])",
     re.IGNORECASE,
@@ -84,7 +87,7 @@ def why_no_first_run(root: Location) -> str | None:
 
 
 def _why_no_folder(root: Location) -> str | None:
-    with contextlib.suppress(PermissionError):  # Access may begin only below a run.
+    with contextlib.suppress(PermissionError):  # A role may be allowed only below the root.
         stat = root.find(Caching.REFRESH)
         if stat and not stat.is_directory:
             return f"{root} is a file, not a run of steps; if it is one checkpoint, load it"
@@ -94,7 +97,7 @@ def _why_no_folder(root: Location) -> str | None:
 
 
 def _why_ours(root: Location, folder: str, inside: Collection[str]) -> str | None:
-    if not folder or names.step_of(folder) is not None:  # The index has spoken for those.
+    if not folder or names.step_of(folder) is not None:  # The index decides about step folders.
         return None
     if names.INDEX in inside:
         return f"{root} has no step, but {root / folder} is a run; give that as the root"
@@ -119,7 +122,7 @@ def _weights_among(inside: dict[str, Stat], *, is_root: bool) -> str | None:
     """A file that training wrote. A root may also hold its data, and the model to start from."""
     is_pretrained = is_root and "config.json" in inside
     for name in sorted(inside):
-        is_leftover = names.attempt_of(name) or attempts.attempt_of(name)
+        is_leftover = attempts.is_shard(name)
         if inside[name].is_directory or is_leftover or _INPUT.search(name):
             continue
         is_model = _MODEL.fullmatch(name) and not is_pretrained

@@ -25,13 +25,16 @@ from .index import Entry, Index
 from .index_store import metrics_in
 from .other_tools import why_no_first_run
 from .retention import METRICS_KEY
-from .steps import ATTEMPTS, Run, verify
+from .steps import ATTEMPTS, Run, describe_unlisted, verify
 
 _Result = TypeVar("_Result")
 
 
 class TeamRun:
-    """What one rank finds, all find: the same steps, and the same damage."""
+    """A `Run` that every rank sees alike, so that all of them resume from the same step.
+
+    The leader reads the index for all, and damage that one rank finds is raised on each.
+    """
 
     def __init__(self, run: Run, team: Team) -> None:
         self.root = run.root
@@ -41,11 +44,8 @@ class TeamRun:
         found = self._team.lead(lambda: msgspec.to_builtins(self._run.survey()))
         return msgspec.convert(found, tuple[Index, set[str]])
 
-    def added_by_hand(self, index: Index, steps: range) -> list[str]:
-        return list(self._team.lead(lambda: self._run.added_by_hand(index, steps)))
-
-    def whole_but_claimed(self, index: Index) -> list[str]:
-        return list(self._team.lead(lambda: self._run.whole_but_claimed(index)))
+    def unlisted_steps(self, index: Index, steps: range) -> list[str]:
+        return list(self._team.lead(lambda: self._run.unlisted_steps(index, steps)))
 
     def why_no_first_run(self) -> str | None:
         reason: str | None = self._team.lead(lambda: why_no_first_run(self.root))
@@ -119,8 +119,10 @@ class Restoration:
     scope: Scope
     progress: Progress
     _failures: dict[str, CorruptCheckpointError] = field(default_factory=dict)
-    _is_spoiled: bool = False
     _has_filled: bool = False
+    """Whether any read has begun to write into the targets."""
+    _is_spoiled: bool = False
+    """Whether a read that was then given up had done so."""
 
     def carry_out(self, run: TeamRun) -> Restored | None:
         for _ in range(ATTEMPTS):
@@ -144,8 +146,8 @@ class Restoration:
         latest = ", ".join(str(entry.step) for entry in steps[-10:])
         has = f"the latest are {latest}" if latest else "the run has none"
         reason = f"There is no step {self.step} here; {has}"
-        if strangers := _strangers(run, index, range(self.step, self.step + 1)):
-            reason += f". {strangers[:-1]}"
+        if unlisted := _note_on_unlisted(run, index, range(self.step, self.step + 1)):
+            reason += f". {unlisted[:-1]}"
         raise run.root.error(errno.ENOENT, reason)
 
     def _read_latest(self, run: TeamRun) -> Restored | None:
@@ -163,23 +165,21 @@ class Restoration:
                     self._is_spoiled = self._has_filled
                     _warn(f"Passing over step {entry.step}: {error}")
         later = range(restored.step + 1 if restored else 0, names.MAX_STEP)
-        strangers = _strangers(run, index, later)
+        unlisted = _note_on_unlisted(run, index, later)
         if restored:
-            if strangers:
-                _warn(strangers)
+            if unlisted:
+                _warn(unlisted)
             return restored
         past = {entry.attempt for entry in (*index.steps, *index.damaged, *index.evidence)}
         if past - gone or self._failures:
-            raise _none_intact(run.root, list(self._failures.values()), strangers)
-        if index.steps and not strangers:
-            # An index that was copied during a save lists the steps that this save then retired.
-            strangers = _unlisted(run, run.whole_but_claimed(index))
-        if mistake := strangers or run.why_no_first_run():
+            raise _none_intact(run.root, list(self._failures.values()), unlisted)
+        if mistake := unlisted or run.why_no_first_run():
             raise ValueError(mistake)
         return None
 
     def _read(self, run: TeamRun, entry: Entry) -> Restored:
-        # An earlier step might not overwrite all that a damaged one has spoiled.
+        # Without `strict`, the step that we fall back on may lack some targets, which would keep
+        # a damaged step's values. So verify each step before it fills any.
         if self.into is not None and not self.strict:
             run.verify(entry)
         return run.read(entry, partial(self._load, entry), is_whole=self.scope.is_whole)
@@ -191,11 +191,12 @@ class Restoration:
             state = loading.restore(
                 source, options, self.placement, self.scope, into=self.into, strict=self.strict
             )
-        # A rewind replaces a step before it tells the index, and may never get that far.
+        # A rewind replaces the manifest before it commits in the index, and may crash in between.
+        # The index then has the old step's metrics, so take them from the manifest.
         is_as_listed = source.file.head.attempt == entry.attempt
         metrics = dict(entry.metrics) if is_as_listed else metrics_in(source.file)
         metadata = source.build(source.metadata)
-        if metrics:  # So that the rest can go to the next save.
+        if metrics:  # A save refuses this key, and users pass restored metadata to the next one.
             metadata.pop(METRICS_KEY, None)
         return Restored(
             step=entry.step,
@@ -210,22 +211,14 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=5)  # The caller of `CheckpointManager.restore`.
 
 
-def _strangers(run: TeamRun, index: Index, steps: range) -> str:
-    """What to say of the checkpoints that were put among the run's by hand, if there are any."""
-    return _unlisted(run, run.added_by_hand(index, steps))
-
-
-def _unlisted(run: TeamRun, folders: list[str]) -> str:
-    if not folders:
-        return ""
-    return (
-        f"The index of {run.root} does not list {', '.join(folders[:10])}; to have the run take "
-        f"on every folder that it has, delete {names.INDEX} while nothing is saving."
-    )
+def _note_on_unlisted(run: TeamRun, index: Index, steps: range) -> str:
+    """What to say of the unlisted steps among `steps`, or nothing if there are none."""
+    folders = run.unlisted_steps(index, steps)
+    return describe_unlisted(run.root, folders) if folders else ""
 
 
 def _none_intact(
-    root: Location, failures: list[CorruptCheckpointError], strangers: str
+    root: Location, failures: list[CorruptCheckpointError], unlisted: str
 ) -> CorruptCheckpointError:
     problem = "it has had steps, and none is intact"
     error = CorruptCheckpointError(root, problem, failures[0].tensors if failures else ())
@@ -233,6 +226,6 @@ def _none_intact(
         add_to_message(error, f"In the latest, {failures[0].uri}: {failures[0].problem}.")
         error.__cause__ = failures[0]
     add_to_message(
-        error, strangers or "To start over, use a new root, or delete the steps' folders."
+        error, unlisted or "To start over, use a new root, or delete the steps' folders."
     )
     return error

@@ -1,4 +1,8 @@
-"""What one manager knows of its run: which steps stand, and which of them are damaged."""
+"""Which steps a run has: the index, checked against the folders, which users also change by hand.
+
+An *unlisted* step is a whole checkpoint in a step's folder that the index does not name. It was
+copied in, or the index is an old copy. It is never overwritten, and never loses a shard.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterable
@@ -7,21 +11,21 @@ from typing import NamedTuple, TypeVar
 from ...filesystem import FileChangedError, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
-from ..format import manifest
+from ..format import attempts, manifest
 from ..format.errors import CorruptCheckpointError, NewerFormatError
 from ..load.manifest_file import ManifestFile
 from ..load.native import NativeSource
 from ..load.source import ReadOptions
-from ..load.versions import changed, find_surely
+from ..load.versions import changed
 from . import names
 from .index import Entry, Index
-from .index_store import IndexFile, folders_of, pooled_names
+from .index_store import IndexFile, folders_of, has_all_shards, manifest_in, pooled_names
 
 ATTEMPTS = 20
 """How often a reader starts over because writers have moved on, before it gives up."""
 
 _STEPS_LISTED_FOR_A_STAT = 16
-"""About how many folders can be listed for the price of asking after one."""
+"""About how many folders a listing returns in the time of one stat."""
 
 _MISSING = "it is missing"
 
@@ -29,7 +33,7 @@ _Result = TypeVar("_Result")
 
 
 class Run:
-    """Nothing here writes."""
+    """A reader of one run, which remembers what it has learnt of the steps. It never writes."""
 
     def __init__(self, root: Location) -> None:
         self.root = root
@@ -37,40 +41,43 @@ class Run:
         self.damaged: dict[str, tuple[Entry, str]] = {}
         """The attempts that were found damaged, and how, for the next save to set aside."""
         self.sound: set[str] = set()
-        """The attempts that were written or read through here."""
-        self.poolless: set[str] = set()
+        """The attempts that this manager wrote, or has read back whole."""
+        self.unpooled: set[str] = set()
         """The unlisted folders that were found to use no pooled shard."""
         self._has_listed = False
 
     def steps(self) -> list[Entry]:
-        """The committed steps, less those that are known to be damaged or were deleted by hand."""
+        """The committed steps, less those that are known to be damaged or were deleted by hand.
+
+        Raises `ValueError` rather than return none beside an unlisted step, since the caller would
+        start training over.
+        """
         index, gone = self.survey()
         passed_over = gone.union(self.damaged)
-        return [entry for entry in index.steps if entry.attempt not in passed_over]
+        steps = [entry for entry in index.steps if entry.attempt not in passed_over]
+        if not steps and (unlisted := self.unlisted_steps(index, range(names.MAX_STEP))):
+            raise ValueError(describe_unlisted(self.root, unlisted))
+        return steps
 
     def survey(self) -> tuple[Index, set[str]]:
         """The index, and those of its attempts that were deleted by hand."""
         index = self.file.read()
         for _ in range(ATTEMPTS):
             gone = self.deleted_by_hand(index)
-            # Unless the index has stood still, they may just have been retired.
+            # A writer may have retired them since we read the index, so check that it stands.
             if not gone or index.steps == (index := self.file.read()).steps:
                 return index, gone
         raise changed(self.root)
 
-    def added_by_hand(self, index: Index, steps: range) -> list[str]:
-        """The whole checkpoints among `steps` that neither `index` nor a later one knows."""
+    def unlisted_steps(self, index: Index, steps: range) -> list[str]:
+        """The folders of the unlisted steps whose numbers are among `steps`."""
         folders = [f for f, step in unlisted_folders(self.root, index).items() if step in steps]
-        if found := strangers_among(self.root, index, folders):
-            # A live writer's step is in this index, or else has lost its shards by now.
-            found = strangers_among(self.root, now := self.file.read(), found)
+        if found := unlisted_steps_in(self.root, index, folders):
+            # A writer may have saved them since `index` was read. Such a step is in the current
+            # index, or else has been retired and has lost its shards, so look once more.
+            found = unlisted_steps_in(self.root, now := self.file.read(), found)
             return sorted(found.keys() - {entry.folder for entry in (*now.steps, *now.claims)})
         return []
-
-    def whole_but_claimed(self, index: Index) -> list[str]:
-        """The folders of the saves that `index` has as under way, and that are whole."""
-        folders = [claim.folder for claim in index.claims]
-        return sorted(strangers_among(self.root, Index(), folders))
 
     def deleted_by_hand(self, index: Index) -> set[str]:
         """The attempts whose folders are gone, given an index that was read before this call."""
@@ -83,7 +90,7 @@ class Run:
         return {entry.attempt for entry in gone}
 
     def deleted_among(self, index: Index, entries: list[Entry]) -> set[str]:
-        """Like `deleted_by_hand`, but a long run is listed again only if `entries` lack one."""
+        """Like `deleted_by_hand`, but a long run is listed only if one of `entries` is missing."""
         if self._has_listed and len(entries) * _STEPS_LISTED_FOR_A_STAT < len(index.steps):
             folders, workers = {e.folder for e in entries}, self.root.capabilities.concurrency
             manifests = [self.root / folder / manifest.NAME for folder in folders]
@@ -100,7 +107,8 @@ class Run:
         try:
             if (file := ManifestFile.find(directory, Caching.REFRESH)) is None:
                 raise CorruptCheckpointError(directory / manifest.NAME, _MISSING)
-            if file.head.attempt not in entry.attempts:  # A later save's, perhaps uncommitted.
+            # Another attempt's manifest may belong to a later save of this step, not yet committed.
+            if file.head.attempt not in entry.attempts:
                 self._confirm_listed(entry)
             with NativeSource(directory, file) as source:
                 return reader(source)
@@ -112,9 +120,10 @@ class Run:
             raise
 
     def review_damage(self) -> None:
-        """Before any is set aside, acquit the steps whose missing files have turned up."""
+        """Forget the damage of steps whose missing files have appeared, before any is set aside."""
         for entry, problem in list(self.damaged.values()):
-            with contextlib.suppress(BlockingIOError):  # They are there, though not yet for us.
+            # A file that is listed exists, even while this host's cache still hides it.
+            with contextlib.suppress(BlockingIOError):
                 if not self._has_turned_up(entry, problem):
                     continue
             self.damaged.pop(entry.attempt, None)
@@ -130,7 +139,7 @@ class Run:
         raise changed(self.root)
 
     def _has_turned_up(self, entry: Entry, problem: str) -> bool:
-        """Whether the step was only said to lack a file, as a mount may go on saying."""
+        """Whether a step that lacked a file now has them all. Mounts cache missing names."""
         if not problem.startswith(_MISSING):
             return False
         try:
@@ -160,28 +169,19 @@ def verify(source: NativeSource, share: slice = slice(None)) -> None:
     source.verify(tensors, ReadOptions(thorough=True))
 
 
-def has_all_shards(file: ManifestFile) -> bool:
-    directory = file.location.parent
-    with NativeSource(directory, file) as source:
-        shards = map(source.shard_location, file.shards())
-        return all(run_parallel(find_surely, shards, workers=directory.capabilities.concurrency))
-
-
-def manifest_in(directory: Location) -> ManifestFile | None:
-    seen = find_surely(directory / manifest.NAME)
-    return ManifestFile.find(directory, Caching.REFRESH) if seen else None
-
-
 def is_runs_own(file: ManifestFile, index: Index) -> bool:
     """Whether a writer of this run left the manifest, given an index that was read before it.
 
-    A writer that the index has forgotten has lost its shards, unlike a step that was copied in.
+    The index forgets an attempt only after its shards are deleted. So an unknown attempt's manifest
+    is a late write of ours if it lacks shards, and a step that was copied in if it has them all.
     """
     author = file.head.attempt
-    if not names.is_attempt(author):
+    if not attempts.is_run_id(author):
         return False
-    steps = (e.step for e in reversed(index.entries()) if author in e.attempts)  # The trash first.
-    if (first := next(steps, None)) is not None:  # Under another number, it is somebody's copy.
+    # The trash comes last and is the likeliest to match, so search backwards and stop early.
+    steps = (e.step for e in reversed(index.entries()) if author in e.attempts)
+    if (first := next(steps, None)) is not None:
+        # A known attempt's manifest under another step's number is a user's copy.
         here = names.step_of(file.location.parent.name)
         return here == first or any(step == here for step in steps)
     return not has_all_shards(file)
@@ -197,10 +197,13 @@ def unlisted_folders(root: Location, index: Index) -> dict[str, int]:
     }
 
 
-def strangers_among(
+def unlisted_steps_in(
     root: Location, index: Index, folders: Iterable[str]
 ) -> dict[str, tuple[str, ...] | None]:
-    """Those of `folders` that hold one, each with its pooled shards, or None if it is too new."""
+    """Those of `folders` that hold an unlisted step, each with the pooled shards that it uses.
+
+    None stands for the shards of a manifest in a newer format, which may use any.
+    """
     found: dict[str, tuple[str, ...] | None] = {}
 
     def look(folder: str) -> None:
@@ -215,6 +218,13 @@ def strangers_among(
 
     run_parallel(look, list(folders), workers=root.capabilities.concurrency)
     return found
+
+
+def describe_unlisted(root: Location, folders: list[str]) -> str:
+    return (
+        f"The index of {root} does not list {', '.join(folders[:10])}; to have the run take "
+        f"on every folder that it has, delete {names.INDEX} while nothing is saving."
+    )
 
 
 class StepInfo(NamedTuple):

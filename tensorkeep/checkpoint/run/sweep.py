@@ -1,4 +1,7 @@
-"""Deleting the files of an index's trash, as far as the store allows."""
+"""The sweep that ends each save: deleting the files of the index's trash, and no others.
+
+It lists only the trash's own folders. `gc` builds on it to search a whole run.
+"""
 
 import contextlib
 import errno
@@ -8,19 +11,18 @@ from msgspec import Struct, field
 
 from ...filesystem import FileChangedError, Upload, run_parallel
 from ...filesystem.files import is_link
-from ...filesystem.layers.metering import counters_for
 from ...filesystem.location import Location
+from ...filesystem.retry import recording_retries
 from ...filesystem.store import Caching
 from ...filesystem.uri import as_prefix
-from ..format import manifest
+from ..format import attempts, manifest
 from ..format.errors import CorruptCheckpointError, NewerFormatError
 from ..load.manifest_file import ManifestFile
-from . import names
 from .index import Entry, Holdings, Index
-from .steps import Run, is_runs_own, strangers_among, unlisted_folders
+from .steps import Run, is_runs_own, unlisted_folders, unlisted_steps_in
 
 UPLOADS = "unfinished uploads"
-"""Stands among the failures for those that could not be listed, which therefore have no names."""
+"""The key in `Garbage.failed` for a listing of uploads that was refused."""
 
 
 class Garbage(Struct):
@@ -44,7 +46,7 @@ class Garbage(Struct):
 
     @contextlib.contextmanager
     def noting(self, name: str, verb: str) -> Iterator[None]:
-        """Note a refusal and carry on. An outage is raised, since every request would wait."""
+        """Record a refusal in `failed`. An outage is raised, or each file would wait it out."""
         try:
             yield
         except (TimeoutError, ConnectionError):
@@ -53,20 +55,19 @@ class Garbage(Struct):
             self.failed[name] = f"cannot be {verb}: {error.strerror or error}"
 
     def uploads_in(self, folder: Location) -> list[Upload]:
-        """Listing uploads takes a permission of its own, which many roles lack."""
+        """The unfinished uploads, if we may list them. Many roles lack that permission."""
         with self.noting(UPLOADS, "listed"):
             return list(folder.uploads())
         return []
 
     def delete_manifests(self, root: Location) -> set[str]:
-        """Returns the folders where a request to delete one was given up, and may yet arrive."""
+        """Delete the manifests, and return the folders where a delete may still arrive.
+
+        A request that failed, or had to be sent again, can reach the store at any later time. It
+        would delete a new save's manifest, so such a folder must stay locked.
+        """
         manifests = {name for name in self.files if name.endswith(manifest.NAME)}
-        counters = counters_for(root.store.scheme)
-        retries = counters.snapshot()["retries"]
-        self._delete_each(root, manifests)
-        if counters.snapshot()["retries"] == retries:
-            manifests &= self.failed.keys()
-        return {name.rpartition("/")[0] for name in manifests}
+        return {name.rpartition("/")[0] for name in self._delete_each(root, manifests)}
 
     def delete(self, root: Location) -> None:
         """Delete all but the manifests. What stays moves from `files` and `uploads` to `failed`."""
@@ -74,7 +75,8 @@ class Garbage(Struct):
         bulk = Garbage()
         with bulk.noting("", "deleted"):
             root.delete_files(sorted(shards))
-        if bulk.failed:  # It does not say which file was refused, nor whether it tried the rest.
+        # A bulk delete does not say which file was refused, nor whether it tried the rest.
+        if bulk.failed:
             self._delete_each(root, shards)
 
         def abort(upload: Upload) -> bool:
@@ -86,23 +88,27 @@ class Garbage(Struct):
         aborted = run_parallel(abort, self.uploads, workers=root.capabilities.concurrency)
         self.uploads = [upload for upload, done in zip(self.uploads, aborted, strict=True) if done]
 
-    def _delete_each(self, root: Location, names: set[str]) -> None:
-        def delete(name: str) -> None:
-            with self.noting(name, "deleted"):
-                root.delete_files([name])
+    def _delete_each(self, root: Location, files: set[str]) -> list[str]:
+        """Returns those of `files` for which any request failed, even if a later one worked."""
 
-        run_parallel(delete, sorted(names), workers=root.capabilities.concurrency)
-        for name in names & self.failed.keys():
+        def delete(name: str) -> str | None:
+            with recording_retries() as retried, self.noting(name, "deleted"):
+                root.delete_files([name])
+            return name if retried or name in self.failed else None
+
+        troubled = run_parallel(delete, sorted(files), workers=root.capabilities.concurrency)
+        for name in files & self.failed.keys():
             del self.files[name]
+        return list(filter(None, troubled))
 
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class Sweep:
-    """One emptying of the trash of `index`. Making it finds the files, and changes nothing.
+    """One emptying of the trash of `index`. Making a `Sweep` finds the files, and deletes none.
 
-    Manifests go only in the `locked` folders.
+    A new save can reuse a manifest's name, so manifests are deleted only in the `locked` folders.
     """
 
     def __init__(self, run: Run, index: Index, locked: set[str]) -> None:
@@ -120,14 +126,14 @@ class Sweep:
         self.garbage.uploads = self.uploads_of(unfinished)
 
     def uploads_of(self, entries: Collection[Entry]) -> list[Upload]:
-        attempts = {entry.attempt for entry in entries}
+        writers = {entry.attempt for entry in entries}
         folders = {entry.folder for entry in entries} | ({manifest.POOL} if entries else set())
         return [
             upload
             for folder in sorted(folders)
             for upload in self.garbage.uploads_in(self._root / folder)
             for name in [upload.path.rpartition("/")[2]]
-            if names.attempt_of(name) in attempts
+            if attempts.run_attempt_of(name) in writers
             or (name == manifest.NAME and folder in self._locked)
         ]
 
@@ -152,7 +158,7 @@ class Sweep:
         folders = {folder for folder, _, _ in failed}
         is_pool_unsearched = manifest.POOL in self.garbage.failed
         pooled = {name for folder, _, name in failed if folder == manifest.POOL}
-        writers = set(map(names.attempt_of, pooled))
+        writers = set(map(attempts.run_attempt_of, pooled))
         swept = [
             entry
             for entry in self._index.trash
@@ -171,7 +177,7 @@ class Sweep:
             doomed = [
                 name
                 for name in files
-                if (folder, names.attempt_of(name)) in self._dead
+                if (folder, attempts.run_attempt_of(name)) in self._dead
                 if not self._held.holds(folder, name)
             ]
             if folder in self._locked and manifest.NAME in files:
@@ -184,27 +190,29 @@ class Sweep:
 
     def _search_pool(self, unfinished: list[Entry]) -> None:
         pooled = {name: 0 for entry in self._index.trash for name in entry.pooled or ()}
-        for entry in unfinished:  # Nobody wrote down which shards it got as far as.
+        # The index learns an attempt's shards at its commit, so an unfinished one's must be listed.
+        for entry in unfinished:
             listing = (self._root / manifest.POOL).files(entry.attempt)
-            pooled |= {name: stat.size for name, stat in listing if names.attempt_of(name)}
+            pooled |= {name: stat.size for name, stat in listing if attempts.run_attempt_of(name)}
         unused = {name for name in pooled if not self._held.holds_pooled(name)}
         if unused:
-            for folder, used in self._strangers().items():
+            for folder, used in self._unlisted_steps().items():
                 if used is None:
                     self.garbage.spared[folder] = "its manifest is in a newer format"
                 unused -= set(pooled if used is None else used)
         self.garbage.files.update({f"{manifest.POOL}/{name}": pooled[name] for name in unused})
 
-    def _strangers(self) -> dict[str, tuple[str, ...] | None]:
-        """A step that the index omits may have borrowed from one that it retires."""
+    def _unlisted_steps(self) -> dict[str, tuple[str, ...] | None]:
+        """The unlisted steps' pooled shards, which they may share with a step in the trash."""
         run = self._run
         unlisted = unlisted_folders(run.root, self._index)
-        run.poolless &= unlisted.keys()
-        folders = unlisted.keys() - run.poolless - self.garbage.failed.keys()
-        found = strangers_among(run.root, self._index, folders)
-        # A user's own files keep retired folders in being, so those are looked into only once.
+        run.unpooled &= unlisted.keys()
+        folders = unlisted.keys() - run.unpooled - self.garbage.failed.keys()
+        found = unlisted_steps_in(run.root, self._index, folders)
+        # A retired step's folder stays if the user has files in it. A long run can have thousands
+        # of those, so remember them and do not read them again at each save.
         retired = max((entry.step for entry in self._index.trash), default=0)
-        run.poolless |= {f for f in folders if unlisted[f] < retired and found.get(f, ()) == ()}
+        run.unpooled |= {f for f in folders if unlisted[f] < retired and found.get(f, ()) == ()}
         return found
 
 
@@ -221,23 +229,26 @@ def sweep(run: Run, index: Index, collector: str) -> Garbage:
 def make_room(run: Run, own: str | None) -> bool:
     """On a full disk, give up every save but the attempt `own`. Returns whether there was any.
 
-    It writes the index only after it has freed what can go without that.
+    Revoking a claim writes the index, which takes room. So it first frees what needs no such
+    write: the other saves' unfinished uploads, and the shards that are already in the trash.
     """
 
     def rivals(index: Index) -> list[Entry]:
         if own:
-            index.claim_of(own)  # A writer that was overtaken must not fail its successor.
+            # This raises if we were overtaken, so that we never revoke our successor's claim.
+            index.claim_of(own)
         return [claim for claim in index.claims if claim.attempt != own]
 
     def give_up(index: Index) -> None:
         index.revoke(rivals(index))
         index.lock_trash(collector)
 
-    index, collector = run.file.read(), names.new_attempt()
+    index, collector = run.file.read(), attempts.new_run_id()
     if not (rivals(index) or index.trash):
         return False
     work = Sweep(run, index, locked=set())
-    work.garbage.uploads += work.uploads_of(rivals(index))  # This can only make a writer fail.
+    # Aborting a live writer's upload is safe: its save fails, and no step is harmed.
+    work.garbage.uploads += work.uploads_of(rivals(index))
     work.delete()
     index, _ = run.file.update(give_up)
     sweep(run, index, collector)

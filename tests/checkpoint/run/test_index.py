@@ -5,11 +5,13 @@ import json
 import math
 import random
 import re
+import threading
 from itertools import pairwise
 
 import pytest
 from msgspec.structs import replace
 
+import tensorkeep
 from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.run import index_format
@@ -18,7 +20,7 @@ from tensorkeep.checkpoint.run.index import Entry, Index
 from tensorkeep.checkpoint.run.index_store import IndexFile
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults
-from tests.support.runs import damage, filled, state_at, unused_files, whole_steps
+from tests.support.runs import damage, filled, state_at, through, unused_files, whole_steps
 from tests.support.stores import read_tree
 from tests.support.trees import flip_bit
 
@@ -141,3 +143,32 @@ def test_tools_can_ask_what_is_wrong_with_it(memory_root):
     assert "CRC" in file.problem()
     fs.remove(file.location.uri)
     assert file.problem() == "it is missing"
+
+
+def test_a_save_fetches_no_version_of_the_index_twice(memory_root):
+    faults = Faults()
+    manager = filled(faults.mount(memory_root), [1])
+    faults.reset()
+    manager.save(2, state_at(2))
+    opened = [call.path for call in faults.calls if call.slot == "new_random_access_file"]
+    assert sum(path.endswith("/tensorkeep.run") for path in opened) == 2
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_a_folder_stays_locked_only_if_its_own_delete_was_sent_twice(memory_root, is_repeated):
+    faults = Faults()
+    uri = through(faults, memory_root)
+    tensorkeep.configure(uri, retry={"initial_delay": 1e-6})
+    manager = filled(uri, [1], keep_last=1)
+
+    def retry_elsewhere(_):
+        thread = threading.Thread(target=fs.exists, args=[f"{uri}/other"])
+        thread.start()
+        thread.join()
+
+    faults.before(ConnectionError("cut"), slot="stat", path="*/other", nth=1)
+    trouble = ConnectionError("cut") if is_repeated else retry_elsewhere
+    faults.before(trouble, slot="delete", path="*/step_1/*.manifest", nth=1)
+    manager.save(2, state_at(2))
+    assert is_repeated or sum(call.path.endswith("/other") for call in faults.calls) > 1
+    assert list(stored(memory_root).get("locks", ())) == ["step_1"] * is_repeated

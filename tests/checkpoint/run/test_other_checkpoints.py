@@ -1,5 +1,7 @@
 """A run beside what is not its own: unlisted steps, plain saves, and other tools' files."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -9,9 +11,9 @@ from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.run.gc import collect
 from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults
-from tests.support.runs import filled, state_at, through
+from tests.support.runs import filled, state_at, through, whole_steps
 from tests.support.stores import read_tree, write_tree
-from tests.support.trees import assert_same
+from tests.support.trees import assert_same, shards_in
 
 
 def with_an_old_index(root, **options):
@@ -100,12 +102,62 @@ def test_a_model_to_start_from_or_an_export_is_a_first_run(memory_root, files):
 
 
 @pytest.mark.filterwarnings("ignore:Passing over")
-def test_an_index_from_the_middle_of_a_save_is_no_first_run(memory_root):
-    manager, index, copies = filled(memory_root, [1], keep_last=1), "tensorkeep.run", []
-    manager.save(2, state_at(2), progress=lambda *_: copies.append(read_tree(memory_root)[index]))
-    fs.write_bytes(f"{memory_root}/{index}", copies[0])
-    with pytest.raises(ValueError, match="does not list step_2"):
-        CheckpointManager(memory_root).restore()
+def with_an_index_from_the_middle_of_a_save(root, before, **options):
+    """Step 2 is whole, and the index has only its claim and the retired steps `before`."""
+    manager, copies = filled(root, before, keep_last=1, **options), []
+
+    def copy_index(*_):
+        copies.append(fs.read_bytes(f"{root}/tensorkeep.run"))
+
+    manager.save(2, state_at(2), metrics={"loss": 0.5}, progress=copy_index)
+    fs.write_bytes(f"{root}/tensorkeep.run", copies[0])
+
+
+@pytest.mark.parametrize("before", [[], [1]], ids=["first save", "later save"])
+@pytest.mark.parametrize("incremental", [False, True])
+def test_an_index_from_the_middle_of_a_save_is_no_first_run(root, before, incremental):
+    with_an_index_from_the_middle_of_a_save(root, before, incremental=incremental)
+    files, manager = read_tree(root), CheckpointManager(root, incremental=incremental)
+    assert (manager.steps(), manager.latest_step()) == ([2], 2)
+    restored = manager.restore()
+    assert (restored.step, restored.metrics) == (2, {"loss": 0.5})
+    assert_same(restored.state, state_at(2))
+    assert read_tree(root) == files
+    manager.save(3, state_at(3))
+    assert whole_steps(root) == [2, 3]
+
+
+@pytest.mark.parametrize("no_writers", [False, True])
+def test_a_collector_keeps_the_only_step_though_it_is_merely_claimed(memory_root, no_writers):
+    with_an_index_from_the_middle_of_a_save(memory_root, [], incremental=True)
+    assert not collect(locate(memory_root), min_age=0, no_writers=no_writers).files
+    assert whole_steps(memory_root) == [2]
+
+
+def test_a_claimed_step_that_lacks_a_shard_is_no_step(memory_root):
+    with_an_index_from_the_middle_of_a_save(memory_root, [])
+    fs.remove(shards_in(f"{memory_root}/step_2")[0])
+    manager = CheckpointManager(memory_root)
+    assert manager.latest_step() is None and manager.restore() is None
+
+
+@pytest.mark.parametrize("question", ["steps", "latest_step", "best_step", "restore"])
+def test_no_question_is_answered_with_nothing_beside_an_unlisted_step(memory_root, question):
+    manager = filled(memory_root, [1], keep_last=1)
+    old_index = fs.read_bytes(f"{memory_root}/tensorkeep.run")
+    manager.save(2, state_at(2))
+    fs.write_bytes(f"{memory_root}/tensorkeep.run", old_index)
+    resumed = CheckpointManager(memory_root, keep_best=1, best_metric="loss")
+    with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="step_2"):
+        getattr(resumed, question)()
+
+
+def test_asking_for_steps_at_any_moment_of_a_first_save_never_raises(memory_root):
+    faults, seen = Faults(), []
+    uri = through(faults, memory_root)
+    faults.after(lambda _: seen.append(CheckpointManager(memory_root).steps()), slot="commit")
+    filled(uri, [1])
+    assert seen == sorted(seen) and (seen[0], seen[-1]) == ([], [1])
 
 
 def test_a_link_to_a_disk_that_is_away_is_no_first_run(tmp_path):
