@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint test-interop soak bench chart minio fuzz clean
+.PHONY: demo test lint test-interop soak bench chart minio azurite fuzz clean
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -15,17 +15,17 @@ lint: .venv/.test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-interop: .venv/.interop minio
+test-interop: .venv/.interop minio azurite
 	$(BIN)/pytest -q -n 2 -m interop
 
-# A campaign of faults from several processes, on local disk, two FUSE mounts, a fake GCS and MinIO.
+# A campaign of faults from several processes, on disk, FUSE mounts, a fake GCS, MinIO and Azurite.
 SEED ?= 0
 FAULTS ?= 20000
-soak: .venv/.test minio
+soak: .venv/.test minio azurite
 	$(BIN)/python -m tests.soak --seed $(SEED) --faults $(FAULTS)
 
 # `make bench ONLY=local` runs one group. The peers pin versions of their own, so they live apart.
-bench: .venv-bench/.bench minio
+bench: .venv-bench/.bench minio azurite
 	.venv-bench/bin/python -m benchmarks $(ONLY)
 
 # Redraws docs/benchmarks.svg from the latest `make bench`.
@@ -36,6 +36,14 @@ chart:
 minio:
 	command -v minio || test -x .tools/minio/bin/minio || \
 		micromamba create -q -y -p $(CURDIR)/.tools/minio --override-channels -c conda-forge minio-server
+
+# Azure's emulator, used likewise. It copies blocks from 3.37 on, which needs Node 22.
+AZURITE := $(CURDIR)/.tools/azurite
+azurite: $(AZURITE)/bin/azurite-blob
+$(AZURITE)/bin/azurite-blob:
+	micromamba create -q -y -p $(AZURITE) --override-channels -c conda-forge nodejs=22
+	PATH="$(AZURITE)/bin:$$PATH" npm install --global --prefix $(AZURITE) \
+		--ignore-scripts --no-audit --no-fund --loglevel error azurite@3.37.0
 
 # `make fuzz SECONDS=600 ONLY=native` spends that long on each target, or on one. It needs Linux.
 SECONDS = 60
