@@ -160,7 +160,6 @@ def end_idle_helpers() -> None:
         while helper := _idle_helpers.pop():
             helper.inbox.put(None)
             helper.thread.join(POLL_SECONDS)
-            time.sleep(0.001)  # The kernel still counts the thread for a moment after `join`.
 
 
 os.register_at_fork(before=end_idle_helpers, after_in_child=_idle_helpers.clear)
