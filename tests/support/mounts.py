@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import pytest
 
+from tensorkeep.process.threads import end_idle_helpers
+
 _CACHE_SECONDS = 600
 _DAC_OVERRIDE, _DAC_READ_SEARCH, _FOWNER = 1 << 1, 1 << 2, 1 << 3
 _CAPABILITY_VERSION_3 = 0x20080522
@@ -62,6 +64,7 @@ def unprivileged():
     header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
 
     def call(function):
+        end_idle_helpers()  # Each thread keeps the capabilities that it started with.
         if function(header, sets):
             raise OSError(ctypes.get_errno(), f"{function.__name__} failed")
 
