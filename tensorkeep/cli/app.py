@@ -11,13 +11,13 @@ from .problems import Status
 
 _COMMANDS = {
     "Checkpoints": {
-        "inspect": "inspecting",
-        "verify": "verifying",
-        "diff": "comparing",
+        "inspect": "inspect",
+        "verify": "verify",
+        "diff": "diff",
         "convert": "convert",
         "gc": "collecting",
     },
-    "Files": {"ls": "listing", "cat": "files", "cp": "files", "rm": "files"},
+    "Files": {"ls": "files", "cat": "files", "cp": "files", "rm": "files"},
     "Setup": {"plugins": "setup", "config": "setup", "cache": "setup"},
 }
 

@@ -10,7 +10,7 @@ from ..filesystem.location import Location, locate
 from ..filesystem.uri import as_prefix
 from ..util.units import parse_duration
 from . import wording
-from .options import Json
+from .arguments import Json
 from .problems import Status, say
 from .terminal import Cell, Line, Style, show, show_json, show_table
 

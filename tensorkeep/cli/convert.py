@@ -19,8 +19,8 @@ from ..runtime.dtypes import floating_name
 from ..runtime.scope import Scope
 from ..runtime.scope.renaming import Renaming
 from . import wording
+from .arguments import Json, Select
 from .checkpoints import holds_run, metered, selection_of, size_of
-from .options import Json, Select
 from .terminal import Cell, Style, show, show_json
 
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}

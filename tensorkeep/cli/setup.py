@@ -12,7 +12,7 @@ from ..filesystem.config.settings import DEFAULT, describe, disk_cache_dir
 from ..filesystem.config.sources import file_path, from_file
 from ..filesystem.errors import redact
 from . import wording
-from .options import Json
+from .arguments import Json
 from .terminal import Cell, Line, Style, show, show_json, show_table
 
 if TYPE_CHECKING:

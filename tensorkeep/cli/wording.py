@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from datetime import UTC, datetime
 from typing import Any
 
@@ -71,3 +72,11 @@ def plain_data(data: Any) -> Any:
     if hasattr(data, "item") and type(item := data.item()) is not type(data):  # A NumPy scalar.
         return plain_data(item)
     return data.isoformat() if isinstance(data, datetime) else str(data)
+
+
+_DIGITS = re.compile(r"([0-9]{1,18})")
+
+
+def natural(name: str) -> list[str | int]:
+    """Sorts `step_9` before `step_10`."""
+    return [int(part) if at % 2 else part for at, part in enumerate(_DIGITS.split(name))]

@@ -5,8 +5,8 @@ import msgspec
 from ..checkpoint.tools.verifying import Verdict, verify_checkpoint, verify_run
 from ..filesystem.location import locate
 from . import wording
+from .arguments import Json
 from .checkpoints import holds_run, metered
-from .options import Json
 from .problems import RESTORE, Status
 from .terminal import Cell, Style, show, show_json
 

@@ -10,11 +10,11 @@ from ..checkpoint.tools.outline import named_values, names_in, no_match
 from ..filesystem.location import locate
 from ..runtime.table import Spec
 from . import wording
+from .arguments import Json, Select
 from .checkpoints import metered, selection_of, spec_report
-from .name_tree import natural
-from .options import Json, Select
 from .problems import Status
 from .terminal import Cell, Line, Style, show, show_json, show_table
+from .wording import natural
 
 
 def diff(

@@ -1,8 +1,12 @@
 """`tensorkeep inspect`."""
 
 import math
+import re
 import sys
 from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -14,15 +18,16 @@ from ..checkpoint.run.steps import list_steps
 from ..checkpoint.tools.damage import check_files, merged
 from ..checkpoint.tools.outline import named_tensors, named_values, no_match
 from ..filesystem.location import Location, locate
+from ..process.properties import cached_property
 from ..runtime.scope.selection import Selection
 from ..runtime.tree import build
 from ..runtime.tree.names import printable
 from . import wording
+from .arguments import Json, Select
 from .checkpoints import holds_run, metered, selection_of, spec_report
-from .name_tree import tree_rows
-from .options import Json, Select
 from .problems import Status, say, say_damaged
 from .terminal import Cell, Line, Style, is_terminal, show, show_json, show_table, symbol
+from .wording import natural
 
 Report = dict[str, Any]
 
@@ -186,3 +191,69 @@ def _show_run(report: Report) -> None:
     if rows:
         show([])
         show_table(rows, header=["step", "saved", *metrics], right={0, *range(2, 2 + len(metrics))})
+
+
+_AFTER_SEPARATOR = re.compile(r"(?<=[^./][./])(?=[^./])")
+_NUMBERED = re.compile(r"(\D*)(0|[1-9]\d{0,17})([./]?)")
+_DEEPEST = 64
+_SHORTEST_FOLD = 3
+
+
+@dataclass
+class _Branch:
+    """Its children's labels end in their separator, unless they are leaves."""
+
+    cells: Line = field(default_factory=list)
+    children: dict[str, "_Branch"] = field(default_factory=dict)
+
+    @cached_property
+    def looks(self) -> object:
+        return self.cells, {label: child.looks for label, child in self.children.items()}
+
+
+def tree_rows(rows: Mapping[str, Line]) -> list[Line]:
+    """Each name becomes a branch, split at `/` and `.`, and followed by its cells."""
+    root = _Branch()
+    for name, cells in rows.items():
+        branch = root
+        for label in _AFTER_SEPARATOR.split(name, _DEEPEST):
+            branch = branch.children.setdefault(label, _Branch())
+        branch.cells = cells
+    return list(_draw(root, None))
+
+
+def _draw(branch: _Branch, indent: str | None) -> Iterator[Line]:
+    children = list(_folded(branch))
+    for position, (label, child) in enumerate(children, 1):
+        while len(only := list(_folded(child))) == 1 and not child.cells:
+            label, child = label + only[0][0], only[0][1]
+        if indent is None:
+            lead, below = "", ""
+        elif position == len(children):
+            lead, below = indent + symbol("└─ ", "`- "), indent + "   "
+        else:
+            lead, below = indent + symbol("├─ ", "|- "), indent + symbol("│  ", "|  ")
+        if child.children:
+            yield [Cell(label[:-1], Style.FOLDER, lead), *child.cells]
+            yield from _draw(child, below)
+        else:
+            yield [Cell(label, lead=lead), *child.cells]
+
+
+def _folded(branch: _Branch) -> Iterator[tuple[str, _Branch]]:
+    """The children, with each run of equal ones as `{0..11}`, the way a shell would take it."""
+    labels = sorted(branch.children, key=natural)
+
+    def run_of(entry: tuple[int, str]) -> object:
+        position, label = entry
+        if match := _NUMBERED.fullmatch(label):
+            return match[1], int(match[2]) - position, match[3], branch.children[label].looks
+        return label
+
+    for _, entries in groupby(enumerate(labels), run_of):
+        run = [label for _, label in entries]
+        if len(run) >= _SHORTEST_FOLD and (match := _NUMBERED.fullmatch(run[0])):
+            numbers = f"{{{match[2]}..{int(match[2]) + len(run) - 1}}}"
+            yield f"{match[1]}{numbers}{match[3]}", branch.children[run[0]]
+        else:
+            yield from ((label, branch.children[label]) for label in run)

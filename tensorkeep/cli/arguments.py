@@ -4,7 +4,9 @@ import errno
 import io
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from cyclopts import Parameter
 
 from ..filesystem import Stat, glob, run_parallel
 from ..filesystem.files import as_listed, is_directory, look_up
@@ -63,3 +65,14 @@ def _find(location: Location) -> Stat | None:
     if stat is None and location.capabilities.real_directories:
         return as_listed(location)
     return stat
+
+
+Uri = Annotated[str, Parameter(name="URI")]
+Recursive = Annotated[
+    bool, Parameter(alias=["-r", "-R"], help="Take directories, with all that is below them.")
+]
+Json = Annotated[bool, Parameter(help="Report as JSON.")]
+Select = Annotated[
+    list[str] | None,
+    Parameter(help="Only the names that match this pattern, such as 'encoder*'. Repeatable."),
+]
