@@ -1,4 +1,4 @@
-"""What the names and patterns on a command line stand for."""
+"""The options that several commands take, and the files that names and patterns stand for."""
 
 import errno
 import io
@@ -18,7 +18,7 @@ class Operand(NamedTuple):
     location: Location
     stat: Stat
     is_match: bool = False
-    """Whether a pattern found it, so that its name is the store's word and not the user's."""
+    """Whether a pattern found it. Then the store chose its name, which cannot be trusted."""
 
 
 def expand(arguments: Iterable[str]) -> list[Operand]:
@@ -41,7 +41,7 @@ def _expand(argument: str) -> list[Operand]:
     if stat := _find(location):
         return [Operand(location, stat)]
     if not set(argument) & set("*?["):
-        location.stat()  # For the store's own word, such as that the bucket is missing.
+        location.stat()  # Its error may say more, such as that the bucket is missing.
         raise location.error(errno.ENOENT)
     try:
         locations = list(map(locate_literally, glob(location.uri)))

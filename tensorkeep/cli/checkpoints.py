@@ -28,10 +28,12 @@ def selection_of(patterns: list[str] | None) -> Selection | None:
 
 def holds_run(location: Location) -> bool:
     try:
-        if not location.path:  # A name below `gs://` would be taken for a bucket.
+        # Let a bare `gs://` raise its own error, or the index's name would be taken for a bucket's.
+        if not location.path:
             next(location.children(), None)
         return not find_file(location) and is_run(location)
-    except (PermissionError, io.UnsupportedOperation):  # It can still be read by name, or say why.
+    except (PermissionError, io.UnsupportedOperation):
+        # A checkpoint may still be readable by name. If it is not, opening it will say why.
         return False
 
 

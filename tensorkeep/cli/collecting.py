@@ -43,7 +43,8 @@ def gc(
     location = locate(uri)
     garbage = collect(location, dry_run=not delete, min_age=seconds, no_writers=no_writers)
     taken, stale_before_ns = set(garbage.uploads), (time.time() - seconds) * 1e9
-    others = []  # Those of single files and of copies, whose names do not say who began them.
+    # The uploads of single files and of copies, whose names do not say which tool began them.
+    others = []
     for upload in garbage.uploads_in(location):
         name = _name(location, upload)
         if upload in taken or name in garbage.failed:
@@ -60,7 +61,7 @@ def gc(
     else:
         reason = "this old upload may be another tool's; --all-uploads gives it up"
         garbage.spared |= {_name(location, upload): reason for upload in others}
-    # An upload's id can be a credential.
+    # Show only the names, since an upload's id can be a credential.
     uploads = sorted(_name(location, upload) for upload in garbage.uploads)
     if json:
         show_json(
@@ -76,7 +77,7 @@ def gc(
         )
     else:
         _show(garbage, uploads, delete)
-    # Many roles may not list uploads, and have still collected all that is theirs to collect.
+    # Many roles may not list uploads, so that refusal alone is no failure.
     if failed := garbage.failed.keys() - {UPLOADS}:
         first = min(failed)
         say("error", f"Not all of {location} was collected: {first} {garbage.failed[first]}")

@@ -135,7 +135,7 @@ def spare_source(target: Location, *sources: Location) -> None:
 
 
 def spare_runs(target: Location) -> None:
-    """A run's steps and pool change only through its index."""
+    """Refuse a run's root, and the names of its steps and pool, even those not yet in use."""
     if holds_run(target):
         raise ValueError(f"{target} is a run; write the checkpoint to a folder of its own")
     for folder in (target, target.parent):
@@ -149,7 +149,7 @@ def spare_runs(target: Location) -> None:
 
 
 def spare_other_formats(target: Location) -> None:
-    """A folder is read in our format first, so writing that would hide what is there."""
+    """Refuse a folder with another format's checkpoint, which `load` would pass over for ours."""
     try:
         entry, _ = find_entry(target)
     except (FileNotFoundError, PermissionError, io.UnsupportedOperation, ValueError):

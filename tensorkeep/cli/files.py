@@ -1,4 +1,4 @@
-"""`tensorkeep cat`, `cp` and `rm`. Each looks at all of its arguments before it acts on any."""
+"""`tensorkeep ls`, `cat`, `cp` and `rm`. Each checks all of its arguments before it acts on any."""
 
 import codecs
 import errno
@@ -150,7 +150,7 @@ def _is_tree(operand: Operand) -> bool:
 
 
 def _outermost(operands: list[Operand]) -> list[Operand]:
-    """Without those that go with a directory, as when `**` has matched both."""
+    """Drop the operands that lie inside another, as when `**` matches a folder and its files."""
     trees = {(it.location.store, it.location.path) for it in operands if _is_tree(it)}
 
     def is_inside(location: Location) -> bool:

@@ -12,20 +12,6 @@ from .terminal import Cell, Style, show
 
 RESTORE = "Restore what is damaged from another copy, or use an earlier checkpoint."
 _LONGEST_MESSAGE = 2000
-# The library's remedies name its keywords, and people here have options.
-_REWORDED = {
-    ", and overwrite is False": "; pass --overwrite to replace it",
-    "allow overwriting, and keep": "pass --overwrite (to cp, no --no-clobber), and keep",
-    "check token=": "check TENSORKEEP_GS_TOKEN",
-    "configure token=": "set TENSORKEEP_GS_TOKEN",
-    "configure another token=": "set TENSORKEEP_GS_TOKEN to another",
-    "set anonymous=True": "set TENSORKEEP_S3_ANONYMOUS=true",
-    "; pass overwrite=True to replace it": "; leave out --no-clobber to replace it",
-    "with select=": "with --select",
-    ", or use CheckpointManager(uri).restore()": "; `tensorkeep inspect` lists them",
-    "pass the model's state alone": "choose the model's weights with --subtree or --select",
-    "load the checkpoint's folder": "name the checkpoint's folder",
-}
 _REMEDIES = {
     errno.ENOENT: "check the name with `tensorkeep ls`",
     errno.EACCES: "check its permissions, and your credentials with `tensorkeep config`",
@@ -45,7 +31,8 @@ class Status(enum.IntEnum):
 def report(error: Exception) -> Status:
     from ..checkpoint.format.errors import CorruptCheckpointError
 
-    if isinstance(error, BrokenPipeError) and error.filename is None:  # A store's names its URI.
+    # A store's broken connection names its URI. One without a name is our own standard output.
+    if isinstance(error, BrokenPipeError) and error.filename is None:
         return Status.CLOSED_PIPE
     if sys.flags.dev_mode:
         raise error
@@ -74,24 +61,24 @@ def describe(error: Exception) -> str:
 
     if isinstance(error, OSError) and error.strerror:
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        # Our own messages give their remedy after a semicolon. The system's have none.
         if ";" not in error.strerror and (remedy := _REMEDIES.get(error.errno or 0)):
             message = f"{message.rstrip('.')}; {remedy}"
     elif isinstance(error, OSError | ValueError | ImportError | PluginError):
         message = str(error)
     else:
         message = f"{type(error).__name__}: {error}; run with PYTHONDEVMODE=1 for a traceback"
-    for theirs, ours in _REWORDED.items():
-        message = message.replace(theirs, ours)
     return message
 
 
 def say(level: str, message: str) -> None:
     from ..filesystem.errors import redact
 
-    if len(message := redact(message)) > _LONGEST_MESSAGE:  # The remedy is at the end.
+    # Cut out the middle of a long message, since its remedy is at the end.
+    if len(message := redact(message)) > _LONGEST_MESSAGE:
         message = f"{message[: _LONGEST_MESSAGE // 2]}...{message[-_LONGEST_MESSAGE // 2 :]}"
     style = Style.BAD if level == "error" else Style.NOTICE
-    with contextlib.suppress(OSError):  # Nobody is listening, and the status still has to be right.
+    with contextlib.suppress(OSError):  # A closed standard error must not change the exit status.
         show([Cell(f"{level}: ", style), message], file=sys.stderr)
 
 
@@ -102,7 +89,7 @@ class _LogLines(logging.Handler):
 
 @contextlib.contextmanager
 def warnings_as_lines() -> Iterator[None]:
-    """Without a handler, the libraries below would print tracebacks and unescaped names."""
+    """Show warnings and log records through `say`, which escapes them and adds no traceback."""
     handler = _LogLines(logging.WARNING)
     logging.root.addHandler(handler)
     try:

@@ -13,7 +13,7 @@ from typing import NamedTuple, TextIO
 
 from .wording import plain_data
 
-_WIDEST_COLUMN = 100  # One long name overflows its row, and does not push out all the others.
+_WIDEST_COLUMN = 100  # A longer cell overflows its own row, and does not widen the column.
 
 
 class Style(enum.StrEnum):

@@ -85,7 +85,7 @@ def test_a_step_stands_alone_and_its_model_can_be_exported(cli, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "complaint"),
     [
-        (["a", "taken"], "pass --overwrite"),
+        (["a", "taken"], "--overwrite"),
         (["a", "./a/", "--overwrite", "--select", "v"], "onto itself"),
         (["a/tensorkeep.manifest", "a", "--overwrite", "--select", "v"], "onto itself"),
         (["a", "alias", "--overwrite", "--select", "v"], "onto itself"),

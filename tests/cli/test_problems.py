@@ -1,7 +1,4 @@
-"""Errors are brief, and their remedies name options and variables, not Python's keywords."""
-
-import ast
-from pathlib import Path
+"""Errors are brief, and their remedies name the option or the variable that helps."""
 
 import numpy as np
 import pytest
@@ -12,29 +9,17 @@ from tensorkeep.cli import problems
 from tests.support.trees import shards_in
 
 
-@pytest.fixture(scope="module")
-def library_text():
-    package = Path(tensorkeep.__file__).parent
-    sources = (it.read_text() for it in package.rglob("*.py") if it.parent.name != "cli")
-    nodes = (node for source in sources for node in ast.walk(ast.parse(source)))
-    return "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
-
-
-@pytest.mark.parametrize("phrase", problems._REWORDED)
-def test_the_library_still_says_what_is_reworded(library_text, phrase):
-    assert phrase in library_text
-
-
 @pytest.mark.parametrize(
     ("arguments", "remedy"),
     [
-        ("convert run/step_1 plain", "; pass --overwrite to replace it"),
-        ("convert plain local://{here}/new", "pass --overwrite (to cp, no --no-clobber), and keep"),
-        ("cp -n objects.npz plain/tensorkeep.manifest", "; leave out --no-clobber to replace it"),
-        ("convert objects.npz new", "choose the other tensors with --select"),
-        ("diff run plain", "such as 'step_1'; `tensorkeep inspect` lists them"),
-        ("convert plain new --format huggingface", "weights with --subtree or --select"),
-        ("inspect {shard}", "; name the checkpoint's folder"),
+        ("convert run/step_1 plain", "--overwrite"),
+        ("convert plain local://{here}/new", "--overwrite"),
+        ("cp -n objects.npz local://{here}/new", "--no-clobber"),
+        ("cp -n objects.npz plain/tensorkeep.manifest", "--no-clobber"),
+        ("convert objects.npz new", "--select"),
+        ("diff run plain", "`tensorkeep inspect`"),
+        ("convert plain new --format huggingface", "--subtree"),
+        ("inspect {shard}", "name the checkpoint's folder"),
     ],
 )
 def test_remedies_are_in_the_command_s_terms(cli, tmp_path, monkeypatch, arguments, remedy):
@@ -49,7 +34,7 @@ def test_remedies_are_in_the_command_s_terms(cli, tmp_path, monkeypatch, argumen
 
 def test_a_denial_names_the_variable_for_credentials(cli, gcs_server, gcs_root):
     gcs_server.token = "secret"
-    assert "set TENSORKEEP_GS_TOKEN" in cli("ls", gcs_root, status=2).err
+    assert "TENSORKEEP_GS_TOKEN" in cli("ls", gcs_root, status=2).err
 
 
 def test_damage_to_many_tensors_is_still_brief(cli, memory_root):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-import msgspec
+from msgspec import Struct
 
 from ...filesystem import FileChangedError
 from ...filesystem.location import Location
@@ -30,6 +30,20 @@ from .steps import ATTEMPTS, Run, describe_unlisted, verify
 _Result = TypeVar("_Result")
 
 
+class _Damage(Struct, frozen=True):
+    rank: int
+    uri: str
+    problem: str
+    tensors: tuple[str, ...]
+
+
+class _Outcome(Struct, frozen=True):
+    """Whose manifest a rank read, or the damage it found. With neither, the step has changed."""
+
+    attempt: str | None = None
+    damage: _Damage | None = None
+
+
 class TeamRun:
     """A `Run` that every rank sees alike, so that all of them resume from the same step.
 
@@ -41,15 +55,13 @@ class TeamRun:
         self._run, self._team = run, team
 
     def survey(self) -> tuple[Index, set[str]]:
-        found = self._team.lead(lambda: msgspec.to_builtins(self._run.survey()))
-        return msgspec.convert(found, tuple[Index, set[str]])
+        return self._team.lead(self._run.survey, tuple[Index, set[str]])
 
     def unlisted_steps(self, index: Index, steps: range) -> list[str]:
-        return list(self._team.lead(lambda: self._run.unlisted_steps(index, steps)))
+        return self._team.lead(lambda: self._run.unlisted_steps(index, steps), list[str])
 
     def why_no_first_run(self) -> str | None:
-        reason: str | None = self._team.lead(lambda: why_no_first_run(self.root))
-        return reason
+        return self._team.lead(lambda: why_no_first_run(self.root), str | None)
 
     def verify(self, entry: Entry) -> None:
         share = slice(self._team.rank, None, self._team.size)
@@ -69,28 +81,31 @@ class TeamRun:
         def read(source: NativeSource) -> tuple[str, _Result]:
             return source.file.head.attempt, reader(source)
 
-        attempt, damage, own_error = None, None, None
+        outcome, own_error = _Outcome(), None
         try:
             attempt, result = self._team.guard(lambda: self._run.read(entry, read))
+            outcome = _Outcome(attempt)
         except CorruptCheckpointError as error:
-            own_error, damage = error, [error.uri, error.problem, error.tensors]
+            damage = _Damage(self._team.rank, error.uri, error.problem, tuple(error.tensors))
+            outcome, own_error = _Outcome(damage=damage), error
         except FileChangedError:
             pass
-        has_changed, finder, damage = self._team.decide([attempt, damage], _judge)
-        if has_changed:
+        outcome = self._team.decide(outcome, _combine, _Outcome, _Outcome)
+        if found := outcome.damage:
+            self._run.damaged[entry.attempt] = entry, found.problem
+            problem = f"{found.problem} (on rank {found.rank})"
+            raise own_error or CorruptCheckpointError(found.uri, problem, found.tensors)
+        if outcome.attempt is None:
             raise changed(self.root / entry.folder)
-        if damage:
-            uri, problem, tensors = damage
-            self._run.damaged[entry.attempt] = entry, problem
-            raise own_error or CorruptCheckpointError(uri, f"{problem} (on rank {finder})", tensors)
         return result
 
 
-def _judge(reports: list[Any]) -> list[Any]:
-    """Whether the step changed under any rank; and the first rank to find damage, with that."""
-    attempts = {attempt for attempt, damage in reports if not damage}
-    findings = [(rank, damage) for rank, (_, damage) in enumerate(reports) if damage]
-    return [None in attempts or len(attempts) > 1, *next(iter(findings), (None, None))]
+def _combine(outcomes: list[_Outcome]) -> _Outcome:
+    """The team's outcome. If the step changed under any rank, no rank's result or damage counts."""
+    attempts = {outcome.attempt for outcome in outcomes if not outcome.damage}
+    if None in attempts or len(attempts) > 1:
+        return _Outcome()
+    return next((outcome for outcome in outcomes if outcome.damage), outcomes[0])
 
 
 _SPOILED = "A damaged step may have left the targets given as into= partly overwritten."
