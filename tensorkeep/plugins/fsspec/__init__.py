@@ -1,4 +1,4 @@
-"""The bridge: any scheme that no plugin claims and fsspec knows, such as hf, abfs or sftp."""
+"""The bridge: any scheme that no plugin claims and fsspec knows, such as hf, hdfs or sftp."""
 
 import fsspec
 

@@ -6,6 +6,7 @@ import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import fsspec
 import pytest
 
 import tensorkeep
@@ -124,7 +125,13 @@ def test_a_load_from_the_hub_fetches_each_byte_about_once(server, repository):
 
 @pytest.fixture
 def container(server):
-    name = f"abfs://{uuid.uuid4().hex}"
+    from adlfs import AzureBlobFileSystem
+
+    class Bridged(AzureBlobFileSystem):
+        protocol = "bridged"  # A plugin of ours serves adlfs's own schemes.
+
+    fsspec.register_implementation("bridged", Bridged, clobber=True)
+    name = f"bridged://{uuid.uuid4().hex}"
     login = f"AccountName=test;AccountKey=a2V5;BlobEndpoint={server.url}/test"
     tensorkeep.configure(name, connection_string=login, account_name="test", anon=False)
     return name
