@@ -15,7 +15,7 @@ _COMMANDS = {
         "verify": "verify",
         "diff": "diff",
         "convert": "convert",
-        "gc": "collecting",
+        "gc": "gc",
     },
     "Files": {"ls": "files", "cat": "files", "cp": "files", "rm": "files"},
     "Setup": {"plugins": "setup", "config": "setup", "cache": "setup"},

@@ -15,7 +15,7 @@ import numpy as np
 
 import tensorkeep
 from tensorkeep.checkpoint.format.manifest import NAME
-from tensorkeep.cli.collecting import gc
+from tensorkeep.cli.gc import gc
 from tensorkeep.filesystem.location import locate
 from tensorkeep.filesystem.store import Caching
 from tensorkeep.testing.faults import serve

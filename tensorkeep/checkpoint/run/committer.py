@@ -5,9 +5,10 @@ import errno
 import logging
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -15,8 +16,10 @@ from ...filesystem import FileChangedError, Stat
 from ...filesystem.files import is_link
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
+from ...filesystem.transfer import copy_file, move_file
+from ...runtime.flatten import metadata_dict
 from ..foreign.opening import find_file
-from ..format import manifest
+from ..format import attempts, manifest
 from ..format.errors import CorruptCheckpointError
 from ..format.pieces import Piece
 from ..load.manifest_file import ManifestFile
@@ -26,11 +29,10 @@ from ..save.commit import Destination, Ticket, refuse_unsafe, shards_of
 from ..save.payloads import Payload, SendOptions
 from ..save.shards import ShardWriter, stem_of
 from . import names, reuse
-from .evidence import set_aside
 from .index import Entry, Index, RevokedError
 from .index_store import pooled_names
-from .order import Order
 from .reserve import Reserve
+from .retention import METRICS_KEY, Retention
 from .steps import ATTEMPTS, Run, is_runs_own
 from .sweep import NO_ROOM, make_room, sweep
 
@@ -44,6 +46,31 @@ class _Behind(Exception):
 
 class _Unread(Exception):
     """This save is about to rely on a step that its manager has neither written nor read."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """What the user asks of one save."""
+
+    step: int
+    metrics: dict[str, float]
+    rewind: bool
+    incremental: bool
+    retention: Retention
+
+    def with_metrics(self, metadata: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+        """The step's metadata, from which a lost index gets the metrics back."""
+        if isinstance(metadata, Mapping) and METRICS_KEY in metadata:
+            raise ValueError(
+                f"metadata cannot have {METRICS_KEY!r}, where the metrics go; pass those as "
+                "metrics=, or use another key"
+            )
+        if not self.metrics or not isinstance(metadata, Mapping | None):
+            return metadata
+        if (name := self.retention.best_metric) and name not in self.metrics:
+            message = f"metrics has no {name!r}, so keep_best will not keep such a step"
+            warnings.warn(message, stacklevel=4)
+        return metadata_dict(metadata) | {METRICS_KEY: self.metrics}
 
 
 class StepTicket(Ticket, frozen=True):
@@ -197,7 +224,7 @@ class _StepCommitter:
     def _set_aside(self, entry: Entry) -> bool:
         """A damaged step that cannot be moved stops only a save that needs its folder."""
         try:
-            set_aside(self._run.root, entry)
+            _move_to_evidence(self._run.root, entry)
         except OSError as error:
             if entry.folder == self._claim.folder:
                 raise
@@ -221,7 +248,7 @@ class _StepCommitter:
                 raise _Unread
             # Each try takes a new id. An earlier one's claim may have landed and been revoked, and
             # a sweeper would then delete the shards that bear that id.
-            attempt = names.new_attempt()
+            attempt = attempts.new_run_id()
             return index.claim(order.step, attempt, time.time_ns(), borrow=order.incremental)
 
         for _ in range(ATTEMPTS):
@@ -370,3 +397,33 @@ def _warn(message: str) -> None:
         warnings.warn(message, stacklevel=2)
     except UserWarning:  # A filter made it an error, which would pass for the save's own.
         _log.warning("%s", message)
+
+
+def _move_to_evidence(root: Location, entry: Entry) -> None:
+    """Move a step to its evidence folder. Safe to repeat, and for two managers to do at once."""
+    if is_link(source := root / entry.folder):  # What it leads to is not this run's to move.
+        return
+    target = root / names.evidence_folder(entry.step, entry.attempt)
+    files = dict(source.files())
+    own = [name for name in files if attempts.run_attempt_of(name) in entry.attempts]
+    for name in own:
+        _move(source / name, files[name], target / name)
+    # Only the attempt's own shards have unique names. Any other file may belong to a new save by
+    # now, so it is copied and not moved, and never over the copy that an earlier try made.
+    shards = [] if own else [name for name in files if name.endswith(".safetensors")]
+    overwrite = not root.capabilities.conditional_commit
+    for name in [*shards, manifest.NAME]:
+        if (stat := (source / name).find(Caching.REFRESH)) is None:
+            continue
+        if not (target / name).find(Caching.REFRESH):
+            with contextlib.suppress(FileExistsError, FileNotFoundError, FileChangedError):
+                copy_file(source / name, stat, target / name, overwrite=overwrite)
+
+
+def _move(shard: Location, listed: Stat, target: Location) -> None:
+    with contextlib.suppress(FileNotFoundError, FileChangedError):
+        try:
+            move_file(shard, listed, target)
+        except FileChangedError:  # A late upload has written it again, or a rival has moved it.
+            if stat := shard.find(Caching.REFRESH):
+                move_file(shard, stat, target)

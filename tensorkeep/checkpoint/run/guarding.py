@@ -7,7 +7,7 @@ import os
 
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
-from ..format import manifest
+from ..format import attempts, manifest
 from ..format.errors import CorruptCheckpointError, NewerFormatError
 from ..load.manifest_file import ManifestFile
 from . import names
@@ -36,12 +36,12 @@ def _is_root(folder: Location) -> bool:
     for name in sorted(steps, key=steps.__getitem__, reverse=True):
         with contextlib.suppress(CorruptCheckpointError, NewerFormatError):
             if file := ManifestFile.find(folder / name, Caching.REFRESH):
-                return names.is_attempt(file.head.attempt)
+                return attempts.is_run_id(file.head.attempt)
     return False
 
 
 def _run_that_uses(target: Location) -> Location | None:
-    is_runs_file = target.name == manifest.NAME or names.attempt_of(target.name)
+    is_runs_file = target.name == manifest.NAME or attempts.run_attempt_of(target.name)
     part = target.parent if is_runs_file or target.parent.name == manifest.POOL else target
     is_step = names.step_of(part.name) is not None
     if not (is_step or part.name in (names.INDEX, manifest.POOL)):

@@ -1,5 +1,9 @@
 """`CheckpointManager`."""
 
+import operator
+import os
+import signal
+import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Self
@@ -20,9 +24,8 @@ from ..save.background import SaveQueue
 from ..save.commit import Destination
 from ..save.payloads import Contents
 from ..save.preflight import Preflight
-from .committer import step_destination
-from .order import Order, checked_step
-from .preemption import Preemption
+from . import names
+from .committer import Order, step_destination
 from .restore import Restoration, Restored, TeamRun
 from .retention import Retention, checked_metrics
 from .steps import Run
@@ -70,7 +73,7 @@ class CheckpointManager:
         self._run = Run(locate(root))
         self._queue = SaveQueue()
         self._from_rank0 = Selection(from_rank0).patterns
-        self._preemption = Preemption() if handle_sigterm else None
+        self._preemption = _Preemption() if handle_sigterm else None
         self._is_collective = False
         self._vote: StopVote | None = None
         self._note_collective(collective)
@@ -138,7 +141,7 @@ class CheckpointManager:
         `ValueError`. It writes nothing. The other options are those of `load`.
         """
         restoration = Restoration(
-            step=None if step is None else checked_step(step),
+            step=None if step is None else _checked_step(step),
             into=into,
             strict=strict,
             placement=Placement(framework, dtype, device),
@@ -214,7 +217,7 @@ class CheckpointManager:
         try:
             with preflight:
                 order = Order(
-                    step=checked_step(step),
+                    step=_checked_step(step),
                     metrics=checked_metrics(metrics),
                     rewind=rewind,
                     incremental=self._incremental,
@@ -227,3 +230,55 @@ class CheckpointManager:
             return what, contents, step_destination(self._run, order, team), team
         finally:
             self._note_collective(preflight.is_collective)
+
+
+def _checked_step(step: Any) -> int:
+    try:
+        number = operator.index(None if isinstance(step, bool) else step)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(f"A step is a whole number, not {step!r:.60}") from None
+    if not 0 <= number < names.MAX_STEP:
+        raise ValueError(f"A step is from 0 to below {names.MAX_STEP:.0e}, and {number} is not")
+    return number
+
+
+_listeners: "list[_Preemption]" = []
+_displaced: list[Any] = []
+"""The handler that ours replaced, which comes back when the last listener closes."""
+
+
+class _Preemption:
+    """Turns SIGTERM into a flag for the training loop, from its creation until `close`."""
+
+    def __init__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            raise ValueError("handle_sigterm=True works only on the main thread, as signals do")
+        self.is_requested = False
+        _listeners.append(self)
+        if signal.getsignal(signal.SIGTERM) is not _on_sigterm:
+            _displaced[:] = [signal.signal(signal.SIGTERM, _on_sigterm)]
+
+    def close(self) -> None:
+        if self in _listeners:
+            _listeners.remove(self)
+        if not _listeners and threading.current_thread() is threading.main_thread():
+            _restore_handler()
+
+
+def _on_sigterm(number: int, frame: object) -> None:
+    # Only the main thread can remove a handler, so ours outlives a `close` on another thread.
+    if not _listeners:
+        _restore_handler()
+        signal.raise_signal(number)
+    for listener in _listeners:
+        listener.is_requested = True
+
+
+def _restore_handler() -> None:
+    _listeners.clear()
+    if _displaced and signal.getsignal(signal.SIGTERM) is _on_sigterm:
+        signal.signal(signal.SIGTERM, _displaced.pop() or signal.SIG_DFL)
+
+
+# A data loader's forked workers must still die on SIGTERM.
+os.register_at_fork(after_in_child=_restore_handler)

@@ -12,12 +12,6 @@ EVIDENCE_FOLDER = re.compile(rf"step_(0|[1-9][0-9]{{0,17}})\.damaged-{attempts.R
 NO_ATTEMPT = f"run-{'f' * 20}"
 """The attempt id of an entry that owns no file."""
 
-new_attempt, is_attempt, attempt_of = (
-    attempts.new_run_id,
-    attempts.is_run_id,
-    attempts.run_attempt_of,
-)
-
 
 def step_of(folder: str) -> int | None:
     """The step that a folder is named for, as a step or as evidence."""

@@ -7,7 +7,8 @@ import pytest
 
 from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.run import index_format, index_limits, names
+from tensorkeep.checkpoint.format import attempts
+from tensorkeep.checkpoint.run import index_format, index_limits
 from tensorkeep.checkpoint.run.index import Entry, Index
 from tests.support.runs import filled
 
@@ -59,7 +60,7 @@ def test_what_would_only_take_long_is_refused_too(data, problem):
 
 
 def steps_with(**fields):
-    return [Entry(n, f"step_{n}", names.new_attempt(), **fields) for n in range(300)]
+    return [Entry(n, f"step_{n}", attempts.new_run_id(), **fields) for n in range(300)]
 
 
 @pytest.mark.parametrize(
@@ -90,6 +91,6 @@ def test_no_index_is_written_that_has_too_many_fields_to_be_read(memory_root, mo
 
 
 def test_members_may_be_cut_anywhere():
-    index = Index([Entry(1, "step_1", names.new_attempt(), metrics={'\\"é': 1.0})])
+    index = Index([Entry(1, "step_1", attempts.new_run_id(), metrics={'\\"é': 1.0})])
     text = gzip.decompress(index_format.Encoder().encode(index))
     assert index_format.decode(b"".join(gzip.compress(bytes([b])) for b in text), "index") == index
