@@ -214,3 +214,12 @@ def test_sizes_dtypes_devices_and_generators(saved):
     load(uri, into=[None, None, None, generator])
     for each in (twin, generator):
         assert torch.equal(torch.rand(3, generator=each), expected)
+
+
+def test_a_subclass_is_tied_to_the_plain_tensor_whose_memory_it_shares(saved):
+    class Marked(torch.Tensor):
+        pass
+
+    plain = torch.arange(8.0)[2:]
+    loaded = load(saved([plain, plain.as_subclass(Marked)]))
+    assert loaded[0] is loaded[1]

@@ -26,11 +26,20 @@ from ...values.containers import is_stateful
 from . import composite, modules, optimizers, owners
 from .distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of, submesh_of
 from .fsdp import hidden_shard
-from .memory import DTYPES, NAMES, as_kind, device_named, identity_of, kind_of, memory_of, tensor_of
+from .memory import (
+    DTYPES,
+    NAMES,
+    PLAIN_CLASSES,
+    as_kind,
+    device_named,
+    identity_of,
+    kind_of,
+    memory_of,
+    plain_memory_of,
+    tensor_of,
+)
 from .meta import become, real_twin
 from .names import wrappers_in
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_tensor(kind: type) -> bool:
@@ -38,7 +47,11 @@ def is_tensor(kind: type) -> bool:
 
 
 def to_host(tensor: Any) -> HostTensor:
-    if type(tensor) not in _PLAIN and is_dtensor(tensor):
+    if plain := plain_memory_of(tensor):
+        array, identity = plain
+        spec = shared_spec(NAMES[tensor.dtype], array.shape, kind_of(tensor))
+        return HostTensor(spec, array, identity)
+    if type(tensor) not in PLAIN_CLASSES and is_dtensor(tensor):
         _require_dense(local := local_of(tensor))
         spec = Spec(NAMES[tensor.dtype], tuple(tensor.shape), kind_of(tensor))
         identity, blocks = identity_of_shard(tensor, local), blocks_of(tensor, local)
@@ -59,11 +72,14 @@ def from_host(array: Array, kind: str, device: Any) -> Any:
 
 
 def land_in(target: Any, stored: Spec, device: Any) -> Landing:
+    if plain := plain_memory_of(target):
+        array, identity = plain
+        return Landing(array.shape, array.dtype, whole(array), target, identity, _mark_changed)
     if composite.is_composite(target):
         dense = composite.dense_twin(target, stored)
         landing, assign = land_in(dense, stored, device), composite.assign
         return Landing(landing.shape, landing.dtype, landing.blocks, partial(assign, target, dense))
-    if type(target) not in _PLAIN and is_dtensor(target):
+    if type(target) not in PLAIN_CLASSES and is_dtensor(target):
         host = to_host(target)
         dtype = dtype_named(host.spec.dtype)
         return Landing(host.spec.shape, dtype, host.blocks, target, host.identity, _mark_changed)
@@ -115,7 +131,7 @@ def state_of(target: Any, stored: Stored) -> Container | Loader | None:
 
 def _require_dense(tensor: Any) -> None:
     kind = type(tensor)
-    if kind not in _PLAIN:
+    if kind not in PLAIN_CLASSES:
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError("it belongs to a lazy module that has not run yet")
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:

@@ -13,7 +13,7 @@ from ....process.properties import cached_property
 from ...table import Block, Job, KeyValueStore
 from ..fresh_store import FreshStore
 from . import private
-from .memory import memory_of
+from .memory import PLAIN_CLASSES, memory_of
 
 _NEVER_STORED = b"\xff"
 # By process group, and weakly: a job that outlived its group would keep the store's port open.
@@ -74,7 +74,7 @@ def sharded_dimensions(tensor: Any) -> set[int]:
 def empty_like(tensor: Any, dtype: Any) -> Any:
     """A dense tensor with the device, the strides and the sharding of any other."""
     local = local_of(tensor) if is_dtensor(tensor) else tensor
-    if type(local) in (torch.Tensor, torch.nn.Parameter) and local.layout is torch.strided:
+    if type(local) in PLAIN_CLASSES and local.layout is torch.strided:
         return torch.empty_like(tensor, dtype=dtype)
     dense = torch.empty(local.shape, dtype=dtype, device=local.device)
     return dense if local is tensor else private.sharded_like(tensor, dense, tensor.shape)

@@ -10,6 +10,8 @@ from msgspec import Struct
 
 from ...dtypes import TORCH_DTYPES, Array, dtype_named, name_of_dtype
 
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+_CPU = -1  # What `get_device` gives for it.
 DTYPES = {name: getattr(torch, name) for name in sorted(TORCH_DTYPES) if hasattr(torch, name)}
 NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # PyTorch has no kernel for these, not even one that copies, so their bytes are moved as `uint8`.
@@ -20,11 +22,12 @@ class _Storage(Struct, gc=False):
     """Lends a storage to NumPy. `Tensor.numpy()` would forbid resizing it ever after."""
 
     storage: Any
+    address: int
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        size, address = self.storage.nbytes(), self.storage.data_ptr()
-        return {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
+        shape = (self.storage.nbytes(),)
+        return {"version": 3, "typestr": "|u1", "shape": shape, "data": (self.address, False)}
 
 
 class Staged:
@@ -43,6 +46,27 @@ class Staged:
         piece = tensor_of(np.require(values, requirements=["C", "A", "W"]))
         with torch.inference_mode(self._tensor.is_inference()):
             self._tensor[index].copy_(_copyable(piece))
+
+
+def plain_memory_of(tensor: Any) -> tuple[Array, Hashable] | None:
+    """`memory_of` and `identity_of` of the usual tensor: dense, contiguous and on the host.
+
+    None for any other. A model may have 100,000 tensors, so this asks PyTorch each thing once.
+    """
+    if type(tensor) not in PLAIN_CLASSES or (dtype := tensor.dtype) not in NAMES:
+        return None
+    if tensor.layout is not torch.strided or tensor.is_nested or not is_on_host(tensor):
+        return None
+    try:
+        storage, shape = tensor.untyped_storage(), tensor.shape
+        if not (start := storage.data_ptr()) or 0 in shape or not tensor.is_contiguous():
+            return None
+    except RuntimeError:  # It has no storage, which `memory_of` explains.
+        return None
+    offset = tensor.storage_offset() * dtype.itemsize
+    memory = np.asarray(_Storage(storage, start))
+    array = np.ndarray(shape, dtype_named(NAMES[dtype]), memory, offset)
+    return array, (_CPU, start + offset, dtype, False, False, *shape, *tensor.stride())
 
 
 def memory_of(tensor: Any) -> Array | Staged:
@@ -107,11 +131,11 @@ def _view(tensor: Any) -> Array:
     if not tensor.numel():
         return np.empty(tensor.shape, dtype)
     try:
-        if not (storage := tensor.untyped_storage()).data_ptr():
+        if not (start := (storage := tensor.untyped_storage()).data_ptr()):
             raise ValueError("its storage has been freed")
     except RuntimeError as error:
         raise TypeError(f"it has no memory of its own, as under vmap or grad ({error})") from error
     width = dtype.itemsize
     strides = None if tensor.is_contiguous() else [step * width for step in tensor.stride()]
-    memory = np.asarray(_Storage(storage))
+    memory = np.asarray(_Storage(storage, start))
     return np.ndarray(tensor.shape, dtype, memory, tensor.storage_offset() * width, strides)
