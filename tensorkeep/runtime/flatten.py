@@ -32,9 +32,9 @@ from .values.codecs import codec_of
 from .values.containers import is_record, is_stateful, plain_key, unpack
 
 MAX_REPEATS = 4_000_000
-"""Of the containers and tensors that a tree has only because it repeats a container."""
+"""Limits the containers and tensors that a tree has only because a container recurs in it."""
 _REMEMBERED_FROM = 100  # Bytes. A smaller value is walked again faster than it is noted.
-_PACKED_FROM = 1 << 16  # Shorter lists stay as every reader knows them.
+_PACKED_FROM = 1 << 16  # Shorter lists are not packed, so that older releases can read them.
 
 
 class _Refusal(Exception):
@@ -77,7 +77,7 @@ class _Flattened(NamedTuple):
     bytes: int
     places: int
     original: object
-    """Kept alive, since its id is an address, which must not be reused."""
+    """Kept alive, or another object could get its id and be taken for it."""
 
 
 def flatten(state: object) -> tuple[Node, list[HostTensor]]:
@@ -106,7 +106,8 @@ class Flattener:
         self._index_of: dict[Hashable, int] = {}
         self._root: object = None
         self._runtimes: dict[type, RuntimeOps] = {}
-        self._originals: list[object] = []  # An identity is an address, which must not be reused.
+        # Ties are found by address, so each tensor is kept alive lest another reuse its memory.
+        self._originals: list[object] = []
         self._tally = tally or _Tally()
         self._flattened: dict[tuple[int, int], _Flattened] = {}  # By id and depth.
         self._ancestors: set[int] = set()
@@ -146,7 +147,7 @@ class Flattener:
         tally, identity = self._tally, id(value)
         if known := self._flattened.get((identity, depth)):
             tally.places += known.places
-            tally.add(known.bytes, max(known.places - 1, 0))  # The reference itself is real.
+            tally.add(known.bytes, max(known.places - 1, 0))  # The reference itself is no repeat.
             return known.node
         if identity in self._ancestors:
             raise _too_deep()
@@ -205,11 +206,16 @@ class Flattener:
             self.tensors.append(tensor)
             self._originals.append(value)
         elif tensor.spec.kind.startswith(f"{self.tensors[index].spec.kind}:"):
-            self.tensors[index] = tensor  # A parameter, first met as a `state_dict`'s plain alias.
+            # It was first met as a plain alias from a `state_dict`, but must load as a parameter.
+            self.tensors[index] = tensor
         return index
 
     def _check_set(self, items: Collection[Any], depth: int) -> None:
-        """A trial that leaves no trace in the tally. The codec prints every item, to sort them."""
+        """Refuse a set that would not come back equal, or whose items are past the limits.
+
+        This comes before the codec, which sorts items by their `repr` and so has no such limits.
+        The tally is put back, since the items are counted when the codec's list is walked.
+        """
         tally = self._tally
         before = tally.bytes, tally.places, tally.repeats
         nodes = items_of(self.node(list(items), depth)) or ()
@@ -237,7 +243,7 @@ class Flattener:
         return None
 
     def _container(self, value: object, depth: int) -> Node:
-        if type(value) is dict and _is_ascii(names := list(value)):  # Most are, so spare the rest.
+        if type(value) is dict and _is_ascii(names := list(value)):  # The usual case, and quick.
             self._tally.add(6 + len(names) + sum(map(len, names)))
             return self._counted(["dict", names, self._nodes(names, list(value.values()), depth)])
         container = unpack(value)
@@ -278,7 +284,7 @@ class Flattener:
         return None
 
     def _record(self, record: object, attributes: dict[str, Any], depth: int) -> Node:
-        """What is no field is often a helper, such as a logger, which must not stop the save."""
+        """An attribute that is not a field may be a logger or the like, and is then left out."""
         fields, nodes = records.fields_of(type(record)), {}
         for name, value in attributes.items():
             try:

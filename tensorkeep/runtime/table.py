@@ -83,7 +83,7 @@ def _call_each(functions: list[Callable[[], object]]) -> list[object]:
 
 
 class Landing(Struct, gc=False):
-    """Where a tensor that is being loaded goes. Making one changes nothing."""
+    """The destination of a tensor that is being loaded. Making one leaves the target as it is."""
 
     shape: Shape
     dtype: np.dtype[Any]
@@ -126,7 +126,7 @@ class Container(Struct):
     rebuild: Callable[[Sequence[Any] | None, Sequence[Any]], object]
     """(keys, values) -> an object of the original's type, or the original, updated."""
     keeps_tensors: bool = False
-    """Whether a tensor in `values` can only be filled. Other owners take what they are given."""
+    """Whether a tensor in `values` must be filled in place, as `rebuild` takes no other for it."""
     ignored: Collection[Any] = ()
     """Stored keys that the target has no use for. They are neither read nor reported."""
 

@@ -17,7 +17,7 @@ _GRACE_SECONDS = 1.0
 
 
 class FreshStore:
-    """Until rank 0 has replied, a rank keeps what it writes to itself. Making one does nothing."""
+    """A `KeyValueStore` under that prefix. A rank holds its writes back until it has the prefix."""
 
     def __init__(self, store: KeyValueStore, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
@@ -53,7 +53,8 @@ class FreshStore:
     def _start(self) -> None:
         with self._first_call:
             if self._thread.ident is None:
-                atexit.register(self._close)  # As a thread inside an engine at exit aborts it.
+                # A thread that is still in the store's C++ code at exit aborts the process.
+                atexit.register(self._close)
                 self._thread.start()
                 self._thread.join(_GRACE_SECONDS)
         if self._error:
@@ -93,7 +94,8 @@ class FreshStore:
         prefix = reply.removeprefix(self._token)
         with self._lock:
             self._prefix = prefix.decode()
-            while self._unsent:  # In the order of writing, on which a long message relies.
+            # In the order of writing, since a reader takes a message's last key to mean all of it.
+            while self._unsent:
                 key = next(iter(self._unsent))
                 store.set(self._prefix + key, self._unsent.pop(key))
         store.set(f"tensorkeep/greeting-{rank}", prefix)

@@ -45,13 +45,16 @@ _PLACEHOLDERS = (*LITERALS, int, np.generic, type(...))
 
 
 class Pair(Struct, gc=False):
-    """A stored tensor and its target. It is its own `Finisher`: a closure for each tensor would
-    keep Python's garbage collector busier than the load itself."""
+    """A stored tensor and its target.
+
+    It is its own `Finisher`, since a closure for each tensor would keep Python's garbage collector
+    busier than the load itself.
+    """
 
     name: str
     tensor: int
     target: object
-    """Kept alive, since an identity is an address, which must not be reused."""
+    """Kept alive, since targets are told apart by address, and a freed one could be reused."""
     landing: Landing
     loaded: object = None
 
@@ -60,7 +63,7 @@ class Pair(Struct, gc=False):
 
 
 class _Rebuild(Struct):
-    """The `Finisher` of a container. It leads to the user's objects, and so may be in a cycle."""
+    """The `Finisher` of a container. Unlike a `Pair` it can be in a cycle, so it keeps `gc`."""
 
     container: Container
     parts: list[Finisher]
@@ -88,11 +91,12 @@ class Matching:
         self._pairs: list[Pair] = []
         self._filled_by: dict[Hashable, Pair] = {}  # By the memory that is filled.
         self._in_place: dict[int, Pair] = {}  # By the target's id.
-        self._refilled: dict[int, object] = {}  # Likewise.
+        self._refilled: dict[int, object] = {}  # The containers that are updated in place, by id.
         self._for_owners: set[int] = set()  # The fresh tensors that go to a `load_state_dict`.
         self._models: list[Finisher] = []
 
     def run(self) -> Finisher:
+        """Pair everything up. No target changes until the data is read and the result is called."""
         restore = self._match(self._load.tree, self._load.into, "", False)
 
         def finish() -> Any:
@@ -109,7 +113,7 @@ class Matching:
         return finish
 
     def _as_saved(self, tensor: Any, kind: str) -> Any:
-        """A framework's own file loads as NumPy's arrays, which an owner of state cannot use."""
+        """A `torch.save` file loads as NumPy arrays, but a `load_state_dict` expects tensors."""
         origin = kind.removeprefix("numpy:")
         if type(tensor) is np.ndarray and is_runtime(origin) and origin in sys.modules:
             return runtime_named(origin).from_host(tensor, kind, self._load.device)
@@ -120,11 +124,16 @@ class Matching:
         return self.misfits.findings(self._is_filled)
 
     def _match(self, node: Node, target: Any, name: str, owned: bool) -> Finisher:
-        """`owned` marks the inside of a `state_dict`, whose owner decides what it may hold."""
+        """Pair one stored node with its target.
+
+        `owned` says that the target is inside some object's `state_dict()`. That object, its owner,
+        loads the result itself, so the target may be replaced by whatever is stored.
+        """
         if type(node) is int and (runtime := runtime_of(target)):
             return self._tensor(node, runtime, target, name, owned)
         if owned and isinstance(target, dict | list) and not is_stateful(target):
-            target = copy.copy(target)  # It may be the owner's own, which that clears to load.
+            # The owner may clear this very container before it reads the state that we give it.
+            target = copy.copy(target)
         if node is SKIPPED:
             return lambda: target
         if type(target) is PerRank:
@@ -167,7 +176,7 @@ class Matching:
         return self._value(node, target, name, owned)
 
     def _value(self, node: Node, target: Any, name: str, owned: bool) -> Finisher:
-        """For a target without tensors, which gives its types to the stored value, and takes it."""
+        """A target without tensors takes the stored value, with its own enums and records."""
         if has_tensors(node):
             return self._refilling(target, self._replace(node, owned), owned)
         stored = build(node)
@@ -178,7 +187,11 @@ class Matching:
         return self._refilling(target, lambda: value, owned)
 
     def _refilling(self, target: Any, finish: Finisher, owned: bool) -> Finisher:
-        # An owner sets its own state, and one empty list may be the placeholder of many values.
+        """Update a list, dict or the like in place, as the program may hold on to it.
+
+        An owner's is left to the owner. One that has several names takes only the first value,
+        since `dict.fromkeys(names, [])` makes one list the placeholder of many.
+        """
         if owned or id(target) in self._refilled:
             return finish
         self._refilled[id(target)] = target
@@ -261,7 +274,7 @@ class Matching:
             return self._unlike(name, node)
         elif own and (container := unpack(own)):
             state = _with_versions(node, self._container(node, container, name, True))
-        else:  # State that is yet to be made.
+        else:  # The owner has no state yet, so it takes all that is stored.
             state = self._replace(node, True)
         return partial(_load_state, target, state)
 
@@ -290,12 +303,13 @@ class Matching:
         pair, is_replaced = Pair(name, tensor, target, landing), landing.identity is None
         if not self.misfits.compare(name, spec, landing, by_value=id(target) in self._of_models):
             self.narrowed.append(pair)
-        # A target that is replaced is only a pattern, and one pattern may serve many tensors.
+        # A target that is replaced, such as a JAX array, is not tied by being used twice.
         memory = (id(target), tensor) if is_replaced else landing.identity
         if (first := self._filled_by.setdefault(memory, pair)) is pair:
             self.landings.append((tensor, landing))
         elif first.tensor != tensor:
-            if owned and not spec.shape:  # Rates and counters that merely start out as one object.
+            # An owner's rates or counters may start out as one tensor, without being tied.
+            if owned and not spec.shape:
                 return self._replace(tensor, owned)
             self.rivals.append((first, pair))
         # Each target is finished once, under however many names it has.
@@ -305,7 +319,7 @@ class Matching:
         return finished
 
     def _is_filled(self, target: object) -> bool:
-        """Whether it is tied to one that is. Other tools store only one name of a tied weight."""
+        """Whether it, or a target tied to it, is filled. Other tools store a tied weight once."""
         if id(target) in self._in_place:
             return True
         runtime = runtime_of(target)
@@ -323,7 +337,7 @@ class Matching:
 
 
 def _with_versions(node: Node, finish: Finisher) -> Finisher:
-    """A target's state dict has today's versions, which would keep old values from migrating."""
+    """Give a state dict the stored `_metadata`. With its own, old values would not be migrated."""
     if not has_versions(node):
         return finish
 

@@ -17,6 +17,8 @@ _SHOWN = 5
 
 
 class Misfits:
+    """Collects them during matching, so that one error can list them all."""
+
     def __init__(self, scope: Scope, *, strict: bool) -> None:
         self.strict = strict
         self.excluded: list[str] = []
@@ -34,7 +36,11 @@ class Misfits:
         self._fatal.append((name, problem))
 
     def compare(self, name: str, stored: Spec, target: Landing, *, by_value: bool) -> bool:
-        """Whether that settles it. If `by_value`, a narrower dtype may still hold the values."""
+        """Note any misfit of shape or dtype.
+
+        Returns False if the caller must still check the values. That is only with `by_value`, under
+        which a narrower dtype fits if it holds each stored value.
+        """
         if target.shape != stored.shape:
             self.add(name, f"has shape {stored.shape}, but its target has {target.shape}")
         elif not _converts(stored.dtype, target.dtype):
@@ -65,7 +71,7 @@ class Misfits:
         return self._scope.select is None or any(map(self._scope.select.matches, names))
 
     def findings(self, is_filled: Callable[[object], bool]) -> "Findings":
-        """A missing name is none if its target `is_filled` under another."""
+        """A name is not missing if its target `is_filled` under another name."""
         missing = [name for name, target in self._missing if not is_filled(target)]
         return Findings(self._fatal, missing, self._unused, self._unfit)
 

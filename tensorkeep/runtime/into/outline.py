@@ -1,4 +1,7 @@
-"""What an adapter is told of a load, so that it can say where an object's stored state goes."""
+"""What an adapter is told of a load, so that it can say where an object's stored state goes.
+
+An outline is stored state before any tensor is read: its plain values, with a `Spec` for a tensor.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -33,7 +36,7 @@ class Load(Struct, kw_only=True):
     renamed: Callable[[str], str | None]
     """(a name as it was saved) -> the name that it has in this load, if any."""
     orders: dict[int, list[int]] = {}
-    """By a target's id, the stored position of each of its parts, for others that follow them."""
+    """By an optimizer's id, the stored position of each group. Its scheduler must follow them."""
 
 
 class Stored(Struct):
@@ -43,7 +46,7 @@ class Stored(Struct):
     load: Load
 
     def __call__(self) -> Any:
-        """Its plain values, with a `Spec` for each tensor and `...` for what is left out."""
+        """Its outline, with `...` for what the load leaves out."""
         return self._outline(self.node)
 
     def versions(self) -> OrderedDict[str, Any] | None:

@@ -40,26 +40,30 @@ def remedy(tree: Node, scope: Scope, found: Findings, match: Match | None) -> st
         except (TypeError, ValueError):
             return None
 
-    said, cure, left = "", scope, found
+    said, proposed, left = "", scope, found
     for _ in range(_MAX_PREFIXES):
-        for change, candidate in _with_other_prefix(tree, cure, left):
+        for change, candidate in _with_other_prefix(tree, proposed, left):
             if (after := attempt(candidate)) is not None and _is_better(after, left, change):
-                said, cure, left = said or f"{change.describe()} ", candidate, after
+                said, proposed, left = said or f"{change.describe()} ", candidate, after
                 break
         else:
             break
     if not left.names:
-        return f"{said}It {loads} with {_spelled(cure, scope)}."
+        return f"{said}It {loads} with {_spelled(proposed, scope)}."
     lenient = [] if left.fatal else ["strict=False"]
-    if patterns := _patterns_for(left.names, _names_in(cure.apply(tree).tree)):
-        before = cure.exclude.patterns if cure.exclude else []
-        narrower = replace(cure, exclude=Selection(before + patterns))
+    if patterns := _patterns_for(left.names, _names_in(proposed.apply(tree).tree)):
+        before = proposed.exclude.patterns if proposed.exclude else []
+        narrower = replace(proposed, exclude=Selection(before + patterns))
         if (after := attempt(narrower)) is not None and not after.names:
             other = ", or with strict=False in place of exclude" * bool(lenient and not before)
             return f"{said}The rest {loads} with {_spelled(narrower, scope)}{other}."
     if lenient:
-        return f"{said}The rest {loads} with {_spelled(cure, scope, *lenient)}."
-    return f"{said}Fewer names misfit with {_spelled(cure, scope)}." if cure is not scope else ""
+        return f"{said}The rest {loads} with {_spelled(proposed, scope, *lenient)}."
+    return (
+        f"{said}Fewer names misfit with {_spelled(proposed, scope)}."
+        if proposed is not scope
+        else ""
+    )
 
 
 def _match_names(stored: list[str], found: Findings, tree: Node, scope: Scope) -> Findings:
@@ -97,7 +101,7 @@ class _Change(NamedTuple):
 
     @property
     def is_swap(self) -> bool:
-        """Such a one may be chance, since any two layers have a weight and a bias."""
+        """Whether one prefix replaces another. That may fit by chance, as most layers are alike."""
         return bool(self.old and self.new)
 
     def describe(self) -> str:
@@ -162,7 +166,7 @@ def _with_other_prefix(
         old, new, _ = change
         if old and not new and not fitting and scope == Scope(subtree=scope.subtree):
             yield change, Scope(subtree="/".join(filter(None, [scope.subtree, old[:-1]])))
-        # The longest prefix applies, so one that is renamed to itself spares the names that fit.
+        # Names that already fit must not move. The longest prefix applies, so map theirs to itself.
         spared = {
             old + "".join(_COMPONENT.findall(name[len(old) :])[:1])
             for name in fitting
@@ -205,13 +209,13 @@ def _patterns_for(misfits: list[str], stored: list[str]) -> list[str]:
     return patterns
 
 
-def _spelled(cure: Scope, scope: Scope, *others: str) -> str:
-    """The arguments in which `cure` differs from `scope`, as a program would have them."""
+def _spelled(proposed: Scope, scope: Scope, *others: str) -> str:
+    """The arguments in which `proposed` differs from `scope`, as a program would have them."""
     options = []
-    if cure.subtree != scope.subtree:
-        options.append(f"subtree={cure.subtree!r}")
-    if cure.rename and cure.rename is not scope.rename:
-        options.append(f"rename={cure.rename.prefixes!r}")
-    if cure.exclude and cure.exclude is not scope.exclude:
-        options.append(f"exclude={cure.exclude.patterns!r}")
+    if proposed.subtree != scope.subtree:
+        options.append(f"subtree={proposed.subtree!r}")
+    if proposed.rename and proposed.rename is not scope.rename:
+        options.append(f"rename={proposed.rename.prefixes!r}")
+    if proposed.exclude and proposed.exclude is not scope.exclude:
+        options.append(f"exclude={proposed.exclude.patterns!r}")
     return ", ".join([*options, *others])

@@ -66,7 +66,7 @@ def _retyped_dict(value: dict[Any, Any], like: Any) -> Any:
 
 
 def exemplar(items: Iterable[Any]) -> Any:
-    """One of `items` if all are of one type, to stand for any further one."""
+    """One of `items` if all are of one type, so that a new item can be given that type too."""
     by_type = {type(item): item for item in items}
     return by_type.popitem()[1] if len(by_type) == 1 else None
 
@@ -86,7 +86,7 @@ def _member(kind: type[Enum], value: Any) -> Any:
         return value
     with contextlib.suppress(TypeError, ValueError):
         return kind(value)
-    for member in kind:  # Its value may have been stored as a plainer one.
+    for member in kind:  # A value such as a named tuple was stored as a plainer one.
         with contextlib.suppress(TypeError, ValueError):
             if build(flatten(member.value)[0]) == value:
                 return member

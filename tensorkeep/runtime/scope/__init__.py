@@ -75,6 +75,6 @@ class Scope:
             tree, selects = self.select.apply(tree)
         if self.exclude:
             tree, excludes = self.exclude.remove(tree)
-            if excludes and self.select:  # What `select` left out no longer has its names.
+            if excludes and self.select:  # A pattern may match only what `select` left out.
                 excludes = self.exclude.apply(named)[1]
         return Scoped(tree, selects, excludes, prefixes)

@@ -139,7 +139,7 @@ def _is_one_value(node: Node, inner: Node) -> bool:
 
 
 class _Branch:
-    """A container of the renamed tree. It takes after `model`, a container of the stored one."""
+    """A container of the renamed tree. It has the type and codecs of the stored one, `model`."""
 
     def __init__(self, model: Node, first_name: str) -> None:
         self._model, self._first_name = model, first_name
@@ -259,7 +259,7 @@ def _moved_versions(arrivals: Iterable[tuple[_Step, str]]) -> dict[str, Any]:
 
 
 def _module_moves(old_key: str, new_key: str) -> Iterator[tuple[int, str, str]]:
-    """What the renaming of one key says of the modules above it: (doubt, old name, new name)."""
+    """How the modules above a renamed key may have moved: (rank, old, new), the surest lowest."""
     old, new = old_key.split(".")[:-1], new_key.split(".")[:-1]
     same_end = common_length(old[::-1], new[::-1])
     for up in range(same_end + 1):

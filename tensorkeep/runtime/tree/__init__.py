@@ -34,7 +34,7 @@ Node: TypeAlias = Any
 
 MAX_DEPTH = 128
 MAX_BYTES = 512 << 20
-"""Of a stored tree, with all of its plain values."""
+"""The limit on a stored tree, with all of its plain values."""
 NUMBERS = frozenset({type(None), bool, int, float})
 LITERALS = SCALARS - {int}
 """The types whose values are their own nodes. A bare integer stands for a tensor."""
@@ -54,7 +54,7 @@ def flat_tree(names: Sequence[str]) -> Node:
 
 
 def all_of_type(kind: type, nodes: Sequence[Node]) -> bool:
-    """Spares a Python call for each of a hundred thousand names or tensors."""
+    """This runs in C, which matters for a hundred thousand names or tensors."""
     return set(map(type, nodes)) <= {kind}
 
 

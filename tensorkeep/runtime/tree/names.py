@@ -13,7 +13,7 @@ _MAX_PREFIX_BYTES = 512 << 20
 
 
 class Budget:
-    """Bounds what the names of one tree repeat. A few stored bytes can stand for each name."""
+    """Limits the memory of a tree's names. A small crafted tree can repeat a long prefix often."""
 
     def __init__(self) -> None:
         self._left = _MAX_PREFIX_BYTES
@@ -91,11 +91,11 @@ def labels_of(node: Node) -> Iterable[str]:
 
 
 def _label(key: Node) -> str:
-    if type(key) is list and type(key[1]) is int:  # An optimizer has one for each parameter.
+    if type(key) is list and type(key[1]) is int:  # An integer: quick, as optimizers have many.
         return str(key[1])
     try:
         return printable(build(without_codecs(key), raw=True))
-    except ValueError:  # A scalar that only another processor has.
+    except ValueError:  # A long double from another kind of processor.
         return "..."
 
 

@@ -8,7 +8,7 @@ and sharded like their parameters. The owner still loads the result itself.
 import copy
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -18,7 +18,7 @@ import torch
 
 from ...into.outline import Stored
 from ...table import Container
-from ...values.containers import Parts, is_stateful, parts_of, walk
+from ...values.containers import Parts, is_stateful, parts_of, unpack, walk
 from . import optimizers
 from .pairing import Pairing, UntrainedParameter, members_of, parameters_of, with_names
 from .private import takes_hooks
@@ -44,21 +44,21 @@ def state_to_save(value: Any, root: Any) -> Any:
 
 def state_of(owner: Any, stored: Stored) -> Container | None:
     """For any object with a `state_dict`. None unless it holds an optimizer."""
+    state = _state_of_owner(owner, _as_target)
+    if not (isinstance(state, dict) and state and isinstance(stored(), dict)):
+        return None
+    paired = state_of_owned(state, stored) if type(state) is OwnedState else None
+    inner = paired or unpack(copy.copy(state))
+    assert inner
 
-    def load(loaded: Any) -> Any:
-        state.update(loaded)
-        if isinstance(state, OrderedDict) and (versions := stored.versions()):
-            vars(state)["_metadata"] = versions
-        owner.load_state_dict(state)
+    def load(keys: Any, values: Sequence[Any]) -> Any:
+        loaded = inner.rebuild(keys, values)
+        if isinstance(loaded, OrderedDict) and (versions := stored.versions()):
+            vars(loaded)["_metadata"] = versions
+        owner.load_state_dict(loaded)
         return owner
 
-    state = _state_of_owner(owner, _as_target)
-    if not isinstance(state, dict) or not isinstance(stored(), dict):
-        return None
-    own, state = state, dict(state) if type(state) is OwnedState else copy.copy(state)
-    if type(own) is OwnedState and (inner := state_of_owned(own, stored)):
-        return Container(inner.keys, inner.values, lambda *parts: load(inner.rebuild(*parts)))
-    return Container.of(state, load)
+    return Container(inner.keys, inner.values, load)
 
 
 def state_of_owned(own: OwnedState, stored: Stored) -> Container | None:
