@@ -212,11 +212,11 @@ class _StepCommitter:
         self._sweep(lambda: self._run.file.update(give_up)[0])
 
     def _spare_checkpoint(self) -> None:
-        """A run must not begin inside a checkpoint, which `load` would go on taking it for."""
+        """Refuse a root that is a checkpoint: `load` would keep returning that, and no step."""
         root = self._run.root
         if self._run.sound or (root / names.INDEX).find(Caching.REFRESH):
             return
-        with contextlib.suppress(PermissionError):  # Access may begin only below a run.
+        with contextlib.suppress(PermissionError):  # A role may be allowed only below the root.
             if (root / manifest.NAME).find(Caching.REFRESH) or find_file(root):
                 reason = "This is a checkpoint or a file; give the run a root of its own"
                 raise root.error(errno.EEXIST, reason)
