@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from typing import Any, Protocol, TypeAlias, cast
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from msgspec import Struct
@@ -128,7 +128,7 @@ def payload(tensor: int, name: str, spec: Spec, data: Readable) -> Payload:
         return Payload(tensor, name, spec, encoded.size, chunk_size, encoded, data, is_stable=True)
     dtype, size, chunk_size = _storage(spec)
     is_stable = type(data) is StableArray
-    array = cast(Array, data) if is_stable or type(data) is np.ndarray else None
+    array: Any = data if is_stable or type(data) is np.ndarray else None
     if array is not None and array.dtype == dtype and array.flags.c_contiguous:
         return Payload(tensor, name, spec, size, chunk_size, array, data, is_stable)
     return Payload(tensor, name, spec, size, chunk_size, None, data)

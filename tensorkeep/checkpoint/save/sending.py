@@ -16,6 +16,7 @@ import numpy as np
 from ...filesystem import Capabilities, FileChangedError, check_cancelled
 from ...filesystem.location import Conditions, Location
 from ...process.threads import POLL_SECONDS
+from ...runtime.dtypes import Array
 from ...util.batching import batch_by_size
 from ..format.pieces import digest, digests_of
 from .payloads import WINDOW_SIZE, Payload, SendOptions, digests_of_all
@@ -162,7 +163,7 @@ class _Sender:
         Such a copy would load, but it may be half of one state and half of the next.
         """
         self._write, self._hash, self._watch = write, options.hash, watch
-        self._memory = bytearray()
+        self._memory: Array = np.empty(0, np.uint8)
 
     def send(self, payloads: list[Payload], limit: int) -> list[bytes]:
         """Write about `limit` bytes at a time, and return each payload's digests."""
@@ -188,6 +189,7 @@ class _Sender:
         copies = [array.tobytes() for array in arrays]
         digests = list(map(digest, copies))
         self._write([memoryview(b"".join(copies))])
+        # `startswith` compares with an array's bytes, and makes no second copy.
         if self._watch and not all(same := list(map(bytes.startswith, copies, arrays))):
             _refuse_changed(batch, same)
         return digests
@@ -205,24 +207,16 @@ class _Sender:
     def _send_copies(self, batch: list[Payload], sources: list[memoryview]) -> list[bytes]:
         *offsets, size = accumulate(map(len, sources), initial=0)
         if size > len(self._memory):
-            self._memory = bytearray()  # First, so that two are never held.
-            self._memory = bytearray(size)
-        copy = memoryview(self._memory)
-        digests = [
-            _copy_and_hash(source, copy[at : at + len(source)], payload.chunk_size)
-            for payload, source, at in zip(batch, sources, offsets, strict=True)
-        ]
+            self._memory = np.empty(0, np.uint8)  # First, so that two are never held.
+            self._memory = np.empty(size, np.uint8)
+        copy, chunk_sizes = self._memory.data, [payload.chunk_size for payload in batch]
+        places = [copy[at : at + len(source)] for at, source in zip(offsets, sources, strict=True)]
+        digests = list(map(_copy_and_hash, sources, places, chunk_sizes))
         self._write([copy[:size]] if size else [])
-        if self._watch and not all(same := list(map(self._has_copy, sources, offsets))):
-            _refuse_changed(batch, same)
+        # A second hash is quicker than a comparison with the copy, which reads twice the memory.
+        if self._watch and digests != (now := list(map(digests_of, sources, chunk_sizes))):
+            _refuse_changed(batch, list(map(bytes.__eq__, digests, now)))
         return digests
-
-    def _has_copy(self, source: memoryview, offset: int) -> bool:
-        # `startswith` is a `memcmp`, which holds the GIL, so it gets a stretch at a time.
-        for at in range(0, len(source), _CACHED_BYTES):
-            if not self._memory.startswith(source[at : at + _CACHED_BYTES], offset + at):
-                return False
-        return True
 
 
 def _copy_and_hash(source: memoryview, copy: memoryview, chunk_size: int) -> bytes:
