@@ -33,13 +33,14 @@ from tensorkeep import filesystem as fs
 
 from ..network.errors import ChecksumError, data_changed
 from ..network.multipart import MemoryBudget, PartLimits
-from ..network.transport import PoolManager, RequestLimit
+from ..network.transport import Body, PoolManager, RequestLimit
 from .errors import FAILURES, StaleCredentialsError, check_success, translate
+from .signed import Request, SignedReads
 
 Receiver = Callable[[HTTPResponse], object]
 
-_transfer: ContextVar[tuple[fs.Rope | None, Receiver | None]] = ContextVar("tensorkeep_s3_transfer")
-"""The bytes that the call in progress sends, or what receives them. boto sees neither."""
+_transfer: ContextVar[tuple[fs.Rope | None, "_Range | None"]] = ContextVar("tensorkeep_s3_transfer")
+"""The bytes that the call in progress sends, or the range that it reads. boto sees neither."""
 MIN_PART, MAX_PART, MAX_PARTS = 5 << 20, 5 << 30, 10_000
 _MAX_KEY_BYTES = 1024
 _BUCKET = re.compile(r"[\w.-]{1,255}", re.ASCII)
@@ -113,6 +114,7 @@ class Client:
             | ({"addressing_style": addressing} if addressing else {}),
         )
         self._request_limit = RequestLimit(connections)
+        self._signed_reads = SignedReads()
         self._renewing = threading.Lock()
         self._pools = PoolManager(ca_variable="AWS_CA_BUNDLE")  # Each bucket may have its own host.
         has_keys = access_key_id or (os.environ.get("AWS_ACCESS_KEY_ID") and not profile)
@@ -148,14 +150,25 @@ class Client:
         """Make a request that is safe to repeat, under the retry policy."""
         return self.retry.run(lambda: self.attempt(operation, parameters))
 
+    def read_range(self, parameters: Mapping[str, str], header: str, receive: Receiver) -> None:
+        """Ask once for the range in `header`, and have `receive` take its bytes."""
+        wanted = _Range(parameters, header, receive)
+        with self._request_limit:
+            if request := self._signed_reads.recall(parameters):
+                if self._exchange("GetObject", request, (), wanted).status_code < 300:
+                    return
+                # Only boto can renew a signature, follow a redirect or name an error.
+                self._signed_reads.suspend(parameters)
+        self.attempt("get_object", parameters, wanted)
+
     def attempt(
-        self, operation: str, parameters: Mapping[str, Any], receive: Receiver | None = None
+        self, operation: str, parameters: Mapping[str, Any], wanted: "_Range | None" = None
     ) -> Any:
-        """Make a request once. Its `Body` is a rope, and `receive` takes an object's bytes."""
+        """Make a request once. Its `Body` is a rope."""
         parameters = dict(parameters)
         content = parameters.pop("Body", None)
         with self._request_limit:
-            boto, token = self._boto, _transfer.set((content, receive))
+            boto, token = self._boto, _transfer.set((content, wanted))
             try:
                 return _call(boto, operation, parameters)
             except ChecksumError:
@@ -173,22 +186,32 @@ class Client:
 
     def _send_request(self, request: Any, event_name: str, **details: object) -> Any:
         """boto also makes requests on the side, to find a region. Those move no object's bytes."""
-        content, receive = _transfer.get()
+        content, wanted = _transfer.get()
         operation = event_name.rpartition(".")[2]
-        url = urlsplit(request.url)
-        origin = f"{url.scheme}://{url.netloc}"
         if content is not None and request.method == "PUT":
             body = content.buffers
         else:
             body = [request.body] if request.body else []
-        target, headers = request.url.removeprefix(origin), dict(request.headers)
+        plain = Request(request.method, request.url, dict(request.headers))
+        if wanted and operation == "GetObject":
+            self._signed_reads.keep(wanted.parameters, plain)
+            return self._exchange(operation, plain, body, wanted)
+        return self._exchange(operation, plain, body, None)
+
+    def _exchange(
+        self, operation: str, request: Request, body: Body, wanted: "_Range | None"
+    ) -> Any:
+        url = urlsplit(request.url)
+        origin = f"{url.scheme}://{url.netloc}"
+        target = request.url.removeprefix(origin)
+        headers = request.headers | {"Range": wanted.header} if wanted else request.headers
         with self._pools.pool_for(origin).request(
             request.method, target, headers, body, stall_timeout=self.retry.stall_timeout
         ) as reply:
             is_success = 200 <= reply.status < 300
-            if is_success and receive and "Range" in headers:
+            if is_success and wanted:
                 check_success(operation, reply.headers)
-                receive(reply)
+                wanted.receive(reply)
                 return AWSResponse(request.url, reply.status, {}, _Received(b""))
             answer = reply.read()
             if is_success:
@@ -227,6 +250,15 @@ class Client:
         if operation_name == "DeleteObjects":  # Older stores insist on this header.
             md5 = checksum_of(fs.Rope([memoryview(request.data)]), "md5")
             request.headers["Content-MD5"] = md5["ContentMD5"]
+
+
+@dataclass(frozen=True)
+class _Range:
+    """What a read asks for, and what takes its bytes."""
+
+    parameters: Mapping[str, str]
+    header: str
+    receive: Receiver
 
 
 @dataclass

@@ -187,11 +187,11 @@ class Reader(RangedReader):
         def receive(reply: HTTPResponse) -> None:
             download.receive(reply, version_of({"ETag": reply.getheader("ETag")}))
 
-        query = address(self._path) | {"Range": download.range_header}
+        query = address(self._path)
         if download.version is not None and self._client.conditional_reads:
             query["IfMatch"] = download.version
         try:
-            self._client.attempt("get_object", query, receive)
+            self._client.read_range(query, download.range_header, receive)
         except RangeError:
             self._confirm_end(download)
 
