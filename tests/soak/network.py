@@ -22,7 +22,8 @@ class Network(Meddler):
     daemon_threads = False
 
     def __init__(self, server, random, journal):
-        super().__init__(urlsplit(server).port)
+        super().__init__(server)
+        self.endpoint += urlsplit(server).path  # Azurite has the account's name there.
         self._random, self._journal = random, journal
         self._outage_ends = 0.0
         self._flipped = set()
