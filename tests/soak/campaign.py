@@ -15,6 +15,7 @@ from unittest import mock
 import pytest
 
 import tensorkeep
+from benchmarks.azurite import azurite_server, connection_string, new_container
 from benchmarks.minio import minio_server, new_bucket
 from tensorkeep import filesystem as fs
 from tensorkeep.plugins.local import locking
@@ -25,7 +26,7 @@ from .episode import Episode
 from .journal import OK
 from .processes import LOCK_SECONDS
 
-BACKENDS = {"local": 2, "share": 1, "cached": 1, "gcs": 2, "minio": 1}
+BACKENDS = {"local": 2, "share": 1, "cached": 1, "gcs": 2, "minio": 1, "azurite": 1}
 """How many episodes each gets in a round. A share is one folder that two hosts have mounted, and
 "cached" is a share whose mounts remember attributes and missing names."""
 SUBJECTS = ("run", "folder", "run", "file", "run")
@@ -131,6 +132,11 @@ def _serving(backend):
             tensorkeep.configure("s3", endpoint=server)
             bucket = f"s3://{new_bucket(server)}"
             yield Store(bucket, (bucket,), server)
+    elif backend == "azurite":
+        with azurite_server() as server:
+            tensorkeep.configure("az", connection_string=connection_string(server))
+            container = f"az://{new_container(server)}"
+            yield Store(container, (container,), server)
     else:
         command = [sys.executable, "-m", "tensorkeep.testing.gcs"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

@@ -19,7 +19,7 @@ _RETENTIONS = (
     {"keep_last": 2, "keep_every": 4},
     {"keep_last": 1, "keep_best": 1, "best_metric": "loss"},
 )
-# Enough for GCS to resume an upload in a session, and for both stores to send it in parts.
+# Enough for GCS to resume an upload in a session, and for every store to send it in parts.
 _RESUMABLE_BYTES, _MULTIPART_BYTES = 300_000, 17_000_000
 
 

@@ -26,6 +26,7 @@ def skip_without(request, backend):
         *(("local", 60), ("share", 40), ("gcs", 250)),
         pytest.param("cached", 100, marks=pytest.mark.interop),
         pytest.param("minio", 450, marks=pytest.mark.interop),
+        pytest.param("azurite", 250, marks=pytest.mark.interop),
     ],
 )
 def test_faults_lose_nothing(request, backend, faults):
