@@ -112,7 +112,8 @@ def delete_many(client: Client, paths: Sequence[str]) -> None:
         except FileNotFoundError:
             pass
         except OSError as error:
-            if error.errno != errno.ENOTEMPTY:  # A directory stays for as long as it has files.
+            # A hierarchical account keeps a directory that has files, and may refuse a final slash.
+            if error.errno != (errno.EINVAL if path.endswith("/") else errno.ENOTEMPTY):
                 raise
 
     def depth(path: str) -> int:

@@ -12,13 +12,7 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from tensorkeep import filesystem as fs
 
-from ..network.errors import (
-    ChecksumError,
-    NotAppliedError,
-    UploadGoneError,
-    printable,
-    unexpected_reply,
-)
+from ..network.errors import ChecksumError, UploadGoneError, printable, unexpected_reply
 from ..network.multipart import MemoryBudget, PartLimits
 from ..network.transport import PoolManager, RequestLimit
 from .credentials import API_VERSION, Login, require
@@ -26,6 +20,11 @@ from .credentials import API_VERSION, Login, require
 _MAX_BLOCK, _MAX_BLOCKS = 4000 << 20, 50_000
 BACKSLASH = "\uf05c"
 """Azure would turn a backslash into a slash, so this stands for one, as in Cygwin and WSL."""
+_ERRNOS = {
+    "DirectoryIsNotEmpty": errno.ENOTEMPTY,
+    "InvalidRange": errno.ERANGE,
+    "InvalidUri": errno.EINVAL,
+}
 _ROOT = re.compile(r"([$\w-]*)(?:@([a-z0-9]+)\.([a-z0-9.-]+))?", re.ASCII)
 
 
@@ -194,9 +193,6 @@ def _refusal(status: int, code: str) -> OSError:
     # Azure hides a private container from an anonymous reader behind ResourceNotFound.
     if status in (401, 403) or code in ("ResourceNotFound", "PublicAccessNotPermitted"):
         return PermissionError(errno.EACCES, f"{said}; check the credentials and their roles")
-    if status == 429 or code == "ServerBusy":
-        return NotAppliedError(said)
-    if status == 408 or status >= 500:
+    if status in (408, 429) or status >= 500:
         return ConnectionError(said)
-    codes = {"InvalidRange": errno.ERANGE, "DirectoryIsNotEmpty": errno.ENOTEMPTY}
-    return OSError(codes.get(code, errno.EIO), said if code else f"{said}; check the endpoint")
+    return OSError(_ERRNOS.get(code, errno.EIO), said if code else f"{said}; check the endpoint")

@@ -39,7 +39,7 @@ class Login:
         self.key, self.sas, self._credential = b"", "", None
         self._token, self._expires, self._lock = "", 0.0, threading.Lock()
         if anon is None:
-            anon = os.environ.get("AZURE_STORAGE_ANON", "").lower() in ("true", "t", "1")
+            anon = os.environ.get("AZURE_STORAGE_ANON", "").lower() not in ("", "false", "f", "0")
         if "credential" in settings:
             self._credential = settings["credential"]
             require("credential", hasattr(self._credential, "get_token"), "from azure.identity")

@@ -5,12 +5,6 @@ import pytest
 import tensorkeep
 from benchmarks.azurite import ACCOUNT, azurite_server, connection_string, new_container, sdk_client
 from benchmarks.meddler import meddling
-from tensorkeep import filesystem as fs
-from tensorkeep.plugins.azure import OPS
-
-for scheme in OPS.aliases:  # Until the entry points are installed.
-    if scheme not in fs.schemes():
-        fs.register(scheme, OPS)
 
 
 @pytest.fixture(autouse=True)

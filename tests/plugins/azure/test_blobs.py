@@ -85,6 +85,24 @@ def test_markers_of_other_tools_are_directories(top, container, flag, ending):
     assert names_in(container) == []
 
 
+def test_a_tree_goes_where_only_empty_directories_can_be_deleted(top, container, proxy):
+    def hierarchical(exchange):
+        name = exchange.path.partition(f"{container.container_name}/")[2]
+        if name.endswith("/"):
+            exchange.answer(Reply(400, [("x-ms-error-code", "InvalidUri")]))
+        elif any(other.startswith(f"{name}/") for other in names_in(container)):
+            exchange.answer(Reply(409, [("x-ms-error-code", "DirectoryIsNotEmpty")]))
+        else:
+            relay(exchange)
+
+    for name in ("a", "a/b", "a/b/c"):
+        fs.mkdir(f"{top}/{name}")
+    fs.write_bytes(f"{top}/a/b/c/file", b"")
+    proxy.on("DELETE", "", hierarchical)
+    fs.rmtree(f"{top}/a")
+    assert names_in(container) == []
+
+
 def test_removing_a_tree_spares_a_file_of_the_same_name(top, container):
     for name in ("both", "both/inner"):
         container.upload_blob(name, b"")
