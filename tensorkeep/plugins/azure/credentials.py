@@ -145,7 +145,7 @@ def _identity() -> Any:
         import azure.identity
     except ImportError:
         raise fs.PluginError(
-            "Without a key or a SAS, az:// needs azure-identity: pip install 'tensorkeep[azure]'"
+            "Without a key or a SAS, az:// needs azure-identity: pip install azure-identity"
         ) from None
     return azure.identity
 
