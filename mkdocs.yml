@@ -20,6 +20,7 @@ nav:
   - Stores:
       - gcs.md
       - s3.md
+      - azure.md
       - plugins.md
   - Reference:
       - guarantees.md
