@@ -24,8 +24,15 @@ from ...table import (
 )
 from ...values.containers import is_stateful
 from . import composite, modules, optimizers, owners
-from .distributed import blocks_of, identity_of_shard, is_dtensor, job, local_of, submesh_of
-from .fsdp import hidden_shard
+from .distributed import (
+    blocks_of,
+    hidden_shard,
+    identity_of_shard,
+    is_dtensor,
+    job,
+    local_of,
+    submesh_of,
+)
 from .memory import (
     DTYPES,
     NAMES,
@@ -116,17 +123,18 @@ def state_of(target: Any, stored: Stored) -> Container | Loader | None:
     if isinstance(target, torch.Tensor):
         is_composite = composite.is_stored(outline := stored())
         return composite.state_of(target, outline) if is_composite else None
-    if isinstance(target, torch.nn.Module) and is_stateful(target):
-        return modules.loader_of(target, stored)
-    if isinstance(target, torch.optim.Optimizer) and is_stateful(target):
-        return optimizers.state_of(
-            target, stored, target.state_dict(), partial(optimizers.load_paired, target)
-        )
-    if isinstance(target, torch.optim.lr_scheduler.LRScheduler):
-        return optimizers.state_of_scheduler(target, stored)
     if type(target) is owners.OwnedState:
         return owners.state_of_owned(target, stored)
-    return owners.state_of(target, stored) if is_stateful(target) else None
+    if not is_stateful(target):
+        return None
+    if isinstance(target, torch.nn.Module):
+        return modules.loader_of(target, stored)
+    if isinstance(target, torch.optim.Optimizer):
+        load = partial(optimizers.load_paired, target)
+        return optimizers.state_of(target, stored, target.state_dict(), load)
+    if isinstance(target, torch.optim.lr_scheduler.LRScheduler):
+        return optimizers.state_of_scheduler(target, stored)
+    return owners.state_of(target, stored)
 
 
 def _require_dense(tensor: Any) -> None:

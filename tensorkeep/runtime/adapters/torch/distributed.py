@@ -1,8 +1,11 @@
-"""DTensors as boxes, and torch.distributed's key-value store."""
+"""DTensors as boxes, torch.distributed's key-value store, and the shards of FSDP1.
+
+FullyShardedDataParallel's shards are plain tensors that look whole, and so must be refused.
+"""
 
 import os
 import sys
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from itertools import accumulate, product
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +17,7 @@ from ...table import Block, Job, KeyValueStore
 from ..fresh_store import FreshStore
 from . import private
 from .memory import PLAIN_CLASSES, memory_of
+from .pairing import parameters_of
 
 _NEVER_STORED = b"\xff"
 # By process group, and weakly: a job that outlived its group would keep the store's port open.
@@ -167,3 +171,32 @@ class _Store:
                 "torch.distributed's store is out of reach, so rank 0 or the launcher that hosts "
                 f"it has probably died ({reason})"
             ) from error
+
+
+def hidden_shard(value: Any) -> str | None:
+    """What to tell the user, if `value` holds only this rank's part of FSDP1's flat parameters."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return None
+    if isinstance(value, torch.Tensor):
+        if private.is_flat_parameter(value) and private.any_is_flat_shard([value]):
+            return "a flat parameter of FullyShardedDataParallel; save the module itself"
+    elif private.any_is_flat_shard(_optimized_by(value)):
+        return (
+            "the optimizer of a FullyShardedDataParallel module; gather its state with "
+            "FullyShardedDataParallel.optim_state_dict, or shard the module with fully_shard"
+        )
+    return None
+
+
+def _optimized_by(value: Any) -> Collection[Any]:
+    """The parameters of an optimizer, or of the one whose `state_dict()` is `value`."""
+    if isinstance(value, torch.optim.Optimizer):
+        return parameters_of(value)
+    if not (isinstance(value, dict) and "param_groups" in value):
+        return ()
+    state = value.get("state")
+    entries = [e for e in state.values() if isinstance(e, dict)] if isinstance(state, dict) else []
+    moments = [m for entry in entries for m in entry.values() if isinstance(m, torch.Tensor)]
+    if max((moment.dim() for moment in moments), default=0) != 1:
+        return ()  # FSDP1's moments are all flat. This spares other models the search below.
+    return private.parameters_with_state(entries[0])
