@@ -8,7 +8,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -25,7 +25,7 @@ MAX_COPY_BYTES = 192 << 20
 _CACHED_BYTES = 512 << 10  # This much and its copy stay in the processor's cache.
 _MAX_LOCAL_WRITE = 2 << 20
 _MIN_LOCAL_WRITES = 32
-_SMALL_BYTES = 16 << 10  # Making views of such a tensor takes longer than copying it twice.
+_SMALL_BYTES = 16 << 10  # Making a view of such a tensor takes longer than copying it.
 _MAX_BATCH = 256  # Few enough that their memoryviews are gone before the next garbage collection.
 
 _Write: TypeAlias = Callable[[list[memoryview]], object]
@@ -186,11 +186,12 @@ class _Sender:
         if not all(0 < payload.size <= _SMALL_BYTES <= payload.chunk_size for payload in batch):
             return self._send_copies(batch, [payload.view() for payload in batch])
         arrays: list[Any] = [payload.array for payload in batch]
-        copies = [array.tobytes() for array in arrays]
-        digests = list(map(digest, copies))
-        self._write([memoryview(b"".join(copies))])
+        copy = b"".join(arrays)
+        view, offsets = memoryview(copy), list(accumulate([p.size for p in batch], initial=0))
+        digests = [digest(view[begin:end]) for begin, end in pairwise(offsets)]
+        self._write([view])
         # `startswith` compares with an array's bytes, and makes no second copy.
-        if self._watch and not all(same := list(map(bytes.startswith, copies, arrays))):
+        if self._watch and not all(same := list(map(copy.startswith, arrays, offsets))):
             _refuse_changed(batch, same)
         return digests
 
