@@ -238,7 +238,10 @@ def load_for_ever(uri: str, options: dict[str, Any], loads: Any) -> None:
 
 
 def measure_gil(title: str, root: str, options: dict[str, Any], tensors: Tensors) -> None:
-    """py-spy samples who holds the GIL in a process that does nothing but load."""
+    """py-spy samples who holds the GIL in a process that does nothing but load.
+
+    A thread that waits for a core still holds it, so busy cores raise the figure.
+    """
     rate, seconds = 200, 8
     print(f"\n{title}: the GIL")
     tensorkeep.save(uri := f"{root}/gil", tensors)

@@ -44,7 +44,11 @@ def tuned_on_s3(endpoint: str, bucket: str) -> list[Contender]:
 
 
 def tuned_on_gcs(endpoint: str, bucket: str) -> list[Contender]:
-    """Only gcsfs: obstore reaches GCS through the XML API, which the fake does not serve."""
+    """Only gcsfs can reach the fake.
+
+    obstore uses the XML API, which the fake does not serve. Run:ai's client for GCS trusts only the
+    system's own file of authorities, so it refuses the fake's certificate.
+    """
     gcs = _gcsfs(endpoint)
 
     def send(key: str, data: memoryview) -> None:
@@ -182,6 +186,7 @@ def _obstore(endpoint: str, bucket: str) -> list[Contender]:
 
 
 def _runai(root: str, writer: Contender) -> Contender:
+    """Its defaults already open a connection for each 8 MiB range, about as many as ours."""
     from runai_model_streamer import SafetensorsStreamer
 
     # One streamer serves every load, so that it keeps its connections as the others do.

@@ -73,8 +73,8 @@ class BulkTls:
         self._openssl, self._ssl = openssl, address
         self._has_ended = False
         self._failure: tuple[int, str] | None = None
-        # Freeing an SSL BIO sends a goodbye unless the shutdown is quiet. By then the descriptor
-        # may be another file's, or, after a fork, the parent's live connection.
+        # Older versions of OpenSSL send a goodbye when an SSL BIO is freed, unless told to be
+        # quiet. By then the descriptor may be another file's, or a parent process's connection.
         openssl.SSL_set_quiet_shutdown(address, 1)
         records = openssl.BIO_new(openssl.BIO_f_ssl())
         self._bio = openssl.BIO_new(openssl.BIO_f_buffer())
