@@ -98,6 +98,12 @@ def _entries(
 
 
 def delete(client: Client, path: str) -> None:
+    if stat(client, path).is_directory:
+        raise IsADirectoryError(path)
+    _delete_blob(client, path)
+
+
+def _delete_blob(client: Client, path: str) -> None:
     # Azure refuses to delete a blob and leave its snapshots.
     client.attempt(Request("DELETE", client.blob(path), {}, {"x-ms-delete-snapshots": "include"}))
 
@@ -108,7 +114,7 @@ def delete_many(client: Client, paths: Sequence[str]) -> None:
         if path.endswith("/") and (bare := head(client, path[:-1])) and describe(bare).is_directory:
             remove(path[:-1])
         try:
-            client.retry.run(lambda: delete(client, path))
+            client.retry.run(lambda: _delete_blob(client, path))
         except FileNotFoundError:
             pass
         except OSError as error:

@@ -77,8 +77,9 @@ def test_markers_of_other_tools_are_directories(top, container, flag, ending):
     container.upload_blob("tree/nothing", b"", metadata={flag: "false"})
     assert next(fs.walk(f"{top}/tree"))[1:] == (["empty", "model"], ["nothing"])
     assert fs.isdir(f"{top}/tree/empty")
-    with pytest.raises(IsADirectoryError):
-        fs.read_bytes(f"{top}/tree/empty")
+    for call in (fs.read_bytes, fs.remove):
+        with pytest.raises(IsADirectoryError):
+            call(f"{top}/tree/empty")
     tensorkeep.save(f"{top}/tree/model", {"step": 1})
     assert tensorkeep.load(f"{top}/tree/model") == {"step": 1}
     fs.rmtree(f"{top}/tree")
