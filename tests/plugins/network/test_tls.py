@@ -267,6 +267,23 @@ def test_a_large_read_takes_many_records_in_each_call(bulk, serve, monkeypatch):
     assert len(calls) < 10 * len(DATA) / 16384 / 4
 
 
+def test_a_large_write_sends_many_records_in_each_call(bulk, serve, monkeypatch):
+    def counted(self, data):
+        sizes.append(send(self, data))
+        return sizes[-1]
+
+    def drain(peer):
+        left = len(DATA)
+        while left:
+            left -= len(peer.receive())
+        peer.raw.sendall(peer.reply(b""))
+
+    sizes, send = [], ssl.SSLSocket.send
+    monkeypatch.setattr(ssl.SSLSocket, "send", counted)
+    put(serve(drain), DATA)
+    assert max(sizes) == len(DATA)
+
+
 def test_a_closed_connection_frees_its_tls_state(bulk, serve):
     pool = serve(answer_all)
     get(pool)
