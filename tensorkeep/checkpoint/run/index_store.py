@@ -35,6 +35,7 @@ from .retention import METRICS_KEY, checked_metrics
 _ATTEMPTS = 50
 _MISSES = 3
 _BACK_OFF_SECONDS = 0.02
+_CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 _Result = TypeVar("_Result")
 _jitter = random.SystemRandom()
@@ -44,10 +45,10 @@ class _Reading(NamedTuple):
     content: Index
     """Shared with later readings, so only a copy may be changed."""
     seen: Stat | None
-    is_stored: bool = True
-    """False if `content` comes, wholly or in part, from the steps' folders."""
     problem: str | None = None
     """Why the index had to be rebuilt, if it had."""
+    is_recovered: bool = False
+    """Whether `content` lists a step that the stored index has only as a claim."""
 
 
 class _Decoded(NamedTuple):
@@ -75,6 +76,21 @@ class IndexFile:
         """The index as it is now. Nothing is written."""
         return self._read_and_warn().content.copy()
 
+    def read_settled(self) -> Index:
+        """Like `read`, but a step that had to be recovered is first committed, where we may write.
+
+        Until then a rival could still revoke its claim, and a step that we had listed would vanish.
+        """
+        reading = self._read_and_warn()
+        may_write = self.root.capabilities.conditional_commit
+        if reading.is_recovered and may_write and reading.content.writer_version <= VERSION:
+            try:
+                return self.update(lambda index: None)[0]
+            except OSError as error:
+                if error.errno not in _CANNOT_WRITE:
+                    raise
+        return reading.content.copy()
+
     def problem(self) -> str | None:
         """What is wrong with the stored index, if it is missing or damaged."""
         return self._read().problem
@@ -84,12 +100,14 @@ class IndexFile:
         # A conditional write relies on the version, so an unchanged one need not be fetched again.
         is_conditional = self.root.capabilities.conditional_commit
         for attempt in range(_ATTEMPTS):
-            before, seen, is_stored, _ = self._read_and_warn(trust_version=is_conditional)
+            before, seen, problem, is_recovered = self._read_and_warn(trust_version=is_conditional)
             self.refuse_newer(before)
             index = before.copy()
-            result = change(index)
-            if index == before and is_stored:
-                return index, result
+            # A recovered step is stored by itself first, since `change` may refuse because of it.
+            if not is_recovered:
+                result = change(index)
+                if index == before and not problem:
+                    return index, result
             try:
                 self._write(index, seen)
             except OSError as error:
@@ -99,7 +117,8 @@ class IndexFile:
                     raise
                 sleep(_jitter.uniform(0, attempt * _BACK_OFF_SECONDS))
             else:
-                return index, result
+                if not is_recovered:
+                    return index, result
         raise changed(self.location)
 
     def refuse_newer(self, index: Index) -> None:
@@ -142,7 +161,7 @@ class IndexFile:
                 index = rebuild(self.root)
                 # If the index changed meanwhile, a writer was at work and the listing may be torn.
                 if self.location.find(Caching.REFRESH) == seen:
-                    return _Reading(index, seen, is_stored=False, problem=problem)
+                    return _Reading(index, seen, problem)
             except FileChangedError:
                 continue
             except FileNotFoundError:
@@ -162,7 +181,7 @@ class IndexFile:
             self._latest = latest = read_twice_if_damaged(fetch, Caching.REFRESH, confirm)
         # Our own save commits or abandons its claim itself.
         if latest.data != self._written and (recovered := _recover(self.root, latest.content)):
-            return _Reading(recovered, seen, is_stored=False)
+            return _Reading(recovered, seen, is_recovered=True)
         return _Reading(latest.content, seen)
 
     def _fetch(self, seen: Stat, caching: Caching) -> _Decoded:
@@ -175,27 +194,28 @@ class IndexFile:
 
 
 def _recover(root: Location, index: Index) -> Index | None:
-    """`index` with its whole claims listed as steps, if it has some and no other step is left.
+    """`index` with its latest whole claim listed as a step, if it has one and no step is left.
 
-    Either their writers stopped between the manifest and the commit, or the index is an old copy.
+    Either its writer stopped between the manifest and the commit, or the index is an old copy.
     Nothing tells the two apart, and training must neither start over beside a whole step nor wait
     for a person after a crash. Listing such a step is safe in both cases, since it is what a
-    delayed commit would do. No shard is released here, because a reader does not store the result.
+    delayed commit would do. No shard is released here, because a reader may not store the result.
     """
     latest = index.steps[-1].step if index.steps else -1
     claims = [claim for claim in index.claims if claim.step > latest]
     if not claims or _has_a_listed_step(root, index):
         return None
-    recovered = index.copy()
-    for claim in sorted(claims, key=lambda claim: claim.step):
+    for claim in sorted(claims, key=lambda claim: claim.step, reverse=True):
         with contextlib.suppress(CorruptCheckpointError, NewerFormatError):
             file = manifest_in(root / claim.folder)
             if file and file.head.attempt == claim.attempt and has_all_shards(file):
                 pooled = tuple(sorted({*(claim.pooled or ()), *pooled_names(file.shards())}))
                 step = replace(claim, metrics=metrics_in(file), pooled=pooled, is_complete=True)
+                recovered = index.copy()
                 recovered.claims.remove(claim)
                 recovered.steps.append(step)
-    return None if recovered == index else recovered
+                return recovered
+    return None
 
 
 def _has_a_listed_step(root: Location, index: Index) -> bool:

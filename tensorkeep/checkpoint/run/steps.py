@@ -33,11 +33,15 @@ _Result = TypeVar("_Result")
 
 
 class Run:
-    """A reader of one run, which remembers what it has learnt of the steps. It never writes."""
+    """A reader of one run, which remembers what it has learnt of the steps.
 
-    def __init__(self, root: Location) -> None:
+    Its only write is that of `IndexFile.read_settled`, and a `read_only` one makes none.
+    """
+
+    def __init__(self, root: Location, *, read_only: bool = False) -> None:
         self.root = root
         self.file = IndexFile(root)
+        self._read_index = self.file.read if read_only else self.file.read_settled
         self.damaged: dict[str, tuple[Entry, str]] = {}
         """The attempts that were found damaged, and how, for the next save to set aside."""
         self.sound: set[str] = set()
@@ -61,11 +65,11 @@ class Run:
 
     def survey(self) -> tuple[Index, set[str]]:
         """The index, and those of its attempts that were deleted by hand."""
-        index = self.file.read()
+        index = self._read_index()
         for _ in range(ATTEMPTS):
             gone = self.deleted_by_hand(index)
             # A writer may have retired them since we read the index, so check that it stands.
-            if not gone or index.steps == (index := self.file.read()).steps:
+            if not gone or index.steps == (index := self._read_index()).steps:
                 return index, gone
         raise changed(self.root)
 
@@ -244,4 +248,5 @@ def is_run(root: Location) -> bool:
 
 def list_steps(root: Location) -> list[StepInfo]:
     """The committed steps, in order, in a number of requests that does not grow with them."""
-    return [StepInfo(e.step, root / e.folder, e.metrics, e.time_ns) for e in Run(root).steps()]
+    entries = Run(root, read_only=True).steps()
+    return [StepInfo(e.step, root / e.folder, e.metrics, e.time_ns) for e in entries]

@@ -1,5 +1,6 @@
 """A run beside what is not its own: unlisted steps, plain saves, and other tools' files."""
 
+import errno
 import warnings
 
 import numpy as np
@@ -118,11 +119,11 @@ def with_an_index_from_the_middle_of_a_save(root, before, **options):
 def test_an_index_from_the_middle_of_a_save_is_no_first_run(root, before, incremental):
     with_an_index_from_the_middle_of_a_save(root, before, incremental=incremental)
     files, manager = read_tree(root), CheckpointManager(root, incremental=incremental)
+    assert whole_steps(root) == [2] and read_tree(root) == files  # Tools write nothing.
     assert (manager.steps(), manager.latest_step()) == ([2], 2)
     restored = manager.restore()
     assert (restored.step, restored.metrics) == (2, {"loss": 0.5})
     assert_same(restored.state, state_at(2))
-    assert read_tree(root) == files
     manager.save(3, state_at(3))
     assert whole_steps(root) == [2, 3]
 
@@ -132,6 +133,26 @@ def test_a_collector_keeps_the_only_step_though_it_is_merely_claimed(memory_root
     with_an_index_from_the_middle_of_a_save(memory_root, [], incremental=True)
     assert not collect(locate(memory_root), min_age=0, no_writers=no_writers).files
     assert whole_steps(memory_root) == [2]
+
+
+def test_a_reader_that_may_not_write_resumes_from_a_claimed_step(memory_root):
+    with_an_index_from_the_middle_of_a_save(memory_root, [])
+    faults = Faults()
+    faults.before(PermissionError(errno.EACCES, "Denied"), slot="commit")
+    assert CheckpointManager(faults.mount(memory_root)).restore().step == 2
+
+
+def test_a_first_step_that_was_listed_outlives_the_failure_of_its_save(memory_root):
+    faults, seen = Faults(), []
+
+    def list_and_fail(call):
+        seen.extend(CheckpointManager(memory_root).steps())
+        raise OSError(errno.EIO, "Lost")
+
+    faults.after(list_and_fail, slot="commit", path="*.manifest")
+    with pytest.raises(OSError, match="Lost"):
+        filled(faults.mount(memory_root), [1])
+    assert seen == whole_steps(memory_root) == [1]
 
 
 def test_a_claimed_step_that_lacks_a_shard_is_no_step(memory_root):
