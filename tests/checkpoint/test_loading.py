@@ -47,7 +47,8 @@ def test_select_points_out_a_typo_among_sound_patterns(saved, typo):
     sound = ["encoder", "encoder/blocks", "encoder/w", "*/1", "st?p", "head[0]"]
     with pytest.warns(UserWarning) as caught:
         assert "encoder" in tensorkeep.load(saved, select=[*sound, typo])
-    assert [str(w.message) for w in caught] == [f"select={[typo]} matches no name in {saved}"]
+    [message] = [str(w.message) for w in caught]
+    assert f"select={[typo]}" in message and "no name" in message and saved in message
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", ml_dtypes.bfloat16, np.dtype(ml_dtypes.bfloat16)])
@@ -138,7 +139,7 @@ def test_open_checkpoint(saved):
         assert (w.shape, w.dtype, w.nbytes, len(w)) == ((2, 3), np.float64, 48, 2)
         assert_same(np.asarray(w), make_state()["encoder"]["w"])
         assert_same(checkpoint["encoder", "blocks", 1].read(), np.arange(2))
-        with pytest.raises(KeyError, match="did you mean 'encoder/w'"):
+        with pytest.raises(KeyError, match=r"'encoder/w'\?"):
             checkpoint["encoder/W"]
         for index in (2, (0, -4), (0, 0, 0), "w", 1.5):
             with pytest.raises(IndexError):

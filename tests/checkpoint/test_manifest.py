@@ -103,9 +103,9 @@ def test_a_head_past_the_limit_is_not_read(tmp_path):
 
 def test_too_many_tensors_are_refused_both_ways(saved, monkeypatch):
     monkeypatch.setattr(limits, "MAX_TENSORS", 1)
-    with pytest.raises(ValueError, match="2 tensors, and the limit is 1"):
+    with pytest.raises(ValueError, match=r"\b2 tensors.*limit.* 1\b"):
         tensorkeep.save(saved, STATE)
-    with pytest.raises(CorruptCheckpointError, match="2 tensors, and the limit is 1"):
+    with pytest.raises(CorruptCheckpointError, match=r"\b2 tensors.*limit.* 1\b"):
         tensorkeep.load(saved)
 
 

@@ -81,8 +81,8 @@ def entry(shape, begin, end, dtype="U8"):
 @pytest.mark.parametrize(
     ("members", "problem"),
     [
-        (f'"w":{entry([1 << 40], 0, 1 << 40)}', "lacks its last .* 'w'"),
-        (f'"w":{entry([1 << 40], 0, 4)}', "'w' disagrees with its shape"),
+        (f'"w":{entry([1 << 40], 0, 1 << 40)}', "lacks .* 'w'"),
+        (f'"w":{entry([1 << 40], 0, 4)}', "size.*'w'.*shape"),
         (f'"w":{entry([-2, -2], 0, 4)}', "'w' is impossible"),
         (f'"w":{entry([2], 0, 2)}', "2 stray bytes"),
         (f'"w":{entry([2], 2, 4)}', "follows a gap"),
@@ -91,7 +91,7 @@ def entry(shape, begin, end, dtype="U8"):
         (f'"w":{{}},"w":{entry([4], 0, 4)}', "'w' twice"),
         (f'"w":0,"\\u003a":{entry([0], 0, 0)},"w":{entry([4], 0, 4)}', "'w' twice"),
         (f'"__metadata__":{{}},"__metadata__":{{}},"w":{entry([4], 0, 4)}', "twice"),
-        ('"w":' + "[" * 100_000, "not a valid table"),
+        ('"w":' + "[" * 100_000, "header.*valid"),
     ],
     ids=lambda value: value[:24],
 )

@@ -133,7 +133,7 @@ def test_gcs_is_another_spelling_of_gs(gcs_server):
     fs.write_bytes("gs://aliased/a", b"data")
     assert store("gcs", "aliased/a").settings.cache.max_staleness == 7
     assert fs.glob("gcs://aliased/*") == ["gcs://aliased/a"]
-    with pytest.raises(ValueError, match="onto or inside itself"):
+    with pytest.raises(ValueError, match=r"aliased/a.*itself"):
         fs.rename("gs://aliased/a", "gcs://aliased/a", overwrite=True)
 
 
@@ -181,14 +181,14 @@ def test_text_reaches_the_plugin_with_the_type_that_it_wants(scheme, variable, n
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
-        ({"endpont": "x"}, "did you mean endpoint"),
-        ({"endpont": None}, "did you mean endpoint"),
-        ({"block_size": 1}, "did you mean cache.block_size"),
-        ({"cache": {"max_byte": 1}}, "did you mean cache.max_bytes"),
-        ({"cache": True}, "must be a CacheConfig"),
+        ({"endpont": "x"}, r"\bendpoint\?"),
+        ({"endpont": None}, r"\bendpoint\?"),
+        ({"block_size": 1}, r"\bcache\.block_size\?"),
+        ({"cache": {"max_byte": 1}}, r"\bcache\.max_bytes\?"),
+        ({"cache": True}, "cache.*CacheConfig.*bool"),
         ({"cache": {"block_size": 8, "max_bytes": 4}}, "at least 8"),
         ({"retry": RetryPolicy(stall_timeout=0)}, "more than 0"),
-        ({"mode": "fsat"}, "did you mean fast"),
+        ({"mode": "fsat"}, r"\bfast\?"),
         ({"part_size": 1.5}, "whole number"),
         ({"token": 53243}, "must be text"),
     ],
@@ -204,14 +204,14 @@ def test_a_mistaken_call_is_explained_and_changes_nothing(scheme, options, advic
 @pytest.mark.parametrize(
     ("name", "text", "advice"),
     [
-        ("TENSORKEEP_*_ENDPONT", "x", "did you mean endpoint"),
+        ("TENSORKEEP_*_ENDPONT", "x", r"\bendpoint\?"),
         ("TENSORKEEP_*_VERIFY", "maybe", "true or false"),
         ("TENSORKEEP_*_PART_SIZE", "2", "at least 5"),
-        ("TENSORKEEP_CACHE_MAX_SIZE", "1", "did you mean TENSORKEEP_CACHE_MAX_BYTES"),
-        ("TENSORKEEP_CAHCE_DISK_DIR", "/x", "did you mean TENSORKEEP_CACHE_DISK_DIR"),
-        ("TENSORKEEP_RETRY_DEADLINE", "-1", "the least is 0"),
+        ("TENSORKEEP_CACHE_MAX_SIZE", "1", r"\bTENSORKEEP_CACHE_MAX_BYTES\?"),
+        ("TENSORKEEP_CAHCE_DISK_DIR", "/x", r"\bTENSORKEEP_CACHE_DISK_DIR\?"),
+        ("TENSORKEEP_RETRY_DEADLINE", "-1", r"least.* 0\b"),
         ("TENSORKEEP_CONFIG", "/no/such/file.toml", "cannot be read"),
-        ("ACME_BLOCK_MB", "lots", "must be a size"),
+        ("ACME_BLOCK_MB", "lots", r"\bsize\b"),
     ],
 )
 def test_a_mistaken_variable_is_named(scheme, variable, name, text, advice):
@@ -224,10 +224,10 @@ def test_a_mistaken_variable_is_named(scheme, variable, name, text, advice):
 @pytest.mark.parametrize(
     ("text", "advice"),
     [
-        ("[cahce]\nmax_bytes = 1", "did you mean cache"),
-        ("max_bytes = 1", "did you mean cache.max_bytes"),
-        ("[acme]\nendpont = 'x'", "did you mean endpoint"),
-        ("[acme.cache]\nblock_size = '4 MiBs'", "did you mean MiB"),
+        ("[cahce]\nmax_bytes = 1", r"\bcache\?"),
+        ("max_bytes = 1", r"\bcache\.max_bytes\?"),
+        ("[acme]\nendpont = 'x'", r"\bendpoint\?"),
+        ("[acme.cache]\nblock_size = '4 MiBs'", r"\bMiB\?"),
         ("[cache]\nblock_size = 4MiB", "line 2"),
         ('[cache]\ndisk_dir = "C:\\Users\\me"', "line 2.*single quotes"),
         ("[cache]\nblock_size = \u201c4MiB\u201d", "line 2.*straight quotes"),
@@ -263,7 +263,7 @@ def test_the_users_own_file_is_found(scheme, tmp_path, monkeypatch):
 
 
 def test_a_required_option_is_asked_for(register):
-    with pytest.raises(ValueError, match="needs the option database"):
+    with pytest.raises(ValueError, match=r"option database.*configure\("):
         store(register(replace(memory.OPS, init=lambda database: None)))
 
 

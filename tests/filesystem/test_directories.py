@@ -122,7 +122,7 @@ def test_links_are_never_followed(tmp_path):
 def test_rmtree_takes_unfinished_files_too(local_root):
     file = fs.open(f"{local_root}/sub/unfinished", "w")
     fs.rmtree(local_root)
-    with pytest.raises(OSError, match="deleted before its commit"):
+    with pytest.raises(OSError, match=r"\bdeleted\b.*commit"):
         file.close()
     assert not os.path.exists(local_root)
 

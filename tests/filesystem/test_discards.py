@@ -137,5 +137,5 @@ def test_a_forked_worker_names_the_file_that_it_left_open(tmp_path):
     command = [sys.executable, "-c", IN_A_WORKER]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     [notice] = done.stderr.splitlines()
-    assert "lost was never closed" in notice
+    assert "lost" in notice and "never closed" in notice
     assert fs.listdir(tmp_path) == ["late"]

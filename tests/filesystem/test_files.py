@@ -242,7 +242,7 @@ class ClosingInExit(contextlib.closing):
 @pytest.mark.parametrize("manager", [closing_in_except, ClosingInExit])
 def test_a_close_that_may_have_meant_to_publish_warns(old, manager):
     file = fs.open(old, "w")
-    discarded = pytest.warns(RuntimeWarning, match="file was closed .* discarded")
+    discarded = pytest.warns(RuntimeWarning, match=r"file was closed .* discarded")
     with discarded, pytest.raises(KeyError), manager(file):
         file.write(HALF)
         raise KeyError
@@ -292,7 +292,7 @@ def test_a_dropped_handle_publishes_nothing_and_warns(root, old, wrapper, in_a_c
     holder[0].write(HALF)
     if in_a_cycle:
         holder.append(holder)
-    with pytest.warns(RuntimeWarning, match="file was never closed"):
+    with pytest.warns(RuntimeWarning, match=r"file.*never closed"):
         del holder
         if in_a_cycle:
             gc.collect()

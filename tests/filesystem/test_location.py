@@ -60,7 +60,7 @@ def test_a_guarantee_that_is_not_declared_is_not_imitated(place):
 def test_a_read_that_breaks_its_contract_is_blamed(place, result):
     uri = place(random_access_file=fs.RandomAccessFileOps(read=lambda *args: result)).uri
     fs.write_bytes(uri, b"data")
-    with pytest.raises(fs.PluginError, match="must return the number of bytes"):
+    with pytest.raises(fs.PluginError, match=r"\bread\b.*bytes.*0 to 4"):
         fs.read_bytes(uri)
 
 
@@ -130,15 +130,15 @@ def test_if_still_asks_nothing_of_a_store_without_conditions(place):
 
 
 def test_a_stat_that_returns_none_is_the_plugins_fault_and_not_a_missing_file(place):
-    with pytest.raises(fs.PluginError, match=r"stat must return a Stat.*FileNotFoundError"):
+    with pytest.raises(fs.PluginError, match=r"\bstat\b.*Stat.*FileNotFoundError"):
         fs.exists(place(stat=lambda store, path: None).uri)
 
 
 @pytest.mark.parametrize(
     ("declared", "complaint"),
     [
-        (None, "must be a Capabilities"),
-        (fs.Capabilities(request_size=0), "request_size must be a positive"),
+        (None, r"\bCapabilities\b"),
+        (fs.Capabilities(request_size=0), "request_size.*positive"),
         (fs.Capabilities(real_directories=True), "needs create_dir"),
     ],
 )

@@ -35,31 +35,31 @@ def works(scheme):
     ("changes", "complaint"),
     [
         *[
-            ({slot: None}, f"required op {slot} is missing")
+            ({slot: None}, f"op {slot} .*missing")
             for slot in ("stat", "list", "delete", "new_random_access_file", "new_writable_file")
         ],
         *[
-            ({"writable_file": replace(WRITER, **{slot: None})}, f"required op {slot} is missing")
+            ({"writable_file": replace(WRITER, **{slot: None})}, f"op {slot} .*missing")
             for slot in ("append", "commit", "abort")
         ],
-        ({"random_access_file": fs.RandomAccessFileOps()}, "required op read is missing"),
-        ({"writable_file": None}, "writable_file must be a WritableFileOps"),
+        ({"random_access_file": fs.RandomAccessFileOps()}, "op read .*missing"),
+        ({"writable_file": None}, "writable_file.*WritableFileOps"),
         ({"abi_version": 2}, "ABI 2 .* upgrade tensorkeep"),
         ({"abi_version": 0}, "ABI 0 .* upgrade the plugin"),
-        ({"api_version": None}, "api_version must be the number"),
-        ({"stat": 3, "init": 3}, "stat is not callable; init is not callable"),
+        ({"api_version": None}, "api_version.*number.*None"),
+        ({"stat": 3, "init": 3}, "stat .*callable.*init .*callable"),
         ({"list": lambda store, prefix: ()}, r"list must accept \(store, prefix, \*, recursive\)"),
-        ({"renmae": print}, "no renmae .*did you mean rename"),
-        ({"capabilities": fs.Capabilities(concurrency=0)}, "concurrency must be a positive"),
+        ({"renmae": print}, r"renmae.*\brename\?"),
+        ({"capabilities": fs.Capabilities(concurrency=0)}, "concurrency.*positive"),
         ({"capabilities": fs.Capabilities(real_directories=True)}, "needs create_dir"),
         ({"writable_file": replace(WRITER, flush=None)}, "needs writable_file.flush"),
         ({"list_uploads": lambda store, prefix: ()}, "need each other"),
-        ({"environment": None}, "environment must be a mapping"),
+        ({"environment": None}, "environment.*mapping"),
         ({"environment": {"ACME_REGION": "region"}}, r"variables to \(option, template\)"),
-        ({"capabilities": fs.Capabilities(atomic_commit="no")}, "must be True or False"),
-        ({"writable_file": replace(WRITER, commit=awaited)}, "commit must be a plain function"),
-        ({"writable_file": replace(WRITER, commit=lazy)}, "commit must be a plain function"),
-        ({"init": awaited}, "init must be a plain function"),
+        ({"capabilities": fs.Capabilities(atomic_commit="no")}, "atomic_commit.*True.*False.*'no'"),
+        ({"writable_file": replace(WRITER, commit=awaited)}, "commit.*plain function"),
+        ({"writable_file": replace(WRITER, commit=lazy)}, "commit.*plain function"),
+        ({"init": awaited}, "init.*plain function"),
     ],
 )
 def test_a_bad_table_is_refused_and_leaves_no_trace(changes, complaint):
@@ -71,7 +71,7 @@ def test_a_bad_table_is_refused_and_leaves_no_trace(changes, complaint):
 
 @pytest.mark.parametrize("scheme", ["", "acme://", "1a", "a b", "*", None])
 def test_a_bad_scheme_is_refused(scheme):
-    with pytest.raises(fs.PluginError, match="is not a scheme"):
+    with pytest.raises(fs.PluginError, match=r"scheme.*letter"):
         fs.register(scheme, OPS)
 
 
@@ -139,7 +139,7 @@ def test_a_plugin_is_loaded_on_first_use(install):
 def test_a_plugin_that_fails_on_import_harms_only_its_scheme(install):
     module = install("broken", "import acme_sdk")
     for _ in range(2):
-        with pytest.raises(fs.PluginError, match=f"No module named 'acme_sdk'.*reinstall {module}"):
+        with pytest.raises(fs.PluginError, match=f"'acme_sdk'.*reinstall {module}"):
             fs.exists("broken://file")
     assert works("memory")
 
@@ -155,7 +155,7 @@ def test_rival_plugins_are_named_and_register_chooses(install):
 def test_the_fallback_is_asked_about_unclaimed_schemes(install):
     install("*", GOOD_PLUGIN + "\nask = {'adopted': OPS}.get", "ask")
     assert works("adopted")
-    with pytest.raises(ValueError, match=r"No plugin serves orphan://.*file, .*gs, .*memory"):
+    with pytest.raises(ValueError, match=r"plugin.*orphan://.*file, .*gs, .*memory"):
         fs.exists("orphan://file")
 
 

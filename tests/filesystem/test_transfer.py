@@ -78,7 +78,7 @@ def test_a_tree_merges_into_its_parent_unless_it_would_overwrite_itself(root):
 
 def test_a_pipe_stops_a_copy_instead_of_hanging_it(tmp_path, memory_root):
     os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(OSError, match="pipe or a device"):
+    with pytest.raises(OSError, match=r"\btree\b.*\bpipe\b"):
         fs.copy(tmp_path, memory_root)
 
 
@@ -140,7 +140,7 @@ def test_no_key_leads_out_of_the_destination(memory_root, tmp_path, operation, k
     (fs.makedirs if key.endswith("/") else lambda uri: fs.write_bytes(uri, b""))(
         f"{memory_root}/{key}"
     )
-    with pytest.raises(ValueError, match="not a safe name"):
+    with pytest.raises(ValueError, match=r"\bsafe\b.*target"):
         operation(memory_root, tmp_path / "target")
     assert os.listdir(tmp_path) == []
 
@@ -158,7 +158,7 @@ def test_no_link_leads_out_of_the_destination(memory_root, tmp_path, key):
 
 def test_a_name_that_is_both_file_and_directory_is_refused_by_a_disk(memory_root, tmp_path):
     write_tree(memory_root, {"a": b"", "a/b": b""})
-    with pytest.raises(NotADirectoryError, match="both a file and a directory"):
+    with pytest.raises(NotADirectoryError, match=r"\bboth\b.*file.*directory"):
         fs.copy(memory_root, tmp_path / "target")
     assert os.listdir(tmp_path) == []
 

@@ -58,7 +58,7 @@ def test_a_codec_takes_only_what_it_would_store(codec, payload):
 
 
 def test_a_number_that_would_not_load_is_not_saved(memory_root):
-    with pytest.raises(ValueError, match="limited to integers of 65,536 bits"):
+    with pytest.raises(ValueError, match=r"limit.*65,536 bits"):
         tensorkeep.save(memory_root, fractions.Fraction(1, 3**50_000))
 
 

@@ -99,7 +99,7 @@ def test_an_old_checkpoint_that_is_damaged_does_not_end_training(memory_root):
     plugin = integrations.CheckpointIO()
     plugin.save_checkpoint({"epoch": 1}, memory_root)
     fs.write_bytes(f"{memory_root}/tensorkeep.manifest", b"damaged")
-    with pytest.warns(UserWarning, match="is left in place"):
+    with pytest.warns(UserWarning, match=rf"{memory_root}.*\bleft\b"):
         plugin.remove_checkpoint(memory_root)
 
 

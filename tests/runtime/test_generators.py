@@ -82,10 +82,10 @@ def test_without_a_stored_seed_sequence(saved, make):
 def test_a_seed_sequence_past_the_limits_is_not_loaded(change):
     tree = build(flatten(default_rng(1))[0], raw=True)
     tree["seed_seq"] |= change
-    with pytest.raises(ValueError, match="seed sequence is limited"):
+    with pytest.raises(ValueError, match=r"seed sequence.*limit"):
         build(["codec", "numpy.Generator", flatten(tree)[0]])
 
 
 def test_a_seed_sequence_that_would_not_load_is_not_saved(memory_root):
-    with pytest.raises(ValueError, match="seed sequence is limited"):
+    with pytest.raises(ValueError, match=r"seed sequence.*limit"):
         save(memory_root, default_rng(SeedSequence(1, pool_size=5000)))

@@ -79,7 +79,7 @@ def test_typed_keys(saved, impl):
     assert_same(load(uri, framework="numpy")["keys"], np.asarray(jax.random.key_data(keys)))
     with tensorkeep.open_checkpoint(uri) as checkpoint:
         assert checkpoint["keys"][1] == keys[1]
-    with pytest.raises(ValueError, match=f"a key for '{impl}'"):
+    with pytest.raises(ValueError, match=f"key.*'{impl}'.*'unsafe_rbg'"):
         load(uri, into={"keys": jax.random.split(jax.random.key(1, impl="unsafe_rbg"))})
 
 
@@ -203,7 +203,7 @@ def test_devices(saved):
     for device in ("cpu:2", jax.devices("cpu")[2]):
         assert load(uri, device=device).devices() == {jax.devices("cpu")[2]}
     for device in ("cpu:9", "nowhere"):
-        with pytest.raises(ValueError, match="JAX cannot use device"):
+        with pytest.raises(ValueError, match=f"JAX.*device='{device}'"):
             load(uri, device=device)
 
 

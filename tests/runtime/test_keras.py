@@ -245,7 +245,7 @@ def test_a_layer_with_steps_of_its_own(keras, saved):
 def test_an_asset_stays_in_its_folder(keras, saved, tmp_path, name):
     state = load(saved(custom_layer(keras, 3)))
     state["assets." + name.format(tmp_path)] = np.zeros(1, np.uint8)
-    with pytest.raises(ValueError, match="outside of its folder"):
+    with pytest.raises(ValueError, match=r"asset.*/outside'.*folder"):
         load(saved(state), into=custom_layer(keras, 1))
 
 
@@ -323,7 +323,7 @@ def test_a_model_loads_whatever_it_was_compiled_with(keras, saved):
     plain, tuned, other = make(), make("rmsprop"), make(keras.optimizers.SGD(momentum=0.9))
     load(uri, into=plain)
     load(uri, into=tuned, select="layers*")
-    with pytest.warns(UserWarning, match="'optimizer' keeps its own state"):
+    with pytest.warns(UserWarning, match="'optimizer' keeps"):
         load(uri, into=other)
     load(saved(plain), into=tuned)
     for model in (plain, tuned, other):

@@ -73,7 +73,7 @@ def test_a_library_joins_by_registering(saved):
         assert (type(loaded), loaded, target) == (vector, [1, 2], [0, 0])
     assert load(uri, framework="torch").tolist() == [1, 2]
     assert type(load(saved(np.ones(1)), framework="vectors")) is vector
-    with pytest.raises(ValueError, match="already a runtime named 'torch'"):
+    with pytest.raises(ValueError, match=r"already.*'torch'"):
         joined("torch")
     with pytest.raises(TypeError, match="not an ArrayLibrary"):
         runtime.register("other", {})
@@ -83,7 +83,7 @@ def test_registering_the_same_library_again_changes_nothing():
     exec(LIBRARY, module := {})
     runtime.register("twice", module["LIBRARY"])
     runtime.register("twice", module["LIBRARY"])
-    with pytest.raises(ValueError, match="already a runtime named 'twice'"):
+    with pytest.raises(ValueError, match=r"already.*'twice'"):
         joined("twice")
 
 
@@ -97,7 +97,7 @@ def test_a_piece_that_is_not_what_was_asked_for_is_refused(memory_root, save, pi
             return piece
 
     vector = joined(f"{save.__name__}_{piece.dtype}", to_host=lambda _: Remote())
-    with pytest.raises(ValueError, match=r"was asked for int8 \(2, 3\)"):
+    with pytest.raises(ValueError, match=r"to_host.*int8 \(2, 3\).*gave"):
         save(memory_root, vector())
     assert not tensorkeep.filesystem.exists(memory_root)
 
@@ -128,12 +128,12 @@ def test_a_library_may_hand_over_its_values_in_pieces(saved):
     uri = saved(joined("remote", to_host=lambda _: Remote())())
     assert np.array_equal(load(uri, framework="numpy"), values)
     assert max(sizes) <= 4 << 20
-    with pytest.raises(TypeError, match=r"'w'.*to_host of 'listy' gave a list"):
+    with pytest.raises(TypeError, match=r"'w'.*to_host.*'listy'.*\blist\b"):
         saved({"w": joined("listy", to_host=list)()})
 
 
 def test_a_codec_cannot_take_the_place_of_what_is_built_in():
-    with pytest.raises(TypeError, match="Each int is stored as it is"):
+    with pytest.raises(TypeError, match=r"\bint\b.*no codec"):
         tensorkeep.register_codec(int, name="test.int", encode=str, decode=int)
     with pytest.raises(ValueError, match="is built in"):
         tensorkeep.register_codec(Exception, name="torch.Size", encode=str, decode=Exception)

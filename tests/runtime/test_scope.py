@@ -57,7 +57,7 @@ def test_rename_keeps_all_but_the_names(saved, stored, rename, expected):
     "rename", [{"a": "b"}, lambda name: "same", {"a": "b/below"}, {"b": "a/below"}]
 )
 def test_renames_that_collide_are_refused(saved, rename):
-    with pytest.raises(ValueError, match="both 'a' and 'b'"):
+    with pytest.raises(ValueError, match=r"rename.*both.*'a'.*'b'"):
         load(saved(weights("a", "b")), rename=rename)
 
 

@@ -196,7 +196,7 @@ def test_refusals(tf, saved):
     with pytest.raises(TypeError, match=r"outside tf\.function"):
         tf.function(saved, autograph=False)(tf.ones(1))
     for device in ("GPU:9", "nowhere"):
-        with pytest.raises(ValueError, match="TensorFlow cannot use device"):
+        with pytest.raises(ValueError, match=f"TensorFlow.*device='{device}'"):
             load(saved(tf.ones(1)), device=device)
 
 

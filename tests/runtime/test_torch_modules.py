@@ -190,7 +190,7 @@ def test_a_torch_save_file_without_versions_is_old_as_it_is_for_pytorch(tmp_path
 
 def test_names_that_a_hook_leaves_unfit_are_reported(saved):
     uri = saved({"0.weight": torch.ones(3, 3), "0.other": torch.ones(1)})
-    problems = r"(?s)'0\.bias' is missing.*'0\.other' is stored but"
+    problems = r"(?s)'0\.bias' is missing.*'0\.other'[^']*no target"
     with pytest.raises(ValueError, match=f"{problems}.*partly overwritten"):
         load(uri, into=nn.Sequential(hooked(transpose)))
     with pytest.warns(UserWarning, match=problems):
@@ -231,7 +231,7 @@ def test_a_hooked_meta_module_keeps_its_parameters_and_what_is_not_stored_stays_
     with torch.device("meta"):
         model = hooked(transpose)
     weight = model.weight
-    with pytest.warns(UserWarning, match="for bias, which stay on the meta device"):
+    with pytest.warns(UserWarning, match=r"for bias,.*meta device"):
         load(saved(original), into=model, exclude="bias")
     assert model.weight is weight
     assert torch.equal(weight, original.weight.T)

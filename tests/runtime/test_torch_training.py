@@ -120,7 +120,7 @@ def test_meta_tensors_keep_their_ties_layouts_and_attributes(saved):
     original = make()
     with torch.device("meta"):
         model = make()
-        with pytest.warns(UserWarning, match="cache, which stay on the meta device"):
+        with pytest.warns(UserWarning, match=r"cache,.*meta device"):
             load(saved(original), into=model, device="cpu")
     assert_equal(model, original)
     first, second = model[0].weight, model[1].weight
@@ -175,7 +175,7 @@ def test_attributes_that_stay_on_the_meta_device_are_named(saved, make, left):
     uri = saved(make())
     with torch.device("meta"):
         model = make()
-    with pytest.warns(UserWarning, match=f"{left}.* stay on the meta device"):
+    with pytest.warns(UserWarning, match=f"{left}.*meta device"):
         load(uri, into=model)
 
 
@@ -212,7 +212,7 @@ def test_a_modules_scalars_are_checked_like_its_other_tensors(saved):
     with torch.device("meta"):
         model = torch.nn.Module()
         model.a = model.b = torch.nn.Parameter(torch.zeros(()))
-    for b, problem in ((torch.tensor(2.0), "differ"), (1.0, "its target is a tensor")):
+    for b, problem in ((torch.tensor(2.0), "differ"), (1.0, "float.*target.*tensor")):
         with pytest.raises(ValueError, match=f"(?s)nothing was changed.*{problem}"):
             load(saved({"a": torch.tensor(1.0), "b": b}), into=model)
     load(saved({"a": torch.tensor(1.0), "b": torch.tensor(1.0)}), into=model)

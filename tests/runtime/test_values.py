@@ -88,7 +88,7 @@ def test_tensors_under_enum_keys_are_named_by_value_and_filled(saved):
 
 def test_a_value_that_the_enum_lacks_changes_nothing(saved):
     target = {"w": np.zeros(1), "phase": Level.LOW}
-    with pytest.raises(ValueError, match=r"'phase' is stored as 3.*Level"):
+    with pytest.raises(ValueError, match=r"'phase'.* 3\b.*Level"):
         load(saved({"w": np.ones(1), "phase": Phase.DONE}), into=target)
     assert target["w"] == 0
 
@@ -234,7 +234,7 @@ def test_a_dataclass_loads_what_holds_only_its_fields(saved):
 
 
 def test_a_stored_key_never_hides_a_method(saved):
-    with pytest.raises(ValueError, match="'__post_init__' is stored but has no target"):
+    with pytest.raises(ValueError, match=r"'__post_init__'.*no target"):
         load(saved({"best": None, "counts": {}, "__post_init__": 1}), into=Tracker())
 
 

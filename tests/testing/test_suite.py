@@ -61,7 +61,7 @@ def test_a_broken_plugin_fails_where_a_sound_one_passes(run, store, test):
 
 
 def test_an_absent_capability_is_a_skip_that_names_it(run):
-    with pytest.raises(pytest.skip.Exception, match="does not declare conditional_commit"):
+    with pytest.raises(pytest.skip.Exception, match=r"declare.*conditional_commit"):
         run("test_one_of_many_creators_wins", Sound, capabilities=fs.Capabilities())
 
 

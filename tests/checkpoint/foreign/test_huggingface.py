@@ -153,7 +153,7 @@ def test_an_export_never_replaces_weights(memory_root, name):
 @pytest.mark.parametrize(
     ("state", "cause"),
     [
-        (ARRAYS | {"step": 3}, "'step' is no tensor"),
+        (ARRAYS | {"step": 3}, "'step'.*tensor.*--select"),
         ({"w": np.zeros(1, "c16")}, "'w' is complex128"),
         (numbered(2), "not a dict"),
         ({}, "not a dict"),

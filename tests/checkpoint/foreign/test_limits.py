@@ -127,7 +127,7 @@ def test_the_limit_is_on_the_sum_over_a_folder(memory_root, peak):
     homes = {name: f"{name}.bin" for name in expanded(3)}
     files = {homes[name]: saved({name: tensor}) for name, tensor in expanded(3).items()}
     write_tree(memory_root, files | {INDEX: json.dumps({"weight_map": homes}).encode()})
-    with pytest.raises(ValueError, match="stretches its bytes to 3,221,225,472"):
+    with pytest.raises(ValueError, match=r"3,221,225,472.*limit"):
         tensorkeep.load(memory_root)
     assert peak() < 16 * MIB
 

@@ -115,7 +115,7 @@ def test_an_export_strips_the_prefixes_of_wrappers_and_no_others(memory_root, ma
 @pytest.mark.parametrize(
     ("state", "cause"),
     [
-        ({"_orig_mod.w": torch.ones(1), "w": torch.zeros(1)}, "two tensors are named 'w'"),
+        ({"_orig_mod.w": torch.ones(1), "w": torch.zeros(1)}, "two.*'w'.*prefixes"),
         ({"w": torch.eye(2).to_sparse()}, "'w"),
     ],
 )

@@ -85,7 +85,9 @@ def test_half_a_download(memory_root, data, kept):
 
 def test_a_servers_message_is_quoted(memory_root):
     fs.write_bytes(uri := f"{memory_root}/model.safetensors", b"Entry not found\n")
-    with pytest.raises(CorruptCheckpointError, match="only the text 'Entry not found'"):
+    with pytest.raises(
+        CorruptCheckpointError, match=r"model\.safetensors.*text.*'Entry not found'"
+    ):
         tensorkeep.load(uri)
 
 
@@ -95,17 +97,17 @@ def test_files_of_other_kinds_are_not_called_damaged(memory_root):
     for name, data, cause in [
         ("model.pt", pickle.dumps(STATE), "a pickle"),
         ("model.bin", b"GGUF\3\0\0\0" + bytes(99), "GGUF"),
-        ("model.bin", b"lmgg" + bytes(range(200)), "none of the formats"),
+        ("model.bin", b"lmgg" + bytes(range(200)), "formats.*safetensors"),
         ("model.ckpt", lzma.compress(SAFETENSORS), "xz"),
         ("model.pth", tarfile.TarInfo("sys_info").tobuf(), "tar archive"),
         ("two.npy", npy(STATE["w"]) * 2, "several arrays"),
         ("e5m2.npy", npy(numbered(2, dtype=ml_dtypes.float8_e5m2)), "dtype"),
-        ("checkpoint", b"\x81\xa1w\x01", "none of the formats"),  # Orbax's, in MessagePack.
-        ("faiss.index", b"IxF2\x80\0\0\0" + bytes(60), "none of the formats"),
-        ("log.jsonl", b'{"step": 1}\n{"step": 2}\n', "not a JSON index"),
+        ("checkpoint", b"\x81\xa1w\x01", "formats.*safetensors"),  # Orbax's, in MessagePack.
+        ("faiss.index", b"IxF2\x80\0\0\0" + bytes(60), "formats.*safetensors"),
+        ("log.jsonl", b'{"step": 1}\n{"step": 2}\n', "JSON index"),
         ("model.keras", file.getvalue(), "zip archive"),
         ("config.json", b'{"n_layer": 2}', "no weight_map"),
-        ("README.md", b"# A model\n", "none of the formats"),
+        ("README.md", b"# A model\n", "formats.*safetensors"),
     ]:
         fs.write_bytes(f"{memory_root}/{name}", data)
         with pytest.raises(ValueError, match=f"{name} cannot be loaded.*{cause}"):
@@ -135,7 +137,7 @@ def test_our_uncommitted_shard_is_no_model(memory_root, rename):
     fs.remove(manifest_in(memory_root))
     if rename:
         fs.rename(shards_in(memory_root)[0], f"{memory_root}/{rename}")
-    with pytest.raises(FileNotFoundError, match="no save to this folder finished"):
+    with pytest.raises(FileNotFoundError, match=r"shards.*tensorkeep\.manifest.*finished"):
         tensorkeep.load(memory_root)
 
 
@@ -145,7 +147,7 @@ def test_a_manifest_stands_for_its_folder(memory_root):
 
 
 def test_folders_that_are_no_checkpoint(root):
-    with pytest.raises(FileNotFoundError, match="path does not exist"):
+    with pytest.raises(FileNotFoundError, match=r"path.*not exist"):
         tensorkeep.load(root)
     for step in (9, 10):
         tensorkeep.save(f"{root}/run/step_{step}", STATE)
@@ -154,7 +156,7 @@ def test_folders_that_are_no_checkpoint(root):
     with pytest.raises(FileNotFoundError, match="only 'run'"):
         tensorkeep.load(root)
     write_tree(root, {"a.pt": b""})
-    with pytest.raises(FileNotFoundError, match=r"name one of its files: 'a.pt'"):
+    with pytest.raises(FileNotFoundError, match=r"\bfiles\b.*'a\.pt'"):
         tensorkeep.load(root)
     write_tree(root, {"a.safetensors": SAFETENSORS, "b.safetensors": SAFETENSORS})
     with pytest.raises(ValueError, match=r"several.*'a.safetensors', 'b.safetensors'"):
@@ -181,9 +183,9 @@ def test_a_store_that_cannot_list(memory_root):
 def test_a_missing_bucket(s3_root, moto_endpoint):
     tensorkeep.configure("s3://no-such-bucket", endpoint=moto_endpoint)
     for uri in ("s3://no-such-bucket", "s3://no-such-bucket/run/model.safetensors"):
-        with pytest.raises(FileNotFoundError, match="bucket does not exist"):
+        with pytest.raises(FileNotFoundError, match=r"\bbucket .*not exist"):
             tensorkeep.load(uri)
-    with pytest.raises(FileNotFoundError, match="path does not exist"):
+    with pytest.raises(FileNotFoundError, match=r"path.*not exist"):
         tensorkeep.load(s3_root)
 
 

@@ -192,14 +192,14 @@ def test_any_entries_load_or_raise_a_documented_error(small, small_files):
     index = small_files["m.index"]
     size = bundle_index.varint(index, len(index) - 48)[0] - 5
 
-    def sealed(block):
+    def checksummed(block):
         block = block.ljust(size, b"\0")[:size] + b"\0"
         crc = CRC32C.of(block)
         masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % (1 << 32)
         return block + struct.pack("<I", masked) + index[size + 5 :]
 
-    assert sealed(index[:size]) == index
-    assert list(outcomes(small, f"{small}.index", map(sealed, mutations(index[:size], 4000))))
+    assert checksummed(index[:size]) == index
+    assert list(outcomes(small, f"{small}.index", map(checksummed, mutations(index[:size], 4000))))
 
 
 def test_an_index_compressed_with_snappy(tf, small_files, tmp_path):

@@ -146,7 +146,7 @@ def test_no_code_runs(memory_root, tmp_path, monkeypatch, write):
         (argparse.Namespace(), "Namespace"),
     ]:
         fs.write_bytes(memory_root, write({"w": torch.ones(1), "extra": value}))
-        with pytest.raises(ValueError, match=f"{name}'.*could run any code"):
+        with pytest.raises(ValueError, match=rf"{name}'.*\brun\b.*code"):
             tensorkeep.load(memory_root)
     assert not (tmp_path / "ran").exists()
 
