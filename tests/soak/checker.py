@@ -52,7 +52,7 @@ def _has_cause(call, history):
     ]
     if warnings and not _damage_before(call, history):
         return False
-    if call.outcome == "ValueError" and call.name == "restore":
+    if call.outcome == "ValueError" and call.name in ("restore", "steps"):
         return _is_of_a_late_step(call.value, call, history)
     if call.outcome == "ValueError":
         return call.name == "save_step" and "whose latest step is" in call.value

@@ -199,7 +199,10 @@ class _StepCommitter:
             raise
         self._room.reserve.release()
         self._run.sound.add(self._id)
-        self._sweep(lambda: index)
+        # In a loop of saves, the next claim can clear the trash, which spares a write. A lock that
+        # is never released takes a folder's name for good, and a rewind needs its folders soon.
+        self._sweep(lambda: index, may_postpone=self._run.has_committed and not order.rewind)
+        self._run.has_committed = True
 
     def abandon(self) -> None:
         """Give up the claim. A commit of ours that is still on its way then fails without it."""
@@ -353,10 +356,10 @@ class _StepCommitter:
         except (RevokedError, _Behind):
             raise _overtaken(self._run, self._order.step) from None
 
-    def _sweep(self, index: Callable[[], Index]) -> None:
+    def _sweep(self, index: Callable[[], Index], *, may_postpone: bool = False) -> None:
         """Tidy up, without failing a save that has committed or hiding why another did not."""
         try:
-            garbage = sweep(self._run, index(), self._id)
+            garbage = sweep(self._run, index(), self._id, may_postpone=may_postpone)
         except Exception as error:
             _warn(f"Unused files remain in {self._run.root}, for a later save: {error}")
             return

@@ -66,6 +66,7 @@ class IndexFile:
         self._latest: _Decoded | None = None
         """What was last read or written. A long index is slow to decode."""
         self._written = b""
+        self._postponed: list[Callable[[Index], object]] = []
 
     @property
     def size(self) -> int:
@@ -99,15 +100,18 @@ class IndexFile:
         """Apply `change` in one step, starting over whenever another writer came between."""
         # A conditional write relies on the version, so an unchanged one need not be fetched again.
         is_conditional = self.root.capabilities.conditional_commit
+        postponed = self._postponed.copy()
         for attempt in range(_ATTEMPTS):
             before, seen, problem, is_recovered = self._read_and_warn(trust_version=is_conditional)
             self.refuse_newer(before)
             index = before.copy()
             # A recovered step is stored by itself first, since `change` may refuse because of it.
             if not is_recovered:
+                for earlier in postponed:
+                    earlier(index)
                 result = change(index)
                 if index == before and not problem:
-                    return index, result
+                    break
             try:
                 self._write(index, seen)
             except OSError as error:
@@ -118,8 +122,20 @@ class IndexFile:
                 sleep(_jitter.uniform(0, attempt * _BACK_OFF_SECONDS))
             else:
                 if not is_recovered:
-                    return index, result
-        raise changed(self.location)
+                    break
+        else:
+            raise changed(self.location)
+        self._postponed = [later for later in self._postponed if later not in postponed]
+        return index, result
+
+    def postpone(self, change: Callable[[Index], object]) -> None:
+        """Have `change` ride with the next update. It must be harmless to lose, or to repeat."""
+        self._postponed.append(change)
+
+    def flush(self) -> None:
+        """Apply the postponed changes now."""
+        if self._postponed:
+            self.update(lambda index: None)
 
     def refuse_newer(self, index: Index) -> None:
         """Raise unless this release knows all the rules for changing the run of `index`."""

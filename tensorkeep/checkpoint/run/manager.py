@@ -1,5 +1,6 @@
 """`CheckpointManager`."""
 
+import contextlib
 import operator
 import os
 import signal
@@ -10,6 +11,7 @@ from typing import Any, Literal, Self
 
 from ...filesystem.location import locate
 from ...filesystem.uri import URI
+from ...process.threads import shielded
 from ...runtime.ranks import current_job
 from ...runtime.scope import Scope
 from ...runtime.scope.renaming import Rename
@@ -138,7 +140,8 @@ class CheckpointManager:
 
         It warns of each damaged step that it passes over, and raises `CorruptCheckpointError` if
         none is intact. A root with checkpoints that are not the run's, and no step, raises
-        `ValueError`. It writes nothing. The other options are those of `load`.
+        `ValueError`. It writes nothing, except to finish a first save that stopped just before
+        its commit. The other options are those of `load`.
         """
         restoration = Restoration(
             step=None if step is None else _checked_step(step),
@@ -155,7 +158,10 @@ class CheckpointManager:
             return restoration.carry_out(TeamRun(self._run, team))
 
     def steps(self) -> list[int]:
-        """The committed steps, in order, less any that are known to be damaged."""
+        """The committed steps, in order, less any that are known to be damaged.
+
+        Raises `ValueError` if there is none, beside a whole step that the index omits.
+        """
         return [entry.step for entry in self._run.steps()]
 
     def latest_step(self) -> int | None:
@@ -186,6 +192,8 @@ class CheckpointManager:
         """Wait, free the snapshot's memory, and give SIGTERM back."""
         try:
             self._queue.release()
+            with contextlib.suppress(OSError):  # The next writer clears the trash again.
+                shielded(self._run.file.flush)()
         finally:
             if self._vote:
                 self._vote.close()

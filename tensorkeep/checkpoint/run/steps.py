@@ -44,6 +44,8 @@ class Run:
         self._read_index = self.file.read if read_only else self.file.read_settled
         self.damaged: dict[str, tuple[Entry, str]] = {}
         """The attempts that were found damaged, and how, for the next save to set aside."""
+        self.has_committed = False
+        """Whether this manager has saved a step, and so is likely to save another."""
         self.sound: set[str] = set()
         """The attempts that this manager wrote, or has read back whole."""
         self.unpooled: set[str] = set()

@@ -152,7 +152,7 @@ class Sweep:
         garbage.delete(self._root)
         prune(self._root, self._locked)
 
-    def finish(self, collector: str) -> None:
+    def finish(self, collector: str, *, may_postpone: bool = False) -> None:
         """Clear the trash. An entry with a file that stayed is left for a later sweep."""
         failed = [name.partition("/") for name in self.garbage.failed]
         folders = {folder for folder, _, _ in failed}
@@ -166,7 +166,9 @@ class Sweep:
             if pooled.isdisjoint(entry.pooled or ())
             if not (is_pool_unsearched and (entry.pooled or not entry.is_complete))
         ]
-        self._run.file.update(lambda now: now.finish_sweep(collector, swept, self._unsettled))
+        file, unsettled = self._run.file, self._unsettled
+        record = file.postpone if may_postpone else file.update
+        record(lambda now: now.finish_sweep(collector, swept, unsettled))
 
     def _search(self, folder: str) -> None:
         directory = self._root / folder
@@ -216,13 +218,13 @@ class Sweep:
         return found
 
 
-def sweep(run: Run, index: Index, collector: str) -> Garbage:
+def sweep(run: Run, index: Index, collector: str, *, may_postpone: bool = False) -> Garbage:
     """Empty the trash of `index`, which is as `collector` left it after `lock_trash`."""
     if not index.trash:
         return Garbage()
     work = Sweep(run, index, index.sweepable(collector))
     work.delete()
-    work.finish(collector)
+    work.finish(collector, may_postpone=may_postpone)
     return work.garbage
 
 

@@ -172,3 +172,19 @@ def test_a_folder_stays_locked_only_if_its_own_delete_was_sent_twice(memory_root
     manager.save(2, state_at(2))
     assert is_repeated or sum(call.path.endswith("/other") for call in faults.calls) > 1
     assert list(stored(memory_root).get("locks", ())) == ["step_1"] * is_repeated
+
+
+@pytest.mark.parametrize("options", [{}, {"keep_last": 1}, {"keep_last": 2, "incremental": True}])
+def test_a_step_writes_the_index_twice_and_close_leaves_it_tidy(memory_root, options):
+    faults, writes = Faults(), []
+    for slot in ("write_file", "new_writable_file"):
+        faults.before(lambda *_: writes.append(1), slot=slot, path="*tensorkeep.run", times=None)
+    with CheckpointManager(faults.mount(memory_root), **options) as manager:
+        for step in range(6):
+            writes.clear()
+            manager.save(step, state_at(step))
+            assert len(writes) == 2
+            assert unused_files(memory_root) == set()
+    stored = json.loads(gzip.decompress(fs.read_bytes(f"{memory_root}/tensorkeep.run")))
+    assert not stored.get("trash")
+    assert not stored.get("locks")
