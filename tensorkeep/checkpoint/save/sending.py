@@ -5,6 +5,7 @@ and the copy is hashed and written. A snapshot cannot change, and goes to the pl
 """
 
 import contextlib
+import mmap
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -209,7 +210,7 @@ class _Sender:
         *offsets, size = accumulate(map(len, sources), initial=0)
         if size > len(self._memory):
             self._memory = np.empty(0, np.uint8)  # First, so that two are never held.
-            self._memory = np.empty(size, np.uint8)
+            self._memory = _allocate(size)
         copy, chunk_sizes = self._memory.data, [payload.chunk_size for payload in batch]
         places = [copy[at : at + len(source)] for at, source in zip(offsets, sources, strict=True)]
         digests = list(map(_copy_and_hash, sources, places, chunk_sizes))
@@ -218,6 +219,16 @@ class _Sender:
         if self._watch and digests != (now := list(map(digests_of, sources, chunk_sizes))):
             _refuse_changed(batch, list(map(bytes.__eq__, digests, now)))
         return digests
+
+
+def _allocate(size: int) -> Array:
+    """Large copies are mapped, since an allocator would keep each thread's peak for that thread."""
+    if size <= _MAX_LOCAL_WRITE:
+        return np.empty(size, np.uint8)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # As NumPy does, to spare page faults.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 def _copy_and_hash(source: memoryview, copy: memoryview, chunk_size: int) -> bytes:
