@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import io
 import random
 import warnings
 from collections.abc import Callable, Iterable
@@ -35,7 +36,7 @@ from .retention import METRICS_KEY, checked_metrics
 _ATTEMPTS = 50
 _MISSES = 3
 _BACK_OFF_SECONDS = 0.02
-_CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT)
+_CANNOT_WRITE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT)
 
 _Result = TypeVar("_Result")
 _jitter = random.SystemRandom()
@@ -88,7 +89,8 @@ class IndexFile:
             try:
                 return self.update(lambda index: None)[0]
             except OSError as error:
-                if error.errno not in _CANNOT_WRITE:
+                is_refusal = isinstance(error, PermissionError | io.UnsupportedOperation)
+                if not (is_refusal or error.errno in _CANNOT_WRITE):
                     raise
         return reading.content.copy()
 

@@ -7,8 +7,7 @@ which is never committed, and whose room is enough to write the index.
 
 import os
 
-from ...filesystem.handles import Writer
-from ...filesystem.location import Location
+from ...filesystem.location import Location, Writer
 from .sweep import NO_ROOM
 
 _SLACK_BYTES = 16 << 10  # For the lock's folder, and for what the index may gain.
