@@ -14,6 +14,7 @@ import pytest
 
 import tensorkeep
 
+NEEDS_LIGHTNING = "CheckpointIO"
 RECORD = Path(__file__).with_name("public_api.txt")
 REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
 PROTOCOLS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__", "__array__"}
@@ -66,8 +67,14 @@ def surface():
     return [line for module, name in public_names() for line in describe(module, name)]
 
 
-@pytest.mark.interop  # One of the names needs Lightning.
 def test_the_surface_is_as_recorded():
+    names = [entry for entry in public_names() if entry[1] != NEEDS_LIGHTNING]
+    recorded = [line for line in RECORD.read_text().splitlines() if NEEDS_LIGHTNING not in line]
+    assert [line for entry in names for line in describe(*entry)] == recorded
+
+
+@pytest.mark.interop
+def test_the_surface_is_as_recorded_with_lightning():
     assert surface() == RECORD.read_text().splitlines()
 
 
