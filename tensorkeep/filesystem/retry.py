@@ -7,11 +7,10 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 from .errors import redact
-from .layers.metering import Counters
 from .parallel import check_cancelled, sleep
 
 _Result = TypeVar("_Result")
@@ -94,14 +93,3 @@ class RetryPolicy:
 
     def _report(self, pause: float, cause: str) -> None:
         _log.info("Trying again in %.2f s after: %s", pause, cause)
-
-
-@dataclass(frozen=True, kw_only=True)
-class CountedPolicy(RetryPolicy):
-    """The policy of one store, whose retries show in its scheme's metrics."""
-
-    _counters: Counters = field(compare=False, repr=False)
-
-    def _report(self, pause: float, cause: str) -> None:
-        super()._report(pause, cause)
-        self._counters.add("retries")

@@ -17,12 +17,11 @@ from .config.options import Options
 from .defaults import with_defaults
 from .errors import redact
 from .layers.caching import Caching, cached
-from .layers.metering import counters_for, metered
+from .layers.metering import CountedPolicy, counters_for, metered
 from .layers.retrying import retrying
 from .layers.shielding import shielding
 from .ops import Capabilities, FilesystemOps
 from .registry import spellings_of, table_for
-from .retry import CountedPolicy
 from .validation import check_capabilities
 
 __all__ = ["Caching", "Store", "store_for"]

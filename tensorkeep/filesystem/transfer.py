@@ -12,8 +12,7 @@ from typing import TypeAlias
 from .directories import Entry, check_below_root, delete_tree, make_directories
 from .errors import FileChangedError
 from .files import check_names_a_file, is_link, look_up, stat_as_named
-from .handles import Reader, Writer
-from .location import Location, locate
+from .location import Location, Reader, Writer, locate
 from .ops import Stat
 from .parallel import run_parallel
 from .readable import ReadableFile, certain_size

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..process import cpython
 from . import discards
-from .handles import Writer
+from .location import Writer
 
 _BUFFER_BYTES = 256 << 10
 

@@ -15,7 +15,7 @@ from fastcrc import crc32
 from msgspec import Struct
 
 from ...filesystem import run_parallel
-from ...filesystem.handles import Reader
+from ...filesystem.location import Reader
 from ...filesystem.store import Caching
 from ...process.properties import cached_property
 from ...runtime.dtypes import Array, bytes_of, dtype_named, item_size

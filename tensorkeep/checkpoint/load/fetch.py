@@ -9,8 +9,7 @@ from itertools import compress
 from operator import ne
 
 from ...filesystem import FileChangedError, Stat, run_parallel
-from ...filesystem.handles import Reader
-from ...filesystem.location import Location
+from ...filesystem.location import Location, Reader
 from ...filesystem.store import Caching
 from ..format.errors import CorruptCheckpointError
 from ..format.pieces import Piece, Shard, UnreadableError, all_digests

@@ -8,8 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from ...filesystem import FileChangedError, Stat
-from ...filesystem.handles import Reader
-from ...filesystem.location import Location
+from ...filesystem.location import Location, Reader
 from ...filesystem.parallel import sleep
 from ...filesystem.store import Caching
 from ..format.errors import CUT_SHORT, CorruptCheckpointError

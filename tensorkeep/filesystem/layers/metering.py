@@ -4,10 +4,12 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...cache.source import Tally
 from ..ops import FilesystemOps
+from ..retry import RetryPolicy
 from .intercept import Op, intercept
 
 _NAMES = ("requests", "errors", "retries", "bytes_read", "bytes_written")
@@ -94,3 +96,14 @@ def metered(ops: FilesystemOps, counters: Counters) -> FilesystemOps:
         return counted
 
     return intercept(ops, wrap)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CountedPolicy(RetryPolicy):
+    """The policy of one store, whose retries show in its scheme's metrics."""
+
+    _counters: Counters = field(compare=False, repr=False)
+
+    def _report(self, pause: float, cause: str) -> None:
+        super()._report(pause, cause)
+        self._counters.add("retries")
