@@ -319,6 +319,8 @@ class _StepCommitter:
         location = self._folder / manifest.NAME
         for tries in range(ATTEMPTS):
             index, _ = self._update(lambda now: now.allow_manifest(entry))
+            if index.is_committed(entry):  # A reader found our manifest whole, and committed it.
+                return index
             try:
                 location.write(encoded, **location.if_still(self._seen, may_be_link=tries > 0))
             except (FileExistsError, FileChangedError):

@@ -126,7 +126,8 @@ class Index(Struct, omit_defaults=True):
 
     def allow_manifest(self, new: Entry) -> None:
         """If `new` replaces a step in place, have that step hold the files of both."""
-        self.claim_of(new.attempt)
+        if not self.is_committed(new):
+            self.claim_of(new.attempt)
         old = self.entry(new.step)
         if old and new.attempt not in old.attempts:
             pooled = None if old.pooled is None else tuple({*old.pooled, *(new.pooled or ())})

@@ -170,6 +170,7 @@ def test_a_folder_stays_locked_only_if_its_own_delete_was_sent_twice(memory_root
     trouble = ConnectionError("cut") if is_repeated else retry_elsewhere
     faults.before(trouble, slot="delete", path="*/step_1/*.manifest", nth=1)
     manager.save(2, state_at(2))
+    manager.close()
     assert is_repeated or sum(call.path.endswith("/other") for call in faults.calls) > 1
     assert list(stored(memory_root).get("locks", ())) == ["step_1"] * is_repeated
 
@@ -177,14 +178,24 @@ def test_a_folder_stays_locked_only_if_its_own_delete_was_sent_twice(memory_root
 @pytest.mark.parametrize("options", [{}, {"keep_last": 1}, {"keep_last": 2, "incremental": True}])
 def test_a_step_writes_the_index_twice_and_close_leaves_it_tidy(memory_root, options):
     faults, writes = Faults(), []
-    for slot in ("write_file", "new_writable_file"):
-        faults.before(lambda *_: writes.append(1), slot=slot, path="*tensorkeep.run", times=None)
+    faults.before(writes.append, slot=("write_file", "new_writable_file"), path="*.run")
     with CheckpointManager(faults.mount(memory_root), **options) as manager:
         for step in range(6):
             writes.clear()
             manager.save(step, state_at(step))
             assert len(writes) == 2
             assert unused_files(memory_root) == set()
-    stored = json.loads(gzip.decompress(fs.read_bytes(f"{memory_root}/tensorkeep.run")))
-    assert not stored.get("trash")
-    assert not stored.get("locks")
+    assert not stored(memory_root).get("trash")
+    assert not stored(memory_root).get("locks")
+
+
+def test_a_first_save_stands_if_a_reader_commits_it_while_its_reply_is_lost(memory_root):
+    faults = Faults()
+
+    def read_then_refuse(_):
+        assert CheckpointManager(memory_root).steps() == [1]
+        raise FileExistsError
+
+    uri = through(faults, memory_root)
+    faults.after(read_then_refuse, slot=("write_file", "commit"), path="*.manifest", nth=1)
+    assert filled(uri, [1]).steps() == [1]
