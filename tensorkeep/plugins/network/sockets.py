@@ -217,11 +217,29 @@ class Socket(io.RawIOBase):
             self._peeked = bytes(scratch[:count])
         return self._peeked
 
-    def has_input(self, timeout: float) -> bool:
-        """Whether the other side sends something, or disconnects, within `timeout`."""
+    def is_idle(self) -> bool:
+        """Whether the other side has neither sent data nor disconnected. If it has, disconnect."""
+        if self._bulk:  # OpenSSL reads ahead, so the kernel does not know of all that has arrived.
+            with contextlib.suppress(OSError):
+                return self._bulk.read_into(memoryview(bytearray(1))) is None
+            return False
+        if isinstance(self._socket, ssl.SSLSocket) and self._socket.pending():
+            return False
         with selectors.DefaultSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
-            return bool(selector.select(timeout))
+            return not selector.select(0)
+
+    def linger(self, timeout: float) -> None:
+        """Wait until data arrives, even after cancellation. Only `disconnect` may follow.
+
+        A readable socket is no sign of data, since TLS sends session tickets of its own accord.
+        """
+        deadline = time.monotonic() + timeout
+        with contextlib.suppress(OSError):
+            while time.monotonic() < deadline:
+                with contextlib.suppress(TimeoutError):
+                    self._receive(memoryview(bytearray(1)))
+                    return
 
     def readable(self) -> bool:
         return True

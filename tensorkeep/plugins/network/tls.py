@@ -43,12 +43,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # The result's type, and then the a
     "BIO_read": (c_int, c_void_p, c_void_p, c_int),
     "BIO_test_flags": (c_int, c_void_p, c_int),
     "ERR_clear_error": (None,),
-    "ERR_peek_error": (c_ulong,),
+    "ERR_peek_last_error": (c_ulong,),
     "ERR_reason_error_string": (c_char_p, c_ulong),
     "OpenSSL_version": (c_char_p, c_int),
     "SSL_ctrl": (c_long, c_void_p, c_int, c_long, c_void_p),
     "SSL_get_fd": (c_int, c_void_p),
     "SSL_get_wbio": (c_void_p, c_void_p),
+    "SSL_has_pending": (c_int, c_void_p),
     "SSL_set_quiet_shutdown": (None, c_void_p, c_int),
     "SSL_set_read_ahead": (None, c_void_p, c_int),
 }
@@ -112,14 +113,17 @@ class BulkTls:
 
     def _cause_of_end(self) -> tuple[int, str] | None:
         """An errno and its text, or None if the other side just closed the connection."""
-        number, code = ctypes.get_errno(), self._openssl.ERR_peek_error()
+        number, code = ctypes.get_errno(), self._openssl.ERR_peek_last_error()
         reason = (self._openssl.ERR_reason_error_string(code) or b"").decode() if code else ""
         self._openssl.ERR_clear_error()
-        if reason.startswith("unexpected eof"):  # Like `ssl`, we allow a close with no goodbye.
-            return None
-        if reason:
+        if reason and not reason.startswith("unexpected eof"):
             return errno.EPROTO, f"TLS failed: {reason}"
-        return (number, os.strerror(number)) if number else None
+        if number and not reason:
+            return number, os.strerror(number)
+        # Many servers close with no goodbye, but one that has said everything ends a record first.
+        if self._openssl.SSL_has_pending(self._ssl):
+            return errno.EPROTO, "The connection closed in the middle of a TLS record"
+        return None
 
 
 def _free(openssl: Any, bio: int, owner: object) -> None:

@@ -181,7 +181,7 @@ class ConnectionPool:
                 sock, since = self._idle.pop()
             except IndexError:
                 return None
-            if time.monotonic() - since < _MAX_IDLE_SECONDS and not sock.has_input(0):
+            if time.monotonic() - since < _MAX_IDLE_SECONDS and sock.is_idle():
                 return sock
             sock.disconnect()
 
@@ -235,7 +235,7 @@ def _await_reply(connection: HTTPConnection, sock: Socket, method: str) -> HTTPR
     except (CancelledError, KeyboardInterrupt):
         # A write that is already sent could land after the clean-up that follows, so wait for it.
         if method not in _READS:
-            sock.has_input(_BRIEF_WAIT_SECONDS)
+            sock.linger(_BRIEF_WAIT_SECONDS)
         raise
     if sock.failure:  # http.client takes headers that were cut short for whole ones.
         raise IncompleteRead(b"")

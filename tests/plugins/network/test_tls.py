@@ -2,6 +2,7 @@
 
 import _ssl
 import contextlib
+import ctypes
 import datetime
 import os
 import random
@@ -66,8 +67,8 @@ def bulk():
         pytest.skip("This Python may hide its OpenSSL")
 
 
-@pytest.fixture
-def serve(tmp_path, monkeypatch):
+@pytest.fixture(params=[ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3], ids=["1.2", "1.3"])
+def serve(request, tmp_path, monkeypatch):
     """Gives a pool for a server that hands its one connection to `act`, once a request starts."""
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
@@ -85,6 +86,7 @@ def serve(tmp_path, monkeypatch):
                 act(peer)
 
         certificate.configure_cert(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+        context.maximum_version = request.param
         listener = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
         if as_proxy:
@@ -185,6 +187,47 @@ def test_a_body_of_no_stated_length_may_end_by_a_close_but_not_a_reset(bulk, ser
         assert get(serve(answer)) == b"some"
 
 
+def test_a_body_of_no_stated_length_may_not_end_inside_a_record(bulk, serve):
+    def answer(peer):
+        peer.raw.sendall(peer.encrypt(b"HTTP/1.1 200 OK\r\n\r\n" + DATA)[:1_000_000])
+
+    with pytest.raises(ConnectionError, match="record"):
+        get(serve(answer))
+
+
+def test_bytes_that_wait_inside_openssl_keep_a_connection_from_reuse(reading, serve):
+    def overrun(peer):
+        head = b"HTTP/1.1 200 OK\r\nContent-Length: 9000\r\n\r\n"
+        peer.raw.sendall(peer.encrypt(head + bytes(16_384 - len(head))))
+        peer.done.wait()
+
+    pool = serve(overrun)
+    with pool.request("HEAD", "/", {}, stall_timeout=30) as reply:
+        reply.read()
+    assert len(pool._idle) == 1
+    assert pool._take_idle() is None
+
+
+def test_a_cancelled_write_waits_for_its_reply_and_not_for_a_session_ticket(
+    reading, serve, monkeypatch
+):
+    def answer_late(peer):
+        peer.raw.sendall(peer._outgoing.read())  # In TLS 1.3, these are the tickets.
+        peer.done.wait(3 * sockets.POLL_SECONDS)
+        landed.set()
+        peer.raw.sendall(peer.reply(b""))
+
+    def cancel(connection):
+        raise CancelledError
+
+    landed = threading.Event()
+    monkeypatch.setattr("http.client.HTTPConnection.getresponse", cancel)
+    monkeypatch.setattr("tensorkeep.plugins.network.transport._BRIEF_WAIT_SECONDS", 30)
+    with pytest.raises(CancelledError):
+        put(serve(answer_late), b"")
+    assert landed.is_set()
+
+
 def test_a_stall_in_a_record_times_out(reading, serve):
     pool = serve(lambda peer: (stop_in_a_record(peer), peer.done.wait()))
     with pytest.raises(TimeoutError, match="silent"):
@@ -242,11 +285,21 @@ def test_a_waiting_read_can_be_cancelled(reading, serve):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*")
-def test_a_child_that_drops_a_connection_leaves_it_to_its_parent(reading, serve):
-    pool = serve(answer_all)
+@pytest.mark.parametrize("says_goodbye", [False, True])
+def test_a_child_that_drops_a_connection_leaves_it_to_its_parent(bulk, serve, says_goodbye):
+    def answer(peer):
+        peer.raw.sendall(peer.reply())
+        if peer.receive():
+            peer.raw.sendall(peer.reply())
+
+    pool = serve(answer)
     assert get(pool) == DATA
+    shutdown = ctypes.CDLL(_ssl.__file__).SSL_shutdown
     if not (child := os.fork()):
-        pool._idle[0][0]._bulk = None  # The collector may free it while the socket is still open.
+        sock = pool._idle[0][0]
+        if says_goodbye:  # As older versions of OpenSSL do when they free an SSL BIO.
+            shutdown(ctypes.c_void_p(tls._find_ssl(sock._socket)))
+        sock._bulk = None  # The collector may free it while the socket is still open.
         pool.close()
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
