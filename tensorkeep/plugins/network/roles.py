@@ -21,7 +21,11 @@ def at_edge_of_role(stat: Stat, list_entries: List) -> Stat:
         try:
             return stat(client, path)
         except PermissionError:
-            if "/" not in path or not may_look_inside(client, path) or is_listed(client, path):
+            # A denial of one object, or a passing one, must not read as missing. At a role's edge,
+            # the names inside the folder are allowed and those beside it are not.
+            parent = path.rpartition("/")[0]
+            is_edge = parent and may_look_inside(client, path)
+            if not is_edge or may_look_inside(client, parent) or is_listed(client, path):
                 raise
         raise FileNotFoundError(errno.ENOENT, "No such file")
 
@@ -29,13 +33,13 @@ def at_edge_of_role(stat: Stat, list_entries: List) -> Stat:
         try:
             stat(client, f"{path}/{PROBE}")
         except FileNotFoundError:
-            return True
-        except PermissionError:
             pass
-        return False
+        except PermissionError:
+            return False
+        return True
 
     def is_listed(client: Any, path: str) -> bool:
-        """A policy may also deny one object alone, which must not then read as missing."""
+        """An object may have the same name as the role's folder."""
         with contextlib.suppress(PermissionError):
             return any(name == path for name, _ in list_entries(client, path, recursive=False))
         return False
