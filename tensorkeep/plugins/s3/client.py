@@ -92,8 +92,6 @@ class Client:
         self.conditional_writes = conditional_writes
         self.conditional_reads = conditional_reads
         self.bulk_delete = bulk_delete
-        self.quotes_etags = True
-        """Turns false once the store has shown that it wants a bare ETag in a write's If-Match."""
         self._endpoint = endpoint
         self._requester_pays = requester_pays
         self._session_options = {

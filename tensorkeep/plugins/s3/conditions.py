@@ -14,33 +14,64 @@ from urllib.parse import urlsplit
 from tensorkeep import filesystem as fs
 
 from ..network.roles import PROBE
-from .client import Client, address
+from .client import Client, address, checksum_of
+from .objects import version_of
 
-_AMAZON = re.compile(r"(.+\.)?amazonaws\.com(\.cn)?")
-_UNMET = {"If-None-Match": {"IfNoneMatch": "*"}, "If-Match": {"IfMatch": f'"{"0" * 32}"'}}
+# Only S3's own hosts. Other stores run on Amazon's machines and behind its load balancers.
+_AMAZON = re.compile(
+    r"(.+\.)?s3[\w-]*(\.dualstack)?(\.[a-z]{2}(-[a-z]+)+-\d+)?(\.vpce)?\.amazonaws\.com(\.cn)?"
+)
 
-honouring: set[str] = set()
-"""The endpoints that have passed. A failure is not kept, since its cause may be put right."""
+honouring: dict[str, str] = {}
+"""The endpoints that have passed, with the quote that each wants around the ETag in If-Match.
+
+A failure is not kept, since its cause may be put right.
+"""
 
 
-def require_conditions(client: Client, path: str) -> None:
-    """Raise unless the store that holds `path` refuses a write whose condition is not met."""
+def conditions_for(
+    client: Client, path: str, *, if_absent: bool, if_version: fs.Version | None
+) -> dict[str, str]:
+    """The parameters of a write to `path`. Raises if the store there would ignore them."""
+    if not if_absent and if_version is None:
+        return {}
     endpoint = client.identity()
-    if endpoint in honouring or _AMAZON.fullmatch(urlsplit(endpoint).hostname or ""):
-        return
+    if endpoint not in honouring:
+        is_amazon = _AMAZON.fullmatch(urlsplit(endpoint).hostname or "")
+        honouring[endpoint] = '"' if is_amazon else _stage_race(client, path)
+    parameters = {"IfNoneMatch": "*"} if if_absent else {}
+    if if_version is not None:
+        parameters["IfMatch"] = str(if_version).replace('"', honouring[endpoint])
+    return parameters
+
+
+def _stage_race(client: Client, path: str) -> str:
+    """Returns the quote for an ETag, unless the store accepts a write whose condition is unmet."""
     probe = address(f"{path.rpartition('/')[0]}/{PROBE}-{secrets.token_hex(8)}")
     empty = {**probe, **client.object_parameters, "Body": fs.Rope(), "ContentLength": 0}
+    empty |= checksum_of(fs.Rope(), client.checksum)  # A bucket with object lock insists on one.
 
-    def is_ignored(header: str) -> bool:
+    def is_accepted(**condition: str) -> bool:
         try:
-            client.call("put_object", **empty, **_UNMET[header])
+            client.call("put_object", **empty, **condition)
         except fs.FileChangedError:
             return False
         return True
 
     try:
-        client.call("put_object", **empty)
-        ignored = list(filter(is_ignored, _UNMET))
+        etag = version_of(client.call("put_object", **empty))
+        quote = '"' if is_accepted(IfMatch=etag) else ""  # Ceph refuses an ETag in quotes.
+        unmet = {
+            "If-None-Match": {"IfNoneMatch": "*"},
+            "If-Match": {"IfMatch": f"{quote}{'0' * 32}{quote}"},
+        }
+        ignored = [header for header, condition in unmet.items() if is_accepted(**condition)]
+    except PermissionError as error:
+        raise PermissionError(
+            errno.EACCES,
+            f"{error.args[-1]}. Unless conditional_writes=False, the role must also be allowed to "
+            f"write {PROBE}-* beside the target",
+        ) from None
     finally:
         with contextlib.suppress(OSError):  # A role that may not delete can still save.
             client.call("delete_object", **probe)
@@ -50,4 +81,4 @@ def require_conditions(client: Client, path: str) -> None:
             f"This store ignores {' and '.join(ignored)}, so rival writers could lose each other's "
             "work; set conditional_writes=False, and keep to one writer",
         )
-    honouring.add(endpoint)
+    return quote

@@ -16,7 +16,7 @@ from ..network.commit import Commit, Description
 from ..network.errors import UploadGoneError
 from ..network.multipart import CLEANUP_SECONDS, ObjectWriter, PartUploader, Uploader
 from .client import MAX_PART, MAX_PARTS, Client, address, checksum_of, is_directory_bucket
-from .conditions import require_conditions
+from .conditions import conditions_for
 from .errors import ConflictError
 from .objects import Reader, abort_upload, head, version_of
 
@@ -42,8 +42,9 @@ class ObjectCommit(Commit):
         self.checksum = "md5" if self.like else self.client.checksum
         if is_directory_bucket(self.address["Bucket"]):
             self.checksum = "crc32"
-        if self.if_absent or self.if_version is not None:
-            require_conditions(self.client, self.path)
+        self._conditions = conditions_for(
+            self.client, self.path, if_absent=self.if_absent, if_version=self.if_version
+        )
 
     def headers(self) -> dict[str, Any]:
         headers = {name: self.like[name] for name in _INHERITED if name in self.like}
@@ -59,17 +60,14 @@ class ObjectCommit(Commit):
         self.publish("put_object", self.headers() | self.body(data))
 
     def publish(self, operation: str, request: dict[str, Any]) -> None:
-        request |= self.address
-        if self.if_absent:
-            request["IfNoneMatch"] = "*"
+        request |= self.address | self._conditions
         if self.if_version is not None:
-            request["IfMatch"] = self.if_version
             # The header decides races, but some stores overlook it when the key is missing.
             self._check_condition()
 
         def attempt() -> Description:
             try:
-                return self._send(operation, request)
+                return dict(self.client.attempt(operation, request))
             except ConflictError as conflict:
                 if "UploadId" in request:  # A conflict voids the parts, so a repeat cannot help.
                     raise _VoidedError(*conflict.args) from None
@@ -82,20 +80,6 @@ class ObjectCommit(Commit):
             if isinstance(error, _VoidedError):
                 raise ConflictError(*error.args) from None  # The core may repeat the whole write.
             raise
-
-    def _send(self, operation: str, request: dict[str, Any]) -> Description:
-        client = self.client
-        if "IfMatch" not in request:
-            return dict(client.attempt(operation, request))
-        if client.quotes_etags:
-            try:
-                return dict(client.attempt(operation, request))
-            except fs.FileChangedError:
-                # Ceph refuses an ETag in quotes. Then the object is still the one that we named.
-                self._check_condition()
-        reply = client.attempt(operation, request | {"IfMatch": request["IfMatch"].strip('"')})
-        client.quotes_etags = False
-        return dict(reply)
 
     def _find_own(self) -> Description | None:
         current = head(self.client, self.path)

@@ -25,7 +25,7 @@ def proxy(endpoint):
 @pytest.fixture
 def bucket(endpoint, proxy):
     # Or the first conditional write would probe the store, and meet the faults meant for itself.
-    conditions.honouring.add(proxy.endpoint)
+    conditions.honouring[proxy.endpoint] = '"'
     return Bucket(endpoint, proxy)
 
 

@@ -82,6 +82,7 @@ def test_ceph_gets_its_etags_bare_and_still_refuses_a_stale_one(bucket, proxy):
             exchange.headers.replace_header("If-Match", f'"{etag}"')
         return relay(exchange)
 
+    conditions.honouring.clear()
     proxy.on("*", "", ceph)
     assert_keeps_checkpoints(bucket.uri)
     assert len(quoted) == 1
@@ -90,6 +91,21 @@ def test_ceph_gets_its_etags_bare_and_still_refuses_a_stale_one(bucket, proxy):
     bucket["file"] = b"new"
     with pytest.raises(fs.FileChangedError):
         bucket.write("file", b"late", if_version=stale)
+
+
+def test_a_store_that_ignores_a_bare_etag_never_gets_one(bucket, proxy):
+    def strict(exchange):
+        if not exchange.headers.get("If-Match", '"').startswith('"'):
+            del exchange.headers["If-Match"]
+        relay(exchange)
+
+    bucket["file"] = b"old"
+    # As if a rival had replaced the object, and then put the same bytes back.
+    proxy.on("PUT", "", refuse(412, "PreconditionFailed"), times=1)
+    proxy.on("PUT", "", strict)
+    with pytest.raises(fs.FileChangedError):
+        bucket.write("file", b"new", if_version=(bucket / "file").stat().version)
+    assert bucket["file"] == b"old"
 
 
 def test_r2_gets_equal_parts_and_any_store_like_it_names_the_option(bucket, proxy, monkeypatch):
@@ -164,6 +180,51 @@ def test_a_store_that_ignores_a_condition_is_found_out_first(bucket, proxy, head
     assert_keeps_a_run(f"{bucket.uri}/run")
 
 
+@pytest.mark.parametrize(
+    ("host", "is_amazon"),
+    [
+        ("s3.amazonaws.com", True),
+        ("s3-fips.dualstack.us-gov-west-1.amazonaws.com", True),
+        ("s3.cn-north-1.amazonaws.com.cn", True),
+        ("bucket.vpce-1a2b-3c4d.s3.us-east-1.vpce.amazonaws.com", True),
+        ("s3express-use1-az4.us-east-1.amazonaws.com", True),
+        ("s3-gateway-123.us-east-1.elb.amazonaws.com", False),
+        ("s3-gateway-123.elb.us-east-1.amazonaws.com", False),
+        ("ec2-192-0-2-1.compute-1.amazonaws.com", False),
+    ],
+)
+def test_only_amazons_own_store_is_trusted_without_a_probe(host, is_amazon):
+    assert bool(conditions._AMAZON.fullmatch(host)) == is_amazon
+
+
+def test_the_probe_has_the_checksum_that_object_lock_requires(bucket, proxy):
+    def locked(exchange):
+        has_checksum = any(h in exchange.headers for h in ("Content-MD5", "x-amz-checksum-crc32"))
+        (relay if has_checksum else refuse(400, "InvalidRequest"))(exchange)
+
+    conditions.honouring.clear()
+    proxy.on("PUT", "", locked)
+    bucket.write("file", b"1", if_absent=True)
+    assert bucket.objects() == ["file"]
+
+
+def test_a_role_that_may_not_probe_is_told_what_it_needs(bucket, proxy):
+    conditions.honouring.clear()
+    proxy.on("*", ".tensorkeep-probe", refuse(403, "AccessDenied"))
+    with pytest.raises(PermissionError, match=r"conditional_writes=False.*tensorkeep-probe"):
+        bucket.write("file", b"1", if_absent=True)
+
+
+@pytest.mark.parametrize("times", [1, float("inf")])
+def test_a_denied_object_is_not_missing_to_a_role_that_cannot_list(bucket, proxy, times):
+    bucket["job/index"] = b"hidden"
+    proxy.on("GET", "list-type", refuse(403, "AccessDenied"))
+    proxy.on("HEAD", "job/index/", relay)
+    proxy.on("HEAD", "job/index", refuse(403, "AccessDenied"), times=times)
+    with pytest.raises(PermissionError):
+        (bucket / "job/index").find()
+
+
 def test_a_sound_store_is_probed_once_and_never_by_a_reader(bucket, proxy):
     def probes():
         return sum(".tensorkeep-probe" in request.target for request in proxy.requests)
@@ -173,4 +234,4 @@ def test_a_sound_store_is_probed_once_and_never_by_a_reader(bucket, proxy):
     assert (bucket.read("plain"), probes()) == (b"1", 0)
     for name in "ab":
         bucket.write(name, b"1", if_absent=True)
-    assert (probes(), bucket.objects()) == (4, ["a", "b", "plain"])
+    assert (probes(), bucket.objects()) == (5, ["a", "b", "plain"])
