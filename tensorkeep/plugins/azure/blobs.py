@@ -103,23 +103,27 @@ def delete(client: Client, path: str) -> None:
     _delete_blob(client, path)
 
 
-def _delete_blob(client: Client, path: str) -> None:
-    # Azure refuses to delete a blob and leave its snapshots.
-    client.attempt(Request("DELETE", client.blob(path), {}, {"x-ms-delete-snapshots": "include"}))
+def _delete_blob(client: Client, path: str, *, is_directory: bool = False) -> None:
+    # Azure refuses to delete a blob and leave its snapshots. A hierarchical account's directories
+    # have none, and there it refuses the header.
+    headers = {} if is_directory else {"x-ms-delete-snapshots": "include"}
+    client.attempt(Request("DELETE", client.blob(path), {}, headers))
 
 
 def delete_many(client: Client, paths: Sequence[str]) -> None:
-    def remove(path: str) -> None:
+    def remove(path: str, is_directory: bool = False) -> None:
         # The core names each marker with a final slash, which the flagged kind lacks.
         if path.endswith("/") and (bare := head(client, path[:-1])) and describe(bare).is_directory:
-            remove(path[:-1])
+            remove(path[:-1], is_directory=True)
+        is_directory |= path.endswith("/")
         try:
-            client.retry.run(lambda: _delete_blob(client, path))
+            client.retry.run(lambda: _delete_blob(client, path, is_directory=is_directory))
         except FileNotFoundError:
             pass
         except OSError as error:
             # A hierarchical account keeps a directory that has files, and may refuse a final slash.
-            if error.errno != (errno.EINVAL if path.endswith("/") else errno.ENOTEMPTY):
+            is_bad_slash = error.errno == errno.EINVAL and path.endswith("/")
+            if error.errno != errno.ENOTEMPTY and not is_bad_slash:
                 raise
 
     def depth(path: str) -> int:

@@ -24,6 +24,7 @@ _ERRNOS = {
     "DirectoryIsNotEmpty": errno.ENOTEMPTY,
     "InvalidRange": errno.ERANGE,
     "InvalidUri": errno.EINVAL,
+    "OperationNotSupportedOnDirectory": errno.EINVAL,
 }
 _ROOT = re.compile(r"([$\w-]*)(?:@([a-z0-9]+)\.([a-z0-9.-]+))?", re.ASCII)
 
@@ -124,14 +125,15 @@ class Client:
         root, _, name = path.partition("/")
         if not (match := _ROOT.fullmatch(root)):
             raise OSError(errno.EINVAL, "A container's name consists of letters, digits and '-'")
-        if {".", ".."} & {
-            *name.split("/")
-        } or BACKSLASH in name:  # They would lead to another blob.
+        # These would lead to another blob.
+        if {".", ".."}.intersection(name.split("/")) or BACKSLASH in name:
             raise OSError(errno.EINVAL, "A blob's name cannot hold U+F05C, or a part '.' or '..'")
         login, (container, named, domain) = self.login, match.groups()
         account = named or login.account or ""
         if login.endpoint:
-            require("account_name", login.account in (None, account), f"the URI's, {account}")
+            # Otherwise a URI that names another account would reach the endpoint's, in silence.
+            accounts = [login.account] if login.account else re.split("[./]", login.endpoint)
+            require("account_name", not named or named in accounts, f"the URI's, {named}")
         elif domain and not domain.endswith(".core.windows.net"):
             # A URI alone must not be able to send our credentials to a host outside Azure.
             require("account_host", False, "set for an account outside core.windows.net")
@@ -186,6 +188,9 @@ def _refusal(status: int, code: str) -> OSError:
         return fs.FileChangedError(errno.ESTALE, "Another writer replaced or deleted the blob")
     if code == "InvalidBlockList":
         return UploadGoneError(errno.ECANCELED, "Another write discarded our blocks; write again")
+    if code == "InvalidBlobOrBlock":  # Azure wants one length for the IDs of all staged blocks.
+        cause = "another tool may have left an unfinished upload of this blob"
+        return OSError(errno.EIO, f"{said}; {cause}; write an empty file there, and delete it")
     if code == "Md5Mismatch":
         return ChecksumError(said)
     if code == "CannotVerifyCopySource" or status == 501:  # A firewall can stop the service too.

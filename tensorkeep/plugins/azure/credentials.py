@@ -33,7 +33,7 @@ class Login:
     """An account's settings and exactly one identity, so that a refused one has no stand-in."""
 
     def __init__(self, *, anon: bool | None, **options: Any) -> None:
-        settings = _with_environment(options)
+        settings = _with_environment(options, is_anonymous=bool(anon))
         self.account: str | None = settings.get("account_name")
         self.endpoint: str | None = settings.get("endpoint")
         self.key, self.sas, self._credential = b"", "", None
@@ -104,14 +104,15 @@ def require(option: str, valid: object, expected: str) -> None:
         raise ValueError(f"The option {option} of az:// must be {expected}")
 
 
-def _with_environment(options: dict[str, Any]) -> dict[str, Any]:
+def _with_environment(options: dict[str, Any], *, is_anonymous: bool) -> dict[str, Any]:
     """The options that are set, with adlfs's variables and a connection string's fields."""
     settings = {name: value for name, value in options.items() if value is not None}
     given = settings.keys() & {"connection_string", *_IDENTITIES, *_PRINCIPAL}
     # A variable may complete a configured service principal, but never replace an identity.
     usable = ["account_name"] if "connection_string" not in given else []
-    usable += _PRINCIPAL if given <= {*_PRINCIPAL} else ()
-    usable += () if given else ("connection_string", "account_key", "sas_token")
+    if given or not is_anonymous:
+        usable += _PRINCIPAL if given <= {*_PRINCIPAL} else ()
+        usable += () if given else ("connection_string", "account_key", "sas_token")
     variables = {name: os.environ.get(f"AZURE_STORAGE_{name.upper()}") for name in usable}
     settings = {name: value for name, value in variables.items() if value} | settings
     if "connection_string" in settings:

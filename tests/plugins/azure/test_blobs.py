@@ -10,6 +10,7 @@ import tensorkeep
 from benchmarks.azurite import ACCOUNT, KEY, connection_string
 from benchmarks.meddler import Reply, lose_reply, relay, respond
 from tensorkeep import filesystem as fs
+from tensorkeep.filesystem.location import locate
 
 pytestmark = pytest.mark.interop
 LARGE = os.urandom(3 << 20)
@@ -86,12 +87,15 @@ def test_markers_of_other_tools_are_directories(top, container, flag, ending):
     assert names_in(container) == []
 
 
-def test_a_tree_goes_where_only_empty_directories_can_be_deleted(top, container, proxy):
+@pytest.mark.parametrize("refuses_slash", [True, False])
+def test_directories_go_as_a_hierarchical_account_allows(top, container, proxy, refuses_slash):
     def hierarchical(exchange):
         name = exchange.path.partition(f"{container.container_name}/")[2]
-        if name.endswith("/"):
+        if name.endswith("/") and refuses_slash:
             exchange.answer(Reply(400, [("x-ms-error-code", "InvalidUri")]))
-        elif any(other.startswith(f"{name}/") for other in names_in(container)):
+        elif "x-ms-delete-snapshots" in exchange.headers and not name.endswith("file"):
+            exchange.answer(Reply(400, [("x-ms-error-code", "UnsupportedHeader")]))
+        elif any(other.startswith(f"{name.rstrip('/')}/") for other in names_in(container)):
             exchange.answer(Reply(409, [("x-ms-error-code", "DirectoryIsNotEmpty")]))
         else:
             relay(exchange)
@@ -100,8 +104,20 @@ def test_a_tree_goes_where_only_empty_directories_can_be_deleted(top, container,
         fs.mkdir(f"{top}/{name}")
     fs.write_bytes(f"{top}/a/b/c/file", b"")
     proxy.on("DELETE", "", hierarchical)
+    locate(f"{top}/a").delete_files(["b/c/"])  # As when a file arrives after the listing.
+    assert len(names_in(container)) == 4
     fs.rmtree(f"{top}/a")
     assert names_in(container) == []
+
+
+def test_blocks_that_another_tool_left_are_named_with_a_remedy(top, container):
+    container.get_blob_client("file").stage_block("short", b"left")
+    with pytest.raises(OSError, match=r"unfinished upload.*empty file"):
+        fs.write_bytes(f"{top}/file", LARGE)
+    fs.write_bytes(f"{top}/file", b"")
+    fs.remove(f"{top}/file")
+    fs.write_bytes(f"{top}/file", LARGE)
+    assert stored(container, "file") == LARGE
 
 
 def test_removing_a_tree_spares_a_file_of_the_same_name(top, container):
@@ -112,13 +128,17 @@ def test_removing_a_tree_spares_a_file_of_the_same_name(top, container):
 
 
 @pytest.mark.parametrize("form", ["abfss://{c}@{host}", "abfs://{host}/{c}"])
-def test_a_uri_may_name_the_account(container, azurite, form):
+@pytest.mark.parametrize("by_sas", [False, True])
+def test_a_uri_may_name_the_account(container, azurite, form, by_sas):
+    # A connection string with a SAS names the account only within its endpoint.
+    with_sas = f"BlobEndpoint={azurite};SharedAccessSignature={sas_for(container, KEY)}"
+    login = with_sas if by_sas else connection_string(azurite)
     ours, other = (
         form.format(c=container.container_name, host=f"{account}.dfs.core.windows.net")
         for account in (ACCOUNT, "other")
     )
     for uri in (ours, other):
-        tensorkeep.configure(uri, connection_string=connection_string(azurite))
+        tensorkeep.configure(uri, connection_string=login)
     fs.write_bytes(f"{ours}/a/b", b"ours")
     with pytest.raises(ValueError, match="other"):
         fs.write_bytes(f"{other}/a/b", b"theirs")
@@ -162,8 +182,6 @@ def sas_for(container, key):
 def test_a_wrong_credential_is_a_denial(top, container, azurite, monkeypatch, option):
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection_string(azurite))
     wrong = {"account_key": "d3Jvbmcga2V5", "sas_token": sas_for(container, "a2V5"), "anon": True}
-    if option == "anon":
-        monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING")
     account = {"connection_string": None, "account_name": ACCOUNT, "endpoint": azurite}
     tensorkeep.configure(top, **account, **{option: wrong[option]})
     for call in CALLS:

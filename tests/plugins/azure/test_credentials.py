@@ -72,6 +72,7 @@ def service(certificate, monkeypatch):
     [
         ({}, {}, "Bearer default"),
         ({"anon": True}, {}, "nothing"),
+        ({"anon": True}, {"STORAGE_ACCOUNT_KEY": SECRET}, "nothing"),
         ({}, {"STORAGE_ANON": "true"}, "nothing"),
         ({}, {"STORAGE_ACCOUNT_KEY": SECRET}, "SharedKey ours:"),
         ({}, {"CLIENT_SECRET": SECRET}, "Bearer environment"),
