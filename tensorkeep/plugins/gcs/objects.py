@@ -21,8 +21,10 @@ from ..network.errors import unexpected_reply
 from .client import Client, Resource
 
 PARTS_PREFIX = ".tensorkeep-uploads"
-"""Starts the names of parts. They have no slash, since a hierarchical bucket keeps each folder."""
-"""Where, in each bucket, the parts of unfinished uploads wait. Listings leave it out."""
+"""Starts the names of the parts of unfinished uploads, which listings leave out.
+
+The names have no slash, since a hierarchical bucket keeps each folder.
+"""
 
 _BUCKET = re.compile(r"[a-z0-9][\w.-]*", re.ASCII | re.IGNORECASE)
 _FORBIDDEN = re.compile(r"[\r\n\ud800-\udfff]|\A\.\.?\Z")

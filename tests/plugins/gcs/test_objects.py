@@ -96,7 +96,7 @@ def test_a_rename_keeps_a_source_that_was_rewritten_meanwhile(server):
 @pytest.mark.parametrize("call", [fs.exists, fs.read_bytes, fs.listdir, fs.remove, fs.rmtree])
 def test_a_denial_never_reads_as_missing(server, call, status):
     server.inject("error", status=status, times=None)
-    with pytest.raises(PermissionError, match="no credentials were sent") as denial:
+    with pytest.raises(PermissionError, match=r"no credentials.*TENSORKEEP_GS_TOKEN") as denial:
         call("gs://b/x")
     assert "gs://b/x" in str(pickle.loads(pickle.dumps(denial.value)))
     assert len(server.requests) <= 2

@@ -187,7 +187,7 @@ def test_a_buffer_that_changes_is_not_blamed_on_the_network(server, noise, size)
 def test_a_stream_damaged_early_is_never_published(server, configure, noise):
     configure(parallel_uploads=False)
     server.inject("corrupt", on="put_chunk")
-    with pytest.raises(OSError, match="damaged on its way"):
+    with pytest.raises(OSError, match=r"\bdamaged\b"):
         stream(noise(70 * MIB))
     assert server.names("b") == []
 

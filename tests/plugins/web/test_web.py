@@ -138,7 +138,7 @@ def test_versions_never_mix(server, etags, replacement):
 def test_the_wrong_range_is_refused(server):
     with open_uncached(f"{server.url}/data") as reader:
         server.faults = ["shift"]
-        with pytest.raises(OSError, match="other bytes than the range"):
+        with pytest.raises(OSError, match=r"other bytes.*range"):
             read(reader, 0, 10)
 
 
@@ -173,7 +173,7 @@ def test_only_a_404_means_missing(server):
 
 
 def test_writing_and_listing_are_refused(server):
-    with pytest.raises(io.UnsupportedOperation, match="can only be read"):
+    with pytest.raises(io.UnsupportedOperation, match=r"web server.*only.*read"):
         fs.write_bytes(f"{server.url}/new", b"")
     with pytest.raises(io.UnsupportedOperation, match="cannot be listed"):
         fs.glob(f"{server.url}/*")
