@@ -228,6 +228,23 @@ def test_a_cancelled_write_waits_for_its_reply_and_not_for_a_session_ticket(
     assert landed.is_set()
 
 
+def test_keys_may_be_renewed_in_the_middle_of_a_reply(bulk, serve):
+    def answer(peer):
+        # `ssl` has no call for it. The `SSL *` is the second field of its object.
+        fields = (ctypes.c_void_p * 2).from_address(id(peer._tls._sslobj) + object.__basicsize__)
+        while True:
+            head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(DATA)
+            peer.raw.sendall(peer.encrypt(head + DATA[:1_000_000]))
+            if peer._tls.version() == "TLSv1.3":
+                assert key_update(ctypes.c_void_p(fields[1]), 1)  # It asks the same of the client.
+            peer.raw.sendall(peer.encrypt(DATA[1_000_000:]))
+            peer.receive()
+
+    key_update = ctypes.CDLL(_ssl.__file__).SSL_key_update
+    pool = serve(answer)
+    assert get(pool) == get(pool, stall_timeout=5) == DATA
+
+
 def test_a_stall_in_a_record_times_out(reading, serve):
     pool = serve(lambda peer: (stop_in_a_record(peer), peer.done.wait()))
     with pytest.raises(TimeoutError, match="silent"):

@@ -3,7 +3,7 @@
 import botocore.auth
 import pytest
 
-from benchmarks.meddler import refuse
+from benchmarks.meddler import Reply, refuse, relay
 from tensorkeep.plugins.s3 import signed
 
 
@@ -54,3 +54,34 @@ def test_retries_against_a_busy_store_ask_once_each(bucket, proxy, signatures):
     proxy.on("GET", "", refuse(503, "SlowDown"), times=6)
     assert read(bucket, 0) == b"01"
     assert (len(signatures), len(proxy.requests)) == (6, 7)
+
+
+def test_the_signature_that_is_shared_is_for_the_buckets_own_region(bucket, proxy, signatures):
+    def elsewhere(exchange):
+        if "/eu-west-1/" in exchange.headers["Authorization"]:
+            proxy.requests.pop()  # Only the misdirected ones stay.
+            return exchange.answer(Reply(206, found, b"01"))
+        body = b"<Error><Code>PermanentRedirect</Code></Error>"
+        return exchange.answer(Reply(301, [("x-amz-bucket-region", "eu-west-1")], body))
+
+    found = [("ETag", f'"{"0" * 32}"'), ("Content-Range", "bytes 0-1/10")]
+    proxy.on("GET", "", elsewhere)
+    assert [read(bucket, 0) for _ in range(3)] == [b"01"] * 3
+    assert (len(signatures), len(proxy.requests)) == (2, 1)
+
+
+def test_a_shared_signature_still_says_who_pays(bucket, proxy, signatures):
+    bucket.configure(requester_pays=True)
+    assert [read(bucket, 0), read(bucket, 2), len(signatures)] == [b"01", b"23", 1]
+    assert [r.headers["x-amz-request-payer"] for r in proxy.requests] == ["requester"] * 2
+
+
+def test_a_signature_whose_credentials_expired_is_never_sent_again(bucket, proxy, signatures):
+    def expire_the_first(exchange):
+        is_first = exchange.headers["amz-sdk-invocation-id"] == first
+        (refuse(400, "ExpiredToken") if is_first else relay)(exchange)
+
+    read(bucket, 0)
+    first = proxy.requests[0].headers["amz-sdk-invocation-id"]
+    proxy.on("GET", "", expire_the_first)
+    assert [read(bucket, 2), read(bucket, 4), len(proxy.requests)] == [b"23", b"45", 4]
