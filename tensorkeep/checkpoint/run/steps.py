@@ -8,6 +8,8 @@ import contextlib
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from ...filesystem import FileChangedError, run_parallel
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
@@ -77,12 +79,14 @@ class Run:
 
     def unlisted_steps(self, index: Index, steps: range) -> list[str]:
         """The folders of the unlisted steps whose numbers are among `steps`."""
-        folders = [f for f, step in unlisted_folders(self.root, index).items() if step in steps]
+        # An old index may have the claim of a killed save, whose folder a later save has filled.
+        numbers = unlisted_folders(self.root, replace(index, claims=[]))
+        folders = [folder for folder, step in numbers.items() if step in steps]
         if found := unlisted_steps_in(self.root, index, folders):
             # A writer may have saved them since `index` was read. Such a step is in the current
             # index, or else has been retired and has lost its shards, so look once more.
             found = unlisted_steps_in(self.root, now := self.file.read(), found)
-            return sorted(found.keys() - {entry.folder for entry in (*now.steps, *now.claims)})
+            return sorted(found.keys() - {entry.folder for entry in now.steps})
         return []
 
     def deleted_by_hand(self, index: Index) -> set[str]:

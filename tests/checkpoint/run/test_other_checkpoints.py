@@ -155,6 +155,22 @@ def test_a_first_step_that_was_listed_outlives_the_failure_of_its_save(memory_ro
     assert seen == whole_steps(memory_root) == [1]
 
 
+@pytest.mark.parametrize("question", ["steps", "restore"])
+def test_a_dead_claim_in_an_old_index_hides_no_later_save_of_its_step(memory_root, question):
+    index, copies = f"{memory_root}/tensorkeep.run", []
+
+    def copy_index_and_fail(*_):
+        copies.append(fs.read_bytes(index))
+        raise RuntimeError("Killed")
+
+    with pytest.raises(RuntimeError, match="Killed"):
+        CheckpointManager(memory_root).save(2, state_at(2), progress=copy_index_and_fail)
+    filled(memory_root, [2])
+    fs.write_bytes(index, copies[0])
+    with pytest.raises(ValueError, match="step_2"):
+        getattr(CheckpointManager(memory_root), question)()
+
+
 def test_a_claimed_step_that_lacks_a_shard_is_no_step(memory_root):
     with_an_index_from_the_middle_of_a_save(memory_root, [])
     fs.remove(shards_in(f"{memory_root}/step_2")[0])
