@@ -217,6 +217,8 @@ class Job:
     that skipped a save from one that is late for it."""
     operations: Iterator[int] = field(default_factory=itertools.count, init=False, repr=False)
     """Numbers the collective operations, alike on all ranks."""
+    votes: Iterator[int] = field(default_factory=itertools.count, init=False, repr=False)
+    """Numbers the votes on when to stop, which go on beside the operations."""
 
 
 @dataclass(frozen=True, kw_only=True)

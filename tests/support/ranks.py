@@ -1,5 +1,6 @@
 """Jobs whose ranks are threads, and an array library whose tensors are spread over them."""
 
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -94,13 +95,22 @@ class Threads:
             for rank in range(self.size)
         ]
 
+    @contextlib.contextmanager
+    def acting_as(self, rank):
+        """Make the calling thread a rank, such as the main thread, which alone gets signals."""
+        _current.job = self.jobs[rank]
+        try:
+            yield
+        finally:
+            _current.job = None
+
     def outcomes(self, function, ranks=None):
         """Run `function(rank)` on the ranks at once. Returns what each returned or raised."""
 
         def run(rank):
-            _current.job = self.jobs[rank]
             try:
-                return function(rank)
+                with self.acting_as(rank):
+                    return function(rank)
             except BaseException as error:
                 return error
 

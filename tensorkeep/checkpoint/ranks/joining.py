@@ -22,11 +22,7 @@ def subject_of(verb: str, location: Location) -> str:
 
 
 def join(subject: str) -> Team:
-    """This process's place in its job's next operation, which all ranks describe as `subject`.
-
-    It waits for nobody. Operations pair up in the order of these calls, whichever thread then
-    carries them out.
-    """
+    """The team for an operation that all ranks describe as `subject`. It has yet to `arrive`."""
     job = current_job()
     return ALONE if job is None or job.size == 1 else KeyValueTeam(job, subject)
 

@@ -60,17 +60,27 @@ class KeyValueTeam(Team):
         self._liveness = Liveness([0] if job.rank else range(1, job.size))
         self._trouble: Failure | None = None
         self._raised: Exception | None = None
-        self._relies_on_clock = self._has_warned = False
-        for number in job.operations:  # Pass over the operations that this rank has skipped.
-            self._mail = Mailbox(job.store, f"tensorkeep/{number}/")
-            verdict = self._mail.peek("verdict", Failure)
-            if verdict is None or not self._has_skipped(verdict):
-                self._trouble = verdict
-                break
-            self._relies_on_clock |= verdict.missed == subject
-        self._leaving = Latch()
+        self._relies_on_clock = self._has_warned = self._has_arrived = False
+        self._job, self._arriving, self._leaving = job, threading.Lock(), Latch()
         self._watcher = threading.Thread(target=self._watch, name="tensorkeep-beat", daemon=True)
-        shielded(self._watcher.start)()
+
+    @shielded
+    def arrive(self) -> None:
+        with self._arriving:
+            if self._has_arrived:
+                return
+            self._has_arrived = True
+            try:
+                for number in self._job.operations:  # Pass over those that this rank has skipped.
+                    self._mail = Mailbox(self._job.store, f"tensorkeep/{number}/")
+                    verdict = self._mail.peek("verdict", Failure)
+                    if verdict is None or not self._has_skipped(verdict):
+                        self._note(verdict)
+                        break
+                    self._relies_on_clock |= verdict.missed == self._subject
+            except ConnectionError as error:
+                self._note(self._cut_off(error))
+            self._watcher.start()
 
     def exchange(
         self,
@@ -79,6 +89,7 @@ class KeyValueTeam(Team):
         value_type: Any = Any,
         answer_type: Any = Any,
     ) -> _Result:
+        self.arrive()
         self._check()
         if self.rank:
             call = _Call(self._subject, self._moment, self._relies_on_clock, Raw(encode(value)))
@@ -113,6 +124,7 @@ class KeyValueTeam(Team):
                 check_cancelled()
                 self._check()
 
+        self.arrive()
         self._check()
         run_parallel(lambda task: task(), [run, stop_on_trouble], workers=2)
         return results[0]
@@ -120,6 +132,7 @@ class KeyValueTeam(Team):
     def disband(self, error: BaseException | None = None) -> None:
         if self._leaving.is_set:
             return
+        self.arrive()
         failure = None
         if error:
             failure = self._trouble
@@ -240,7 +253,8 @@ class KeyValueTeam(Team):
 
     def _stop_watching(self) -> None:
         self._leaving.set()
-        self._watcher.join()
+        if self._watcher.is_alive():  # It may have failed to start.
+            self._watcher.join()
 
 
 def polls() -> Iterator[None]:

@@ -23,7 +23,7 @@ class StopVote:
 
     def __init__(self, job: Job, is_requested: Callable[[], bool]) -> None:
         self._job, self._is_requested = job, is_requested
-        self._mail = Mailbox(job.store, f"tensorkeep/{next(job.operations)}/")
+        self._mail = Mailbox(job.store, f"tensorkeep/stop-{next(job.votes)}/")
         self._patience, _ = time_limits()
         self._questions = 0
         self._last_question: float | None = None

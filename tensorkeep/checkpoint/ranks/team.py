@@ -17,6 +17,12 @@ class Team:
     rank = 0
     size = 1
 
+    def arrive(self) -> None:
+        """Take part in the job's next operation, without waiting for the other ranks.
+
+        Operations pair up in the order in which a rank arrives. Any other call arrives first.
+        """
+
     def exchange(
         self,
         value: _Value,

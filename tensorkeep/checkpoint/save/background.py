@@ -46,7 +46,7 @@ class _Save(concurrent.futures.Future[None]):
     def __init__(self, what: Location | str, saves: _Saves, *, is_background: bool) -> None:
         super().__init__()
         self.what, self.is_background = str(what), is_background
-        self.ended = Latch()
+        self.arrived, self.ended = Latch(), Latch()
         self.error: BaseException | None = None
         self.is_seen = False
         self.is_handed_over = False
@@ -69,13 +69,20 @@ class _Save(concurrent.futures.Future[None]):
             other.is_handed_over or other._caller == self._caller
         )
 
-    def carry_out(self, work: Callable[[], object]) -> None:
-        """Join the queue, wait for a turn, and keep the outcome of `work`."""
+    def carry_out(self, team: Team, work: Callable[[], object]) -> None:
+        """Join the queue and the other ranks, wait for a turn, and keep the outcome of `work`."""
         token = _enclosing.set(self._saves)
         try:
             self._saves[self] = None
             queued = list(self._saves.copy())
-            for other in list(filter(self.follows, queued[: queued.index(self)])):
+            earlier = queued[: queued.index(self)]
+            # Saves must arrive in the order of the queue. Otherwise this rank could wait in one
+            # save while the other ranks wait in the one that is queued behind it.
+            for other in earlier if team.size > 1 else ():
+                other.arrived.wait()
+            team.arrive()
+            self.arrived.set()
+            for other in list(filter(self.follows, earlier)):
                 while not (self._is_nested or other.ended.wait(POLL_SECONDS)):
                     check_cancelled()
             work()
@@ -83,6 +90,7 @@ class _Save(concurrent.futures.Future[None]):
             self.error = error
         finally:
             _enclosing.reset(token)
+            self.arrived.set()
             self.ended.set()
             if self.is_seen or not self.error:
                 self._forget()
@@ -185,7 +193,7 @@ class SaveQueue:
         with team:
             save = _Save(what, self._saves, is_background=False)
             save.mark_seen()
-            run_shielded(partial(save.carry_out, work))
+            run_shielded(partial(save.carry_out, team, work))
             save.raise_own_failure()
         save.raise_earlier_failure()
 
@@ -230,7 +238,7 @@ class SaveQueue:
                     raise
 
         def carry_out() -> None:
-            save.carry_out(work)
+            save.carry_out(team, work)
             may_return.set()
             save.announce()
 
