@@ -63,6 +63,12 @@ def only_per_rank(node: Node) -> Node:
     return ["list", list(map(dict(kept).get, range(kept[-1][0] + 1)))]
 
 
+def count_per_rank(node: Node) -> int:
+    if _is_per_rank(node := _unwrapped(node)):
+        return 1
+    return sum(count_per_rank(item) for item in items_of(node) or () if type(item) is list)
+
+
 def renumber(
     node: Node, number: Callable[[int], int], per_rank: Callable[[Node], Node] | None = None
 ) -> Node:

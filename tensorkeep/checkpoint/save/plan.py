@@ -16,7 +16,7 @@ from ..format.manifest import Layout
 from ..format.pieces import Piece, digest
 from ..ranks.team import Team
 from .agreement import Claim, Description, RankState, disagreement, require_replicas
-from .assemble import merge, only_per_rank
+from .assemble import count_per_rank, merge, only_per_rank
 from .balance import balance, holding_of
 from .payloads import Contents, Payload, payloads_of, whole_payloads
 from .stage import SnapshotBuffer
@@ -145,6 +145,12 @@ def _divide(
     }
     layouts, blocks, wholes = balance(tensors, names, [r.holding for r in reports], pinned)
     tree, numbers = merge([report.tree for report in reports])
+    # The ranks agreed on names, in which the keys 3 and "3" look alike, but `merge` goes by keys.
+    if reports[-1].tree and count_per_rank(tree) != count_per_rank(state.tree):
+        raise ValueError(
+            "The keys that lead to a PerRank have other types on some ranks than on rank 0, so "
+            "nothing was saved; use the same keys and containers on every rank"
+        )
     assignments = []
     for rank, report in enumerate(reports):
         own = [numbers[rank][len(tensors) + at] for at in range(len(report.own_specs))]

@@ -138,6 +138,15 @@ def test_a_lone_process_is_one_rank(memory_root):
     assert_same(tensorkeep.load(memory_root, into={"own": PerRank(None)})["own"].value, ONES)
 
 
+@pytest.mark.parametrize("other_key", ["3", np.int64(3)])
+def test_keys_that_only_look_alike_lose_no_ranks_value(memory_root, other_key):
+    def save(rank):
+        state = {other_key if rank else 3: PerRank(np.full(1, rank))}
+        tensorkeep.save(memory_root, state, collective=True)
+
+    assert_all_raised(Threads(2).outcomes(save), ValueError, "PerRank", "keys")
+
+
 def test_one_rank_cannot_save_for_all(memory_root):
     state = {"loaders": [PerRank(Loader(0))]}
     outcomes = Threads(2).outcomes(lambda rank: tensorkeep.save(memory_root, state), ranks=[0])
