@@ -13,6 +13,7 @@ from msgspec import Struct
 from ...filesystem import FileChangedError
 from ...filesystem.errors import redact
 from ...runtime.table import KeyValueStore
+from ...runtime.tree.names import printable
 from ..format.errors import CorruptCheckpointError
 
 _MAX_VALUE_SIZE = 1 << 20  # The engines refuse values of a few MiB.
@@ -85,9 +86,10 @@ class Failure(Struct, frozen=True):
             (name for name, kind in _KINDS.items() if isinstance(error, kind)), "RuntimeError"
         )
         if isinstance(error, CorruptCheckpointError):
-            return cls(kind, f"{error.problem}, as rank {rank} found", None, error.uri)
+            problem = f"{printable(error.problem)}, as rank {rank} found"
+            return cls(kind, problem, None, printable(error.uri))
         cause = str(error) if kind == type(error).__name__ else f"{type(error).__name__}: {error}"
-        cause = redact(cause)[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
+        cause = printable(redact(cause)[:_MAX_MESSAGE])
         code = error.errno if isinstance(error, OSError) else None
         message = f"The {subject} was stopped by rank {rank}: {cause}"
         return cls(kind, message, code, is_out_of_step=hasattr(error, _OUT_OF_STEP))

@@ -12,6 +12,7 @@ from msgspec import Struct
 from ...filesystem import FileChangedError
 from ...filesystem.location import Location
 from ...runtime.scope import Scope
+from ...runtime.tree.names import printable
 from ..format.errors import CorruptCheckpointError, add_to_message
 from ..load import pipeline as loading
 from ..load.native import NativeSource
@@ -86,7 +87,8 @@ class TeamRun:
             attempt, result = self._team.guard(lambda: self._run.read(entry, read))
             outcome = _Outcome(attempt)
         except CorruptCheckpointError as error:
-            damage = _Damage(self._team.rank, error.uri, error.problem, tuple(error.tensors))
+            uri, problem = printable(error.uri), printable(error.problem)  # A message is UTF-8.
+            damage = _Damage(self._team.rank, uri, problem, tuple(error.tensors))
             outcome, own_error = _Outcome(damage=damage), error
         except FileChangedError:
             pass

@@ -66,6 +66,16 @@ def test_damage_that_one_rank_meets_sends_all_back(memory_root, strict):
     assert CheckpointManager(memory_root).restore().state["step"] == 21
 
 
+@pytest.mark.filterwarnings("ignore:Passing over")
+def test_ranks_fall_back_under_a_root_whose_name_is_not_utf8(tmp_path):
+    job, root = Threads(3), tmp_path / "caf\udce9"
+    train(job, str(root), [1, 2])
+    for shard in (root / "step_2").glob("*.safetensors"):
+        shard.write_bytes(b"")
+    restored = job.run(lambda rank: CheckpointManager(root).restore(into=state(0, rank)))
+    assert [each.step for each in restored] == [1] * 3
+
+
 def test_a_target_that_does_not_fit_on_one_rank_stops_all(memory_root):
     job = Threads(3)
     train(job, memory_root, [1])
