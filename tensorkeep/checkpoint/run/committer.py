@@ -199,10 +199,7 @@ class _StepCommitter:
             raise
         self._room.reserve.release()
         self._run.sound.add(self._id)
-        # In a loop of saves, the next claim can clear the trash, which spares a write. A lock that
-        # is never released takes a folder's name for good, and a rewind needs its folders soon.
-        self._sweep(lambda: index, may_postpone=self._run.has_committed and not order.rewind)
-        self._run.has_committed = True
+        self._sweep(lambda: index, may_postpone=self._run.note_commit() and not order.rewind)
 
     def abandon(self) -> None:
         """Give up the claim. A commit of ours that is still on its way then fails without it."""

@@ -190,17 +190,19 @@ class CheckpointManager:
 
     def close(self) -> None:
         """Wait, free the snapshot's memory, and give SIGTERM back."""
+        self._run.will_close = False
         try:
             self._queue.release()
+        finally:
             with contextlib.suppress(OSError):  # The next writer clears the trash again.
                 shielded(self._run.file.flush)()
-        finally:
             if self._vote:
                 self._vote.close()
             if self._preemption:
                 self._preemption.close()
 
     def __enter__(self) -> Self:
+        self._run.will_close = True
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -5,6 +5,8 @@ copied in, or the index is an old copy. It is never overwritten, and never loses
 """
 
 import contextlib
+import math
+import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
@@ -23,6 +25,7 @@ from . import names
 from .index import Entry, Index
 from .index_store import IndexFile, folders_of, has_all_shards, manifest_in, pooled_names
 
+_RAPID_SECONDS = 10.0
 ATTEMPTS = 20
 """How often a reader starts over because writers have moved on, before it gives up."""
 
@@ -46,13 +49,23 @@ class Run:
         self._read_index = self.file.read if read_only else self.file.read_settled
         self.damaged: dict[str, tuple[Entry, str]] = {}
         """The attempts that were found damaged, and how, for the next save to set aside."""
-        self.has_committed = False
-        """Whether this manager has saved a step, and so is likely to save another."""
+        self.will_close = False
+        """Whether the manager is in a `with` block, whose end flushes the index."""
+        self._committed_at = -math.inf
         self.sound: set[str] = set()
         """The attempts that this manager wrote, or has read back whole."""
         self.unpooled: set[str] = set()
         """The unlisted folders that were found to use no pooled shard."""
         self._has_listed = False
+
+    def note_commit(self) -> bool:
+        """Whether the index is about to be written again, so that a change can ride with that.
+
+        Trash that stays listed keeps its folders locked. A kill then takes their names for good,
+        and `gc` would delete a backup that was put there. So it may only stay for a moment.
+        """
+        previous, self._committed_at = self._committed_at, time.monotonic()
+        return self.will_close and self._committed_at - previous < _RAPID_SECONDS
 
     def steps(self) -> list[Entry]:
         """The committed steps, less those that are known to be damaged or were deleted by hand.

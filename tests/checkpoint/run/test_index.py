@@ -170,7 +170,6 @@ def test_a_folder_stays_locked_only_if_its_own_delete_was_sent_twice(memory_root
     trouble = ConnectionError("cut") if is_repeated else retry_elsewhere
     faults.before(trouble, slot="delete", path="*/step_1/*.manifest", nth=1)
     manager.save(2, state_at(2))
-    manager.close()
     assert is_repeated or sum(call.path.endswith("/other") for call in faults.calls) > 1
     assert list(stored(memory_root).get("locks", ())) == ["step_1"] * is_repeated
 
@@ -187,6 +186,12 @@ def test_a_step_writes_the_index_twice_and_close_leaves_it_tidy(memory_root, opt
             assert unused_files(memory_root) == set()
     assert not stored(memory_root).get("trash")
     assert not stored(memory_root).get("locks")
+
+
+def test_a_manager_that_is_never_closed_leaves_no_folder_locked(memory_root):
+    filled(memory_root, [10, 11, 12], keep_last=1, keep_every=10)
+    CheckpointManager(memory_root, keep_last=1).save(11, state_at(11), rewind=True)
+    assert tensorkeep.load(f"{memory_root}/step_11")["step"] == 11
 
 
 def test_a_first_save_stands_if_a_reader_commits_it_while_its_reply_is_lost(memory_root):
