@@ -49,7 +49,7 @@ def _text(data: bytes, max_text: int) -> str:
     # One character outside ASCII can make Python store every character in four bytes.
     if not text.isascii():
         limits.check_size("text, which is not ASCII,", len(text), limit // 4)
-    return text.decode("utf-8-sig")
+    return text.decode().removeprefix("\ufeff")
 
 
 def _inflate(data: bytes) -> Iterator[bytes]:

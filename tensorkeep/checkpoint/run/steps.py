@@ -95,10 +95,11 @@ class Run:
         # An old index may have the claim of a killed save, whose folder a later save has filled.
         numbers = unlisted_folders(self.root, replace(index, claims=[]))
         folders = [folder for folder, step in numbers.items() if step in steps]
-        if found := unlisted_steps_in(self.root, index, folders):
+        if found := unlisted_steps_in(self.root, _without_rewinds(index), folders):
             # A writer may have saved them since `index` was read. Such a step is in the current
             # index, or else has been retired and has lost its shards, so look once more.
-            found = unlisted_steps_in(self.root, now := self.file.read(), found)
+            now = self.file.read()
+            found = unlisted_steps_in(self.root, _without_rewinds(now), found)
             return sorted(found.keys() - {entry.folder for entry in now.steps})
         return []
 
@@ -208,6 +209,12 @@ def is_runs_own(file: ManifestFile, index: Index) -> bool:
         here = names.step_of(file.location.parent.name)
         return here == first or any(step == here for step in steps)
     return not has_all_shards(file)
+
+
+def _without_rewinds(index: Index) -> Index:
+    """A rewind's claim never counts as committed, so its whole step must show as unlisted."""
+    latest = index.steps[-1].step if index.steps else -1
+    return replace(index, claims=[claim for claim in index.claims if claim.step > latest])
 
 
 def unlisted_folders(root: Location, index: Index) -> dict[str, int]:

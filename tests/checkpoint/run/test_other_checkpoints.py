@@ -171,6 +171,18 @@ def test_a_dead_claim_in_an_old_index_hides_no_later_save_of_its_step(memory_roo
         getattr(CheckpointManager(memory_root), question)()
 
 
+@pytest.mark.parametrize("question", ["steps", "restore"])
+def test_an_index_from_the_middle_of_a_rewind_hides_no_step(memory_root, question):
+    index, copies = f"{memory_root}/tensorkeep.run", []
+    manager = filled(memory_root, [9])
+    manager.save(
+        2, state_at(2), rewind=True, progress=lambda *_: copies.append(fs.read_bytes(index))
+    )
+    fs.write_bytes(index, copies[0])
+    with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="step_2"):
+        getattr(CheckpointManager(memory_root), question)()
+
+
 def test_a_claimed_step_that_lacks_a_shard_is_no_step(memory_root):
     with_an_index_from_the_middle_of_a_save(memory_root, [])
     fs.remove(shards_in(f"{memory_root}/step_2")[0])
