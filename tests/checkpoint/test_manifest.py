@@ -11,15 +11,15 @@ from tensorkeep import filesystem as fs
 from tensorkeep.checkpoint.format import limits
 from tensorkeep.checkpoint.load import manifest_file
 from tensorkeep.testing.faults import Faults
-from tests.support.manifests import preamble, sealed, unsealed
+from tests.support.manifests import preamble, with_checksums, without_checksums
 from tests.support.trees import assert_same, manifest_in
 
 STATE = {"a": np.arange(6.0).reshape(2, 3), "b": np.arange(6.0).reshape(2, 3)}
 
 
 def rewrite(uri, *, head=None, part=None, version=1):
-    old_head, [old_part] = unsealed(fs.read_bytes(manifest_in(uri)))
-    new = sealed(old_head | (head or {}), [old_part | (part or {})], version=version)
+    old_head, [old_part] = without_checksums(fs.read_bytes(manifest_in(uri)))
+    new = with_checksums(old_head | (head or {}), [old_part | (part or {})], version=version)
     fs.write_bytes(manifest_in(uri), new)
 
 

@@ -27,7 +27,7 @@ from tensorkeep.runtime.flatten import flatten
 from tensorkeep.runtime.table import Spec
 from tests.fuzz.choices import Choices
 from tests.fuzz.oracle import ROOT, attempt, read_every_way, stored
-from tests.support.manifests import sealed, unsealed
+from tests.support.manifests import with_checksums, without_checksums
 from tests.support.stores import read_tree
 
 _TIED = np.arange(6.0).reshape(2, 3)
@@ -60,7 +60,7 @@ NODES = [
 def native(data):
     choices = Choices(data)
     files = choices.one_of([*map(_saved, range(len(STATES))), _in_boxes(), _in_boxes()])
-    head, parts = unsealed(files[manifest.NAME])
+    head, parts = without_checksums(files[manifest.NAME])
     match choices.below(4):
         case 0:
             head["tree"], head["metadata"] = _pair(choices, head["tree"], head["metadata"], NODES)
@@ -69,7 +69,7 @@ def native(data):
         case _:
             head["layouts"], parts = _pair(choices, head["layouts"], parts)
     version = choices.one_of([1] * 30 + [0, 2])
-    encoded = sealed(
+    encoded = with_checksums(
         head, parts, lambda section: _offline(choices.perhaps_scramble(section)), version=version
     )
     files = files | {manifest.NAME: encoded}
@@ -84,9 +84,9 @@ def codecs(data):
 
 def with_tree(tree, metadata=None):
     """The files of a checkpoint that has this tree, and whose tensors are those of a state."""
-    head, parts = unsealed(_saved(0)[manifest.NAME])
+    head, parts = without_checksums(_saved(0)[manifest.NAME])
     head |= {"tree": tree, "metadata": ["dict", ["m"], [metadata]]}
-    return _saved(0) | {manifest.NAME: sealed(head, parts, _offline)}
+    return _saved(0) | {manifest.NAME: with_checksums(head, parts, _offline)}
 
 
 def single_file(data):

@@ -19,7 +19,7 @@ from tests.fuzz.oracle import ROOT, read_every_way, stored
 from tests.fuzz.ours import with_tree
 from tests.fuzz.theirs import bundle_table
 from tests.support.formats import npy
-from tests.support.manifests import sealed, unsealed
+from tests.support.manifests import with_checksums, without_checksums
 
 pytestmark = pytest.mark.usefixtures("traced")
 
@@ -80,9 +80,9 @@ def test_a_value_that_cannot_be_built_is_refused_by_name_of_its_file(node):
 
 def test_another_processors_tensor_is_refused_by_name_of_its_file():
     files = with_tree(0)
-    head, parts = unsealed(files[manifest.NAME])
+    head, parts = without_checksums(files[manifest.NAME])
     head["layouts"][0][0] = "longdouble99_8"
-    assert not read_every_way(files | {manifest.NAME: sealed(head, parts)})
+    assert not read_every_way(files | {manifest.NAME: with_checksums(head, parts)})
 
 
 def test_a_time_unit_of_zero_does_not_crash_the_process():

@@ -12,7 +12,7 @@ def preamble(version, head_size, head_digest):
     return fields + digest(fields)
 
 
-def unsealed(data):
+def without_checksums(data):
     """The head, less its list of parts, and the parts."""
     end = 52 + int.from_bytes(data[12:20], "little")
     head = msgspec.msgpack.decode(data[52:end])
@@ -20,7 +20,7 @@ def unsealed(data):
     return head, [msgspec.msgpack.decode(data[a:b]) for a, b in itertools.pairwise(bounds)]
 
 
-def sealed(head, parts, alter=bytes, *, version=1):
+def with_checksums(head, parts, alter=bytes, *, version=1):
     """A manifest. `alter` may change the bytes of each section before they are hashed."""
     sections = [alter(msgspec.msgpack.encode(p)) for p in parts] if isinstance(parts, list) else []
     listed = {"parts": [(len(section), digest(section)) for section in sections]}
