@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 from tensorkeep import CacheConfig
-from tensorkeep.cache.expiring import ExpiringMap
+from tests.support.internals import ExpiringMap
 
 MIB = 1 << 20
 

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tensorkeep.cache import BlockCache, disk, folder
+from tensorkeep.cache import BlockCache
 from tests.support.fetchers import Files, content, wait_until
+from tests.support.internals import disk, folder
 
 BLOCK = 8192
 DATA = content(20 * BLOCK + 100)

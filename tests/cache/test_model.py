@@ -12,8 +12,9 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from tensorkeep.cache import BlockCache, folder
+from tensorkeep.cache import BlockCache
 from tests.support.fetchers import Files, content
+from tests.support.internals import folder
 
 NAMES = st.sampled_from("abc")
 DISK_CAP = 40 << 10

@@ -15,9 +15,9 @@ import pytest
 
 import tensorkeep
 from tensorkeep import CheckpointManager
-from tensorkeep.checkpoint.save import stage as snapshot
-from tensorkeep.filesystem.parallel import sleep
 from tensorkeep.testing import Faults, Pause
+from tests.support.internals import sleep
+from tests.support.internals import stage as snapshot
 from tests.support.stores import read_tree
 from tests.support.trees import assert_same
 

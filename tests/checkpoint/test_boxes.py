@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorkeep.checkpoint.format.boxes import Box, boxes_of_range, ranges_of_box, tiles
+from tests.support.internals import Box, boxes_of_range, ranges_of_box, tiles
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None)
 SHAPES = st.lists(st.integers(1, 4), max_size=4).map(tuple)

@@ -15,10 +15,8 @@ import pytest
 import tensorkeep
 from benchmarks.meddler import meddling
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.save import commit
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, Pause
-from tensorkeep.testing.faults import serve
+from tests.support.internals import commit, locate, serve
 from tests.support.stores import read_tree
 from tests.support.trees import assert_same, shards_in
 

@@ -5,9 +5,8 @@ import pytest
 import tensorkeep
 from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.run.gc import collect
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, Pause, SimulatedCrash
+from tests.support.internals import collect, locate
 from tests.support.runs import (
     damage,
     files_in,

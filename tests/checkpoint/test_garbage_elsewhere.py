@@ -11,11 +11,8 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.format import attempts
-from tensorkeep.checkpoint.run.gc import collect
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, Pause, SimulatedCrash
-from tensorkeep.testing.faults import serve
+from tests.support.internals import attempts, collect, locate, serve
 from tests.support.killing import killed_for_real
 from tests.support.mounts import denied
 from tests.support.runs import files_in, filled, state_at, through, unused_files, whole_steps

@@ -8,9 +8,8 @@ import pytest
 import safetensors.numpy
 
 import tensorkeep
-from tensorkeep.checkpoint.format.boxes import boxes_of_range
-from tensorkeep.checkpoint.load.slices import Picks
 from tests.support.formats import in_small_requests
+from tests.support.internals import Picks, boxes_of_range
 from tests.support.trees import assert_same
 
 TABLE = np.arange(8 << 20, dtype=np.int32).reshape(-1, 128)

@@ -8,9 +8,7 @@ import pytest
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.format import limits
-from tensorkeep.checkpoint.load import manifest_file
-from tensorkeep.testing.faults import Faults
+from tests.support.internals import Faults, limits, manifest_file
 from tests.support.manifests import preamble, with_checksums, without_checksums
 from tests.support.trees import assert_same, manifest_in
 

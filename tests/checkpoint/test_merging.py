@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensorkeep.checkpoint.load.plan import merge_ranges
+from tests.support.internals import merge_ranges
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from safetensors import safe_open
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.format import header, single_file
+from tests.support.internals import header, single_file
 from tests.support.trees import assert_same, shards_in
 
 FLAT = {

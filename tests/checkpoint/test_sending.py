@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import tensorkeep
-from tensorkeep.checkpoint.save import commit, sending, shards
-from tensorkeep.plugins import memory
 from tensorkeep.testing import Faults
+from tests.support.internals import commit, sending, shards
+from tests.support.internals import plugins_memory as memory
 from tests.support.trees import assert_same
 
 WRITES = ("append", "append_many", "write_file")

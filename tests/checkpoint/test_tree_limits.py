@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorkeep
-from tensorkeep.checkpoint.format import manifest
+from tests.support.internals import manifest
 
 CAPPED = """
 import resource, sys

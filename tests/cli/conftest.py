@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tensorkeep.cli.app import main
+from tests.support.internals import main
 
 
 class Outcome(NamedTuple):

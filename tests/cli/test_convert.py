@@ -9,13 +9,18 @@ from safetensors.numpy import load_file, save_file
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.foreign.detect import WRITERS, open_source
-from tensorkeep.checkpoint.run.guarding import spare_runs
-from tensorkeep.checkpoint.save.payloads import Contents, WriteOptions
-from tensorkeep.checkpoint.tools import comparing
-from tensorkeep.checkpoint.tools import converting as paging
-from tensorkeep.filesystem.location import locate
-from tensorkeep.runtime.table import HostTensor, Spec
+from tests.support.internals import (
+    WRITERS,
+    Contents,
+    HostTensor,
+    Spec,
+    WriteOptions,
+    comparing,
+    locate,
+    open_source,
+    spare_runs,
+)
+from tests.support.internals import converting as paging
 from tests.support.stores import read_tree
 from tests.support.trees import assert_same, flip_bit, shards_in
 

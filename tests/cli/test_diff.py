@@ -6,7 +6,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.tools import comparing
+from tests.support.internals import comparing
 from tests.support.trees import flip_bit, shards_in
 
 NAN, INF = float("nan"), float("inf")

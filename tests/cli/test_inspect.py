@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.cli.inspect import tree_rows
+from tests.support.internals import tree_rows
 from tests.support.trees import shards_in
 from tests.support.web import WebServer
 

@@ -14,7 +14,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.cli import app
+from tests.support.internals import app
 from tests.support.trees import flip_bit, shards_in
 
 PROGRAM = [sys.executable, "-m", "tensorkeep"]

@@ -5,7 +5,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.cli import problems
+from tests.support.internals import problems
 from tests.support.trees import shards_in
 
 

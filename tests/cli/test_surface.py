@@ -9,8 +9,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.cli import app
-from tensorkeep.cli.problems import Status
+from tests.support.internals import Status, app
 from tests.support.trees import shards_in
 
 MANUAL = Path(__file__).parents[2] / "docs" / "cli.md"

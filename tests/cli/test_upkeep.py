@@ -5,8 +5,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem import registry
-from tensorkeep.filesystem.location import locate
+from tests.support.internals import locate, registry
 from tests.support.mounts import denied
 from tests.support.stores import read_tree
 

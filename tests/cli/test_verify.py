@@ -5,7 +5,7 @@ from safetensors.numpy import save_file
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.foreign import export, huggingface
+from tests.support.internals import export, huggingface
 from tests.support.trees import flip_bit, manifest_in, shards_in
 
 

@@ -10,13 +10,10 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.layers import caching
-from tensorkeep.filesystem.location import locate
-from tensorkeep.filesystem.ops import STORE_SLOTS
-from tensorkeep.filesystem.store import Caching
-from tensorkeep.plugins import memory
-from tensorkeep.testing.faults import Faults, Pause
 from tests.support.fetchers import content, wait_until
+from tests.support.internals import STORE_SLOTS, Faults, Pause, caching, locate
+from tests.support.internals import plugins_memory as memory
+from tests.support.internals import store_Caching as Caching
 
 BLOCK = 1 << 14
 DATA = content(20 * BLOCK + 5)

@@ -14,10 +14,8 @@ import pytest
 import tensorkeep
 from tensorkeep import CacheConfig, RetryPolicy, configure
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.config import settings_for
-from tensorkeep.filesystem.config.settings import describe
-from tensorkeep.filesystem.location import locate
-from tensorkeep.plugins import memory
+from tests.support.internals import describe, locate, settings_for
+from tests.support.internals import plugins_memory as memory
 
 MIB = 1 << 20
 

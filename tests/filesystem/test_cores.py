@@ -5,9 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tensorkeep.filesystem.location import locate
-from tensorkeep.plugins.memory import OPS
-from tensorkeep.process import cores
+from tests.support.internals import OPS, cores, locate
 
 V1 = "4:memory:/job\n3:cpu,cpuacct:/job\n"
 

@@ -3,9 +3,8 @@ import os
 import pytest
 
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.directories import check_below_root
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults
+from tests.support.internals import check_below_root, locate
 from tests.support.stores import read_tree, write_tree
 
 FILES = {"top": b"1", "a/one": b"22", "a/b/two": b"", "ab/three": b"333"}

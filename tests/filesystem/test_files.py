@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from tensorkeep import filesystem as fs
-from tensorkeep.plugins import memory
 from tensorkeep.testing import Faults
+from tests.support.internals import plugins_memory as memory
 from tests.support.stores import read_tree, write_tree
 
 HALF = "half" * 100_000  # More than any buffer holds.

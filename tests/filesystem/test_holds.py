@@ -1,4 +1,4 @@
-from tensorkeep.filesystem.location import locate
+from tests.support.internals import locate
 
 
 def test_only_the_stored_bytes_show_that_a_write_landed(tmp_path):

@@ -12,11 +12,8 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.errors import redact
-from tensorkeep.filesystem.layers.metering import Counters
-from tensorkeep.filesystem.location import locate
-from tensorkeep.plugins.memory import OPS
 from tensorkeep.testing import Faults
+from tests.support.internals import OPS, Counters, locate, redact
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 import pytest
 
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.parallel import sleep
+from tests.support.internals import sleep
 
 
 def test_calls_overlap_up_to_the_limit_and_keep_their_order():

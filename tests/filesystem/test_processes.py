@@ -9,9 +9,9 @@ import pytest
 
 from tensorkeep import configure
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
-from tensorkeep.plugins import memory
 from tensorkeep.testing import Faults, Pause
+from tests.support.internals import locate
+from tests.support.internals import plugins_memory as memory
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 DATA = bytes(range(256)) * 1000

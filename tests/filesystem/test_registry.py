@@ -9,8 +9,7 @@ from dataclasses import fields, replace
 import pytest
 
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem import registry, validation
-from tensorkeep.plugins.memory import OPS
+from tests.support.internals import OPS, registry, validation
 
 READER, WRITER = OPS.random_access_file, OPS.writable_file
 SLOTS = {field.name: getattr(OPS, field.name) for field in fields(OPS)}

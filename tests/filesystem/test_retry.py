@@ -6,9 +6,9 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem import retry
-from tensorkeep.plugins import memory
 from tensorkeep.testing import Faults
+from tests.support.internals import plugins_memory as memory
+from tests.support.internals import retry
 from tests.support.stores import read_tree, write_tree
 
 

@@ -6,10 +6,9 @@ import pytest
 
 from tensorkeep import configure
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem import transfer
-from tensorkeep.filesystem.location import locate
-from tensorkeep.plugins import memory
 from tensorkeep.testing import Faults
+from tests.support.internals import locate, transfer
+from tests.support.internals import plugins_memory as memory
 from tests.support.stores import read_tree, write_tree
 
 FILES = {"one": b"1", "sub/two": b"22", "sub/deep/none": b""}

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
+from tests.support.internals import locate
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import numpy as np
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.format.errors import NewerFormatError
-from tensorkeep.plugins import memory
+from tests.support.internals import NewerFormatError
+from tests.support.internals import plugins_memory as memory
 from tests.support.trees import assert_same
 
 ROOT = "fuzz://files"

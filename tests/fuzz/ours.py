@@ -20,13 +20,9 @@ from xxhash import xxh3_128_digest as digest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.format import manifest
-from tensorkeep.checkpoint.format.boxes import Box
-from tensorkeep.checkpoint.format.pieces import Piece, Shard, digests_of
-from tensorkeep.runtime.flatten import flatten
-from tensorkeep.runtime.table import Spec
 from tests.fuzz.choices import Choices
 from tests.fuzz.oracle import ROOT, attempt, read_every_way, stored
+from tests.support.internals import Box, Piece, Shard, Spec, digests_of, flatten, manifest
 from tests.support.manifests import with_checksums, without_checksums
 from tests.support.stores import read_tree
 

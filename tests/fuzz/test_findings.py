@@ -10,15 +10,18 @@ import pytest
 
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
-from tensorkeep.checkpoint.foreign import bundle_index
-from tensorkeep.checkpoint.format import manifest
-from tensorkeep.checkpoint.run import index_format
-from tensorkeep.runtime.flatten import flatten
-from tensorkeep.util.units import parse_duration, parse_size
 from tests.fuzz.oracle import ROOT, read_every_way, stored
 from tests.fuzz.ours import with_tree
 from tests.fuzz.theirs import bundle_table
 from tests.support.formats import npy
+from tests.support.internals import (
+    bundle_index,
+    flatten,
+    index_format,
+    manifest,
+    parse_duration,
+    parse_size,
+)
 from tests.support.manifests import with_checksums, without_checksums
 
 pytestmark = pytest.mark.usefixtures("traced")

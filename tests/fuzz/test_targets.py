@@ -6,8 +6,8 @@ import re
 import pytest
 
 from tensorkeep import CorruptCheckpointError
-from tensorkeep.checkpoint.load.plan import Planner
 from tests.fuzz.targets import TARGETS
+from tests.support.internals import Planner
 
 RUNS = 80
 

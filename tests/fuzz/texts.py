@@ -4,11 +4,10 @@ import fnmatch
 import math
 
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem import uri as uris
-from tensorkeep.filesystem.errors import redact
-from tensorkeep.util.units import parse_duration, parse_size
 from tests.fuzz.choices import NUMBERS, Choices
 from tests.fuzz.oracle import ROOT, stored
+from tests.support.internals import parse_duration, parse_size, redact
+from tests.support.internals import uri as uris
 
 _URI_PIECES = [*"/:@?#%&=.~ \\[]\0\n", "://", "a", "S3", "https", "..", "\udc80", "İ", "a" * 2000]
 _PATTERN_PIECES = [*"ab/*?[]!-^\\&.", "**", "/", "*", "[!a]", "[a-b]", "[[]", "*a" * 30]

@@ -8,11 +8,10 @@ import zipfile
 import cramjam
 import numpy as np
 
-from tensorkeep.checkpoint.foreign import bundle_index
-from tensorkeep.checkpoint.foreign.extents import CRC32C
 from tests.fuzz.choices import Choices
 from tests.fuzz.oracle import read_every_way
 from tests.support.formats import npy, numbered, sharded
+from tests.support.internals import CRC32C, bundle_index
 
 _ARRAYS = [
     *(numbered(2, 3), numbered(3, 2, dtype=">i2").T, np.array(["ab", "c"]), np.zeros((0, 2))),

@@ -9,8 +9,8 @@ from fsspec.tests import abstract
 
 from tensorkeep import filesystem as files
 from tensorkeep.integrations import fsspec_filesystem, register_with_fsspec
-from tensorkeep.plugins import memory
 from tensorkeep.testing import Faults
+from tests.support.internals import plugins_memory as memory
 
 
 def split(uri):

@@ -12,10 +12,9 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.plugins import memory
-from tensorkeep.process import threads
-from tensorkeep.process.properties import cached_property
 from tensorkeep.testing import Faults
+from tests.support.internals import cached_property, threads
+from tests.support.internals import plugins_memory as memory
 
 
 @pytest.fixture

@@ -23,8 +23,7 @@ import numpy as np
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
-from tensorkeep.process.threads import end_idle_helpers
+from tests.support.internals import end_idle_helpers, locate
 
 PATIENCE_SECONDS = 60
 BLOB = random.Random(0).randbytes(40_000)

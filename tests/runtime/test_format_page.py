@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from tensorkeep import open_checkpoint
-from tensorkeep.runtime.registry import _BUILT_IN, runtime_named
-from tensorkeep.runtime.values.standard_codecs import CODECS
+from tests.support.internals import _BUILT_IN, CODECS, runtime_named
 
 PAGE = (Path(__file__).parents[2] / "docs" / "format.md").read_text(encoding="utf-8")
 HEAVY = ("tensorflow", "keras")

@@ -5,8 +5,7 @@ import pytest
 from numpy.random import MT19937, Generator, Philox, SeedSequence, default_rng
 
 from tensorkeep import load, save
-from tensorkeep.runtime.flatten import flatten
-from tensorkeep.runtime.tree import build
+from tests.support.internals import build, flatten
 
 
 def future(generator):

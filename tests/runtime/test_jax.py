@@ -11,8 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import tensorkeep
 from tensorkeep import load
-from tensorkeep.runtime.adapters.jax import memory as jax_memory
-from tensorkeep.runtime.table import finish_all
+from tests.support.internals import finish_all, jax_memory
 from tests.support.trees import assert_same
 
 jax.config.update("jax_num_cpu_devices", 4)

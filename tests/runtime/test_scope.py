@@ -9,7 +9,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import load
-from tensorkeep.cli import app
+from tests.support.internals import app
 
 W = np.ones(2)
 

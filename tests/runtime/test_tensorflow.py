@@ -12,8 +12,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import load
-from tensorkeep.runtime.dtypes import dtype_named
-from tensorkeep.runtime.table import Spec, finish_all
+from tests.support.internals import Spec, dtype_named, finish_all
 from tests.support.trees import assert_same
 
 pytestmark = pytest.mark.interop

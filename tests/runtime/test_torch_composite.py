@@ -11,7 +11,7 @@ from torch.serialization import safe_globals
 
 from tensorkeep import filesystem as fs
 from tensorkeep import load, save_async
-from tensorkeep.runtime.adapters.torch.composite import split
+from tests.support.internals import split
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|beta state|invariant)")
 

@@ -8,8 +8,7 @@ from torch.testing._internal.logging_tensor import LoggingTensor
 import tensorkeep
 from tensorkeep import filesystem as fs
 from tensorkeep import load
-from tensorkeep.runtime.adapters.torch import memory as torch_memory
-from tensorkeep.runtime.dtypes import name_of
+from tests.support.internals import name_of, torch_memory
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -16,8 +16,7 @@ from omegaconf import OmegaConf
 
 import tensorkeep
 from tensorkeep import load
-from tensorkeep.checkpoint.tools.outline import named_values
-from tensorkeep.runtime.flatten import flatten
+from tests.support.internals import flatten, named_values
 
 Phase = enum.Enum("Phase", "WARM_UP DECAY DONE")
 Level = enum.IntEnum("Level", "LOW HIGH")

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 import tensorkeep
-from tensorkeep.checkpoint.format import manifest
-from tensorkeep.cli.convert import convert
-from tensorkeep.runtime import tree
-from tensorkeep.runtime.tree import versions
+from tests.support.internals import convert, manifest, tree
+from tests.support.internals import tree_versions as versions
 
 METADATA = {"": {"version": 1}, "norm": {"version": 2}, "odd": {"version": 3, "axes": (0, 1)}}
 

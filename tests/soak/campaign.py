@@ -18,7 +18,7 @@ import tensorkeep
 from benchmarks.azurite import azurite_server, connection_string, new_container
 from benchmarks.minio import minio_server, new_bucket
 from tensorkeep import filesystem as fs
-from tensorkeep.plugins.local import locking
+from tests.support.internals import locking
 from tests.support.mounts import two_hosts
 
 from .contents import Contents

@@ -2,10 +2,7 @@
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.format.manifest import NAME, POOL
-from tensorkeep.checkpoint.load.manifest_file import ManifestFile
-from tensorkeep.checkpoint.run.index_store import IndexFile
-from tensorkeep.filesystem.location import locate
+from tests.support.internals import NAME, POOL, IndexFile, ManifestFile, locate
 
 
 def dead_data(episode, history):

@@ -7,18 +7,22 @@ import threading
 import zlib
 from pathlib import Path
 
-from tensorkeep.checkpoint.format import attempts
-from tensorkeep.checkpoint.format.manifest import NAME
-from tensorkeep.checkpoint.load import fetch as reading
-from tensorkeep.checkpoint.run import committer as destination
-from tensorkeep.checkpoint.run import gc as garbage
-from tensorkeep.checkpoint.run.index import Holdings
-from tensorkeep.checkpoint.run.sweep import Garbage
-from tensorkeep.checkpoint.save import commit
-from tensorkeep.filesystem.location import Location
-from tensorkeep.plugins.gcs import client, errors
-from tensorkeep.plugins.local import locking, staging
-from tensorkeep.plugins.local.system import opened
+from tests.support.internals import (
+    NAME,
+    Garbage,
+    Holdings,
+    Location,
+    attempts,
+    client,
+    commit,
+    errors,
+    locking,
+    opened,
+    staging,
+)
+from tests.support.internals import committer as destination
+from tests.support.internals import fetch as reading
+from tests.support.internals import run_gc as garbage
 
 from . import processes
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import tensorkeep
-from tensorkeep.filesystem.location import locate
+from tests.support.internals import locate
 from tests.support.trees import assert_same
 
 from .contents import Contents

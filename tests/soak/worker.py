@@ -14,11 +14,9 @@ from pathlib import Path
 import numpy as np
 
 import tensorkeep
-from tensorkeep.checkpoint.format.manifest import NAME
-from tensorkeep.cli.gc import gc
-from tensorkeep.filesystem.location import locate
-from tensorkeep.filesystem.store import Caching
-from tensorkeep.testing.faults import serve
+from tests.support.internals import NAME, locate, serve
+from tests.support.internals import gc_gc as gc
+from tests.support.internals import store_Caching as Caching
 from tests.support.mounts import unprivileged
 from tests.support.routes import with_other_versions
 from tests.support.trees import assert_same

@@ -11,11 +11,9 @@ import pytest
 import tensorkeep
 from benchmarks.meddler import meddling, refuse
 from benchmarks.minio import boto_client, new_bucket
-from tensorkeep.filesystem.defaults import with_defaults
-from tensorkeep.filesystem.layers.caching import Caching, cached
-from tensorkeep.filesystem.layers.metering import counters_for, metered
-from tensorkeep.filesystem.layers.retrying import retrying
 from tensorkeep.testing import Faults, PluginSuite
+from tests.support.internals import cached, counters_for, metered, retrying, with_defaults
+from tests.support.internals import caching_Caching as Caching
 from tests.support.mounts import denied
 from tests.support.routes import other_route
 from tests.support.s3 import MOTO_PAGE_SIZE

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorkeep import RetryPolicy
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, Pause, SimulatedCrash
+from tests.support.internals import locate
 
 QUICK = RetryPolicy(initial_delay=0.001, max_delay=0.001)
 

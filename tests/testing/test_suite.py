@@ -11,7 +11,7 @@ import pytest
 
 from tensorkeep import filesystem as fs
 from tensorkeep.testing import PluginSuite
-from tensorkeep.testing.suite.subject import Subject
+from tests.support.internals import Subject
 from tests.testing.broken_plugins import CAUGHT_BY, Server, Sound, table_of
 
 PAGE_SIZE = 40

@@ -1,6 +1,6 @@
 import pytest
 
-from tensorkeep.util.batching import batch_by_size
+from tests.support.internals import batch_by_size
 
 
 @pytest.mark.parametrize(

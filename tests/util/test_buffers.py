@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from tensorkeep.util import buffers
+from tests.support.internals import buffers
 
 
 @pytest.fixture(params=sorted({True, buffers._VIEWS_ARE_UNSAFE}), autouse=True)

@@ -8,9 +8,8 @@ import safetensors.numpy
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.foreign import export
-from tensorkeep.testing.faults import Faults
 from tests.support.formats import assert_reads_boxes, mutations, numbered, outcomes, sharded
+from tests.support.internals import Faults, export
 from tests.support.stores import read_tree, write_tree
 from tests.support.trees import assert_same, flip_bit
 from tests.support.web import WebServer

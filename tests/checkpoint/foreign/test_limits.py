@@ -15,10 +15,10 @@ import torch
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.foreign import opening as guards
-from tensorkeep.checkpoint.format import limits
 from tests.fuzz.theirs import bundle_table
 from tests.support.formats import npz, numbered, rezipped, with_pickle
+from tests.support.internals import limits
+from tests.support.internals import opening as guards
 from tests.support.stores import write_tree
 from tests.support.trees import assert_same
 

@@ -10,11 +10,6 @@ import pytest
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.foreign.detect import open_source
-from tensorkeep.checkpoint.foreign.extents import CRC32, CRC32C
-from tensorkeep.checkpoint.load.source import Fill, ReadOptions
-from tensorkeep.filesystem.location import locate
-from tensorkeep.testing.faults import Faults
 from tests.support.formats import (
     assert_reads_boxes,
     in_small_requests,
@@ -25,6 +20,7 @@ from tests.support.formats import (
     outcomes,
     rezipped,
 )
+from tests.support.internals import CRC32, CRC32C, Faults, Fill, ReadOptions, locate, open_source
 from tests.support.trees import assert_same, flip_bit
 
 ARRAYS = {

@@ -12,7 +12,7 @@ import torch
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.runtime.adapters.torch.memory import Staged
+from tests.support.internals import Staged
 from tests.support.trees import assert_same, shards_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")

@@ -15,8 +15,8 @@ import safetensors.numpy
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.testing.faults import Faults
 from tests.support.formats import LFS_POINTER, npy, npz, numbered, sharded
+from tests.support.internals import Faults
 from tests.support.stores import write_tree
 from tests.support.trees import assert_same, manifest_in, shards_in
 from tests.support.web import WebServer

@@ -10,11 +10,6 @@ import pytest
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.foreign import bundle_index
-from tensorkeep.checkpoint.foreign.detect import open_source
-from tensorkeep.checkpoint.foreign.extents import CRC32C
-from tensorkeep.checkpoint.tools.damage import check_files
-from tensorkeep.filesystem.location import locate
 from tests.fuzz.theirs import bundle_table, snappy
 from tests.support.formats import (
     LFS_POINTER,
@@ -24,6 +19,7 @@ from tests.support.formats import (
     numbered,
     outcomes,
 )
+from tests.support.internals import CRC32C, bundle_index, check_files, locate, open_source
 from tests.support.stores import read_tree, write_tree
 from tests.support.trees import assert_same, flip_bit
 from tests.support.web import WebServer

@@ -14,7 +14,6 @@ import torch
 import tensorkeep
 from tensorkeep import CorruptCheckpointError
 from tensorkeep import filesystem as fs
-from tensorkeep.testing.faults import Faults
 from tests.support.formats import (
     assert_reads_boxes,
     in_small_requests,
@@ -24,6 +23,7 @@ from tests.support.formats import (
     rezipped,
     with_pickle,
 )
+from tests.support.internals import Faults
 from tests.support.stores import write_tree
 from tests.support.trees import assert_same, flip_bit
 

@@ -10,10 +10,8 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.ranks.joining import join
-from tensorkeep.checkpoint.save import background
-from tensorkeep.filesystem import parallel
 from tensorkeep.testing import Faults
+from tests.support.internals import background, join, parallel
 from tests.support.ranks import Spread, Threads, assert_all_raised
 from tests.support.stores import read_tree
 from tests.support.trees import assert_same

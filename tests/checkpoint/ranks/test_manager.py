@@ -10,7 +10,7 @@ import pytest
 import tensorkeep
 from tensorkeep import CheckpointManager, PerRank
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.ranks.stop import StopVote
+from tests.support.internals import StopVote
 from tests.support.ranks import Spread, Threads, assert_all_raised
 from tests.support.stores import read_tree
 from tests.support.trees import assert_same, flip_bit, shards_in

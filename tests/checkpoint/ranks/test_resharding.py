@@ -8,8 +8,7 @@ from safetensors.numpy import load as load_safetensors
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.format import pieces
-from tensorkeep.checkpoint.save.payloads import _storage
+from tests.support.internals import _storage, pieces
 from tests.support.ranks import Spread, Threads, assert_all_raised
 from tests.support.trees import assert_same, flip_bit, shards_in
 

@@ -7,10 +7,8 @@ import pytest
 
 import tensorkeep
 from tensorkeep import CheckpointManager, PerRank
-from tensorkeep.checkpoint.save.assemble import merge
-from tensorkeep.checkpoint.save.stage import SnapshotBuffer
-from tensorkeep.runtime.flatten import flatten
 from tensorkeep.testing import Faults
+from tests.support.internals import SnapshotBuffer, flatten, merge
 from tests.support.ranks import Spread, Threads, assert_all_raised
 from tests.support.trees import assert_same
 

@@ -7,8 +7,7 @@ import pytest
 import tensorkeep
 from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.run.gc import collect
-from tensorkeep.filesystem.location import locate
+from tests.support.internals import collect, locate
 from tests.support.runs import damage, filled, state_at, whole_steps
 from tests.support.stores import read_tree
 from tests.support.trees import assert_same, shards_in

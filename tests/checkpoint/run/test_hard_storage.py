@@ -10,11 +10,9 @@ import pytest
 
 import tensorkeep
 from tensorkeep import CheckpointManager
-from tensorkeep.checkpoint.load import versions as presence
-from tensorkeep.checkpoint.run.gc import collect
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, Pause
-from tensorkeep.testing.faults import serve
+from tests.support.internals import collect, locate, serve
+from tests.support.internals import load_versions as presence
 from tests.support.killing import killed_for_real
 from tests.support.mounts import denied
 from tests.support.runs import damage, filled, state_at, through, unused_files, whole_steps

@@ -6,8 +6,7 @@ import pytest
 import tensorkeep
 from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.run.gc import collect
-from tensorkeep.filesystem.location import locate
+from tests.support.internals import collect, locate
 from tests.support.runs import unused_files
 from tests.support.trees import assert_same, flip_bit, shards_in
 

@@ -14,12 +14,8 @@ from msgspec.structs import replace
 import tensorkeep
 from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.run import index_format
-from tensorkeep.checkpoint.run.gc import collect
-from tensorkeep.checkpoint.run.index import Entry, Index
-from tensorkeep.checkpoint.run.index_store import IndexFile
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults
+from tests.support.internals import Entry, Index, IndexFile, collect, index_format, locate
 from tests.support.runs import damage, filled, state_at, through, unused_files, whole_steps
 from tests.support.stores import read_tree
 from tests.support.trees import flip_bit

@@ -7,9 +7,7 @@ import pytest
 
 from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.format import attempts
-from tensorkeep.checkpoint.run import index_format, index_limits
-from tensorkeep.checkpoint.run.index import Entry, Index
+from tests.support.internals import Entry, Index, attempts, index_format, index_limits
 from tests.support.runs import filled
 
 ENTRY = b'{"step":1,"folder":"step_1","attempt":"run-00000000000000000000"},'

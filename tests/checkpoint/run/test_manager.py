@@ -10,9 +10,8 @@ import pytest
 import tensorkeep
 from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.run.steps import is_run, list_steps
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import FakeGCS, Faults, Pause
+from tests.support.internals import is_run, list_steps, locate
 from tests.support.runs import files_in, filled, state_at, through, unused_files, whole_steps
 from tests.support.stores import read_tree, write_tree
 from tests.support.trees import assert_same

@@ -9,9 +9,8 @@ import pytest
 import tensorkeep
 from tensorkeep import CheckpointManager
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.run.gc import collect
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults
+from tests.support.internals import collect, locate
 from tests.support.runs import filled, state_at, through, whole_steps
 from tests.support.stores import read_tree, write_tree
 from tests.support.trees import assert_same, shards_in

@@ -9,10 +9,8 @@ import pytest
 import tensorkeep
 from tensorkeep import CheckpointManager, CorruptCheckpointError, RetryPolicy
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.format import manifest
-from tensorkeep.checkpoint.run.gc import collect
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults, SimulatedCrash
+from tests.support.internals import collect, locate, manifest
 from tests.support.runs import damage, filled, state_at, unused_files, whole_steps
 from tests.support.stores import read_tree
 from tests.support.trees import assert_same, flip_bit, manifest_in, shards_in

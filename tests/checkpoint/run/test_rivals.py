@@ -11,9 +11,8 @@ import pytest
 import tensorkeep
 from tensorkeep import CheckpointManager, FileChangedError
 from tensorkeep import filesystem as fs
-from tensorkeep.checkpoint.run.gc import collect
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import Faults
+from tests.support.internals import collect, locate
 from tests.support.runs import (
     damage,
     files_in,

@@ -10,7 +10,7 @@ import tensorkeep
 from benchmarks.azurite import ACCOUNT, KEY, connection_string
 from benchmarks.meddler import Reply, lose_reply, relay, respond
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
+from tests.support.internals import locate
 
 pytestmark = pytest.mark.interop
 LARGE = os.urandom(3 << 20)
@@ -49,7 +49,7 @@ def test_a_run_retires_and_resumes(top, container):
 def test_what_adlfs_wrote_through_the_bridge_opens(top, container, azurite):
     from adlfs import AzureBlobFileSystem
 
-    from tensorkeep.plugins.fsspec import generic
+    from tests.support.internals import generic
 
     class Bridged(AzureBlobFileSystem):
         protocol = "adlfs"

@@ -13,8 +13,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
-from tensorkeep.filesystem.store import Caching
+from tests.support.internals import locate
+from tests.support.internals import store_Caching as Caching
 from tests.support.stores import read_tree, write_tree
 
 

@@ -8,8 +8,8 @@ import pytest
 import tensorkeep
 from benchmarks.meddler import meddling
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
 from tests.plugins.gateway import PAGE, STAND_INS, answer_with
+from tests.support.internals import locate
 
 URI = "gs://b/run/a"
 LARGE = bytes(17 << 20)

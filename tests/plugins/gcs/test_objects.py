@@ -5,8 +5,8 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
 from tensorkeep.testing import FakeGCS
+from tests.support.internals import locate
 
 NAMES = ["a b", "[x]*?", "50%25", "a#1", "q?x=1&y", "a+b", "模型", "a//b", "a/../b", 'x"\t\\']
 

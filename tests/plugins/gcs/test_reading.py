@@ -5,8 +5,8 @@ import urllib.request
 import pytest
 
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
-from tensorkeep.filesystem.store import Caching
+from tests.support.internals import locate
+from tests.support.internals import store_Caching as Caching
 
 MIB = 1 << 20
 URI = "gs://b/x"

@@ -9,7 +9,7 @@ import pytest
 import tensorkeep
 from benchmarks.meddler import meddling, relay, respond
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
+from tests.support.internals import locate
 
 DENY = respond(403, '{"error": {"message": "Permission denied"}}')
 

@@ -5,11 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
-from tensorkeep.plugins.gcs.objects import Name
-from tensorkeep.plugins.gcs.upload import ObjectCommit
-from tensorkeep.plugins.gcs.upload import upload as send_object
 from tests.support.fetchers import wait_until
+from tests.support.internals import Name, ObjectCommit, locate
+from tests.support.internals import upload as send_object
 
 MIB = 1 << 20
 URI = "gs://b/x"

@@ -5,7 +5,7 @@ import errno
 import pytest
 
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
+from tests.support.internals import locate
 
 
 def test_a_commit_is_cancelled_once_another_host_has_aborted_it(share):

@@ -11,8 +11,7 @@ import sys
 import pytest
 
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
-from tensorkeep.plugins.local import system
+from tests.support.internals import locate, system
 from tests.support.stores import read_tree
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")

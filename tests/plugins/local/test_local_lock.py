@@ -16,8 +16,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
-from tensorkeep.plugins.local import locking, writing
+from tests.support.internals import locate, locking, writing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 FORK = multiprocessing.get_context("fork")

@@ -8,7 +8,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
+from tests.support.internals import locate
 
 
 def stale(*args, **options):

@@ -10,7 +10,7 @@ import threading
 import pytest
 import trustme
 
-from tensorkeep.plugins.network import sockets
+from tests.support.internals import sockets
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux has all of 127.0.0.x")
 

@@ -7,7 +7,7 @@ import trustme
 
 import tensorkeep
 from tensorkeep import filesystem as fs
-from tensorkeep.testing.gcs import FakeGCS
+from tests.support.internals import FakeGCS
 
 
 def test_a_broken_read_resumes_and_an_upload_stays_on_https(tmp_path, monkeypatch):

@@ -5,12 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tensorkeep.plugins.network.multipart import (
-    MemoryBudget,
-    ObjectWriter,
-    PartLimits,
-    PartUploader,
-)
+from tests.support.internals import MemoryBudget, ObjectWriter, PartLimits, PartUploader
 
 MIB = 1 << 20
 LIMITS = PartLimits(

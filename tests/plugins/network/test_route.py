@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from benchmarks.meddler import Exchange, meddling, respond
-from tensorkeep.plugins.network.transport import ConnectionPool, Route
+from tests.support.internals import ConnectionPool, Route
 
 
 @pytest.mark.parametrize(

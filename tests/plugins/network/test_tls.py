@@ -18,8 +18,7 @@ import pytest
 import trustme
 
 from tensorkeep import filesystem as fs
-from tensorkeep.plugins.network import sockets, tls
-from tensorkeep.plugins.network.transport import ConnectionPool, Route
+from tests.support.internals import ConnectionPool, Route, sockets, tls
 
 DATA = random.Random(0).randbytes(3_000_001)
 AUTHORITY = trustme.CA()

@@ -4,8 +4,7 @@ import tensorkeep
 from benchmarks.meddler import meddling
 from benchmarks.minio import boto_client
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
-from tensorkeep.plugins.s3 import conditions
+from tests.support.internals import conditions, locate
 from tests.support.s3 import configured_bucket
 
 QUICK = tensorkeep.RetryPolicy(deadline=30, initial_delay=0.002, max_delay=0.02)

@@ -11,8 +11,7 @@ import pytest
 import tensorkeep
 from benchmarks.meddler import refuse, relay, respond
 from tensorkeep import filesystem as fs
-from tensorkeep.plugins.s3 import conditions
-from tensorkeep.testing.suite.subject import content, same
+from tests.support.internals import conditions, content, same
 
 SESSION = (
     "<CreateSessionResult><Credentials><SessionToken>t</SessionToken>"

@@ -8,9 +8,8 @@ import pytest
 import tensorkeep
 from benchmarks.meddler import Reply
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
-from tensorkeep.testing.suite.subject import content, same
 from tests.plugins.gateway import HTML, PAGE, STAND_INS, answer_with
+from tests.support.internals import content, locate, same
 
 from .test_network import retry_with
 

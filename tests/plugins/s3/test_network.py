@@ -10,7 +10,7 @@ import pytest
 
 import tensorkeep
 from benchmarks.meddler import Exchange, Reply, lose_reply, refuse, respond
-from tensorkeep.testing.suite.subject import content, same
+from tests.support.internals import content, same
 
 SMALL, LARGE = content(400_000), content(11 << 20)
 

@@ -14,10 +14,16 @@ import pytest
 import tensorkeep
 from benchmarks.meddler import respond
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
-from tensorkeep.plugins import s3
-from tensorkeep.plugins.s3.client import MAX_PART, MAX_PARTS, MIN_PART
-from tensorkeep.testing.suite.subject import at_once, content, same
+from tests.support.internals import (
+    MAX_PART,
+    MAX_PARTS,
+    MIN_PART,
+    at_once,
+    content,
+    locate,
+    s3,
+    same,
+)
 
 LARGE = content(11 << 20)
 

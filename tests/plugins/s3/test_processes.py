@@ -10,7 +10,7 @@ import textwrap
 import pytest
 
 from benchmarks.meddler import Exchange, meddling, refuse
-from tensorkeep.testing.suite.subject import content, same
+from tests.support.internals import content, same
 
 PREAMBLE = """
 import multiprocessing, signal, sys, threading

@@ -8,7 +8,7 @@ from botocore.config import Config
 
 from benchmarks.meddler import Exchange, Reply, lose_reply, refuse, respond
 from tensorkeep import filesystem as fs
-from tensorkeep.testing.suite.subject import content, same
+from tests.support.internals import content, same
 
 from .test_network import LARGE, SMALL, half_then, retry_with
 

@@ -4,7 +4,7 @@ import botocore.auth
 import pytest
 
 from benchmarks.meddler import Reply, refuse, relay
-from tensorkeep.plugins.s3 import signed
+from tests.support.internals import signed
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from werkzeug.serving import make_ssl_devcert
 
 from benchmarks.meddler import Exchange, meddling
-from tensorkeep.testing.suite.subject import content, same
+from tests.support.internals import content, same
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ import safetensors.numpy
 import tensorkeep
 from benchmarks.meddler import Exchange, Reply, meddling
 from tensorkeep import filesystem as fs
-from tensorkeep.filesystem.location import locate
-from tensorkeep.filesystem.store import Caching
+from tests.support.internals import locate
+from tests.support.internals import store_Caching as Caching
 from tests.support.stores import read_tree
 from tests.support.web import WebServer
 
