@@ -84,7 +84,7 @@ def _names_a_fault(excuse, call, history, faults):
         return True
     symptoms = {
         denials.READ_ONLY: "Permission denied",
-        "denial": "403|denied",
+        "denial": "403|denied|AccessDenied",
         "error reply": "kept failing",
     }
     seen = [symptom for kind, symptom in symptoms.items() if kind in faults]
