@@ -139,7 +139,11 @@ def takes_a_denied_write_for_done():
 
 
 def stops_at_an_undeletable_step():
-    Garbage._delete_each = lambda garbage, root, names: root.delete_files(sorted(names))
+    def delete_all_or_raise(garbage, root, names):
+        root.delete_files(sorted(names))
+        return set()
+
+    Garbage._delete_each = delete_all_or_raise
 
 
 def needs_to_list_uploads():
