@@ -98,7 +98,7 @@ def test_copied_shards_still_use_every_connection(register):
 
 def test_copies_for_a_bucket_are_bounded_and_keep_many_connections(register, monkeypatch):
     """With S3's limits, and every size divided by 64."""
-    assert sending.MAX_COPY_BYTES == 192 << 20
+    assert sending.MAX_COPY_BYTES == 144 << 20
     for module in (sending, shards):
         monkeypatch.setattr(module, "MAX_COPY_BYTES", budget := 3 << 20)
     barrier, names = threading.Barrier(24, timeout=60), []

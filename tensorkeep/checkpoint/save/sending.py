@@ -22,7 +22,7 @@ from ...util.batching import batch_by_size
 from ..format.pieces import digest, digests_of
 from .payloads import WINDOW_SIZE, Payload, SendOptions, digests_of_all
 
-MAX_COPY_BYTES = 192 << 20
+MAX_COPY_BYTES = 144 << 20  # With the 96 MiB that a store may buffer, a save stays under 256 MiB.
 _CACHED_BYTES = 512 << 10  # This much and its copy stay in the processor's cache.
 _MAX_LOCAL_WRITE = 2 << 20
 _MIN_LOCAL_WRITES = 32
