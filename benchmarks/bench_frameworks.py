@@ -55,7 +55,7 @@ def extra_memory(name: str, folder: Path) -> float:
 def load_into_a_model(folder: Path) -> None:
     folder.mkdir()
     trained, model = blank_model(), blank_model()
-    tensorkeep.load(gpt2_file(), into=trained.transformer, strict=False)
+    tensorkeep.load(gpt2_file(), into=trained.transformer, exclude="*.attn.bias")
     tensorkeep.save(folder / "ours", trained)
     safetensors.torch.save_model(trained, folder / "model.safetensors")
     torch.save(trained.state_dict(), folder / "model.pt")
