@@ -51,12 +51,13 @@ def _has_cause(call, history):
     warnings = [
         text
         for text in call.warnings
-        if text not in excuses and not _is_of_a_late_step(text, call, history)
+        if text not in excuses and not _points_out_only(_late_steps(call, history), text)
     ]
     if warnings and not _damage_before(call, history):
         return False
     if call.outcome == "ValueError" and call.name in ("restore", "steps"):
-        return _is_of_a_late_step(call.value, call, history)
+        excusable = _late_steps(call, history) | _stranded_steps(call, history)
+        return _points_out_only(excusable, call.value)
     if call.outcome == "ValueError":
         return call.name == "save_step" and "whose latest step is" in call.value
     if call.outcome == "FileExistsError" and call.name == "sync":
@@ -111,13 +112,37 @@ def _needed_what_was_denied(call, history):
     return call.name in WRITES | MIRROR_WRITES and denials.SAVE in call.faults
 
 
-def _is_of_a_late_step(warning, call, history):
-    """A restore points out a whole step that the index lacks. Its shards must have come late."""
-    match = re.match(r"The index of \S+ does not list ([^;]+);", warning)
-    saves = [c for c in history.calls if c.name == "save_step" and c.start < call.end]
+def _points_out_only(folders, text):
+    """Whether `text` is about whole steps that the index lacks, and these are among `folders`."""
+    match = re.match(r"The index of \S+ does not list ([^;]+);", text)
+    return bool(match) and set(match[1].split(", ")) <= folders
+
+
+def _late_steps(call, history):
+    """The folders of the saves before `call` whose shards came late."""
     sent = history.late_shards.values()
-    late = {f"step_{c.arguments['step']}" for c in saves if any(c.start < n < c.end for n in sent)}
-    return bool(match) and set(match[1].split(", ")) <= late
+    saves = _saves_before(call, history)
+    return {_folder_of(save) for save in saves if any(save.start < n < save.end for n in sent)}
+
+
+def _stranded_steps(call, history):
+    """Those of the killed rewinds and overtaken saves, which may lie whole behind a listed step."""
+    saves = _saves_before(call, history)
+
+    def was_overtaken(save):
+        later = (other for other in saves if other.arguments["step"] > save.arguments["step"])
+        return any(save.start < other.end for other in later)
+
+    killed = (save for save in saves if save.outcome == KILLED)
+    return {_folder_of(save) for save in killed if save.arguments["rewind"] or was_overtaken(save)}
+
+
+def _saves_before(call, history):
+    return [save for save in history.calls if save.name == "save_step" and save.start < call.end]
+
+
+def _folder_of(save):
+    return f"step_{save.arguments['step']}"
 
 
 def _damage_before(call, history):

@@ -118,6 +118,8 @@ class RunModel(Model):
         def holds(state):
             return set(_sound(state.steps, is_hurt)) <= set(call.value) <= dict(state.steps).keys()
 
+        if call.outcome == "ValueError":  # It points out an unlisted step, rather than return none.
+            return [requires(lambda state: not _sound(state.steps, is_hurt))]
         return [requires(holds)] if call.outcome == OK else []
 
     def restore(self, call, is_hurt):
