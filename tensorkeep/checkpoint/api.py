@@ -11,13 +11,13 @@ from ..filesystem.location import Location, locate
 from ..filesystem.uri import URI
 from ..runtime.scope import Scope
 from ..runtime.scope.renaming import Rename
-from .foreign.detect import open_source
 from .foreign.writers import WRITERS, format_for
 from .load.pipeline import load as load_from
 from .load.targets import Placement
 from .load.versions import again_if_stale
 from .progress import Progress
 from .ranks.team import Team
+from .run.aliases import open_current
 from .run.guarding import spare_runs
 from .save import background, pipeline
 from .save.commit import Destination, Ticket, folder_destination
@@ -176,7 +176,7 @@ def load(
     """
     placement = Placement(framework, dtype, device)
     scope = Scope.of(subtree=subtree, rename=rename, select=select, exclude=exclude)
-    opener = partial(open_source, location := locate(uri))
+    opener = partial(open_current, location := locate(uri))
     options: dict[str, Any] = {"into": into, "strict": strict, "verify": verify}
     read = partial(load_from, opener, placement, scope, progress=progress, **options)
     # Without `strict`, a target that the new version lacks would keep the old one's values.

@@ -18,13 +18,13 @@ from ..runtime.scope import Scope
 from ..runtime.table import HostTensor, Shape, Spec
 from ..runtime.tree.names import Leaves
 from ..util.units import parse_size
-from .foreign.detect import open_source
 from .format.pieces import MIN_CHUNK_SIZE, chunk_size_for
 from .load.into import warn_of_unmatched
 from .load.slices import Picks
 from .load.source import ReadOptions, Source
 from .load.stream import Streams
 from .load.targets import Placement
+from .run.aliases import open_current
 from .save.paging import Origin
 
 _CACHED_READ_BYTES = 4 << 20  # Anything larger is unlikely to be read twice.
@@ -37,7 +37,7 @@ def open_checkpoint(uri: URI, *, framework: str | None = None, verify: bool = Tr
     Tensors and slices are read as `load` would give them, with the same `framework` and `verify`.
     """
     placement = Placement(framework)
-    return Checkpoint(open_source(locate(uri)), placement, verify, framework)
+    return Checkpoint(open_current(locate(uri)), placement, verify, framework)
 
 
 class Checkpoint(Mapping[str, "LazyTensor"]):

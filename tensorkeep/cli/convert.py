@@ -7,12 +7,12 @@ import os
 import re
 from typing import Literal
 
-from ..checkpoint.foreign.detect import open_source
 from ..checkpoint.foreign.folders import find_entry, names_weights
 from ..checkpoint.foreign.opening import find_file
 from ..checkpoint.foreign.writers import format_for
 from ..checkpoint.format.manifest import POOL
 from ..checkpoint.run import names
+from ..checkpoint.run.aliases import open_current
 from ..checkpoint.tools import converting
 from ..filesystem.location import Location, locate
 from ..filesystem.uri import as_prefix
@@ -72,7 +72,7 @@ def convert(
         select=selection_of(select),
         exclude=selection_of(exclude),
     )
-    with open_source(origin) as source:
+    with open_current(origin) as source:
         spare_source(target, origin, source.location)
         spare_runs(target)
         if chosen == "tensorkeep" and not overwrite:

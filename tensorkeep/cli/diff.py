@@ -4,7 +4,7 @@ import math
 from itertools import chain
 from typing import Any
 
-from ..checkpoint.foreign.detect import open_source
+from ..checkpoint.run.aliases import open_current
 from ..checkpoint.tools.comparing import Change, Comparison, compare_entries, compare_sources
 from ..checkpoint.tools.outline import named_values, names_in, no_match
 from ..filesystem.location import locate
@@ -38,7 +38,7 @@ def diff(
         json: Report as JSON.
     """
     selection = selection_of(select)
-    with open_source(locate(a)) as first, open_source(locate(b)) as second:
+    with open_current(locate(a)) as first, open_current(locate(b)) as second:
         trees = (first.metadata, second.metadata) if metadata else (first.tree, second.tree)
         if selection and (unmatched := selection.unmatched(chain(*map(names_in, trees)))):
             raise no_match("either checkpoint", unmatched)

@@ -11,9 +11,9 @@ from typing import Any
 
 import msgspec
 
-from ..checkpoint.foreign.detect import open_source
 from ..checkpoint.format.errors import CorruptCheckpointError
 from ..checkpoint.load.source import Source
+from ..checkpoint.run.aliases import open_current
 from ..checkpoint.run.steps import Run
 from ..checkpoint.tools.damage import check_files, merged
 from ..checkpoint.tools.outline import named_tensors, named_values, no_match
@@ -66,7 +66,7 @@ def inspect(
             )
         (show_json if json else _show_run)(_run_report(location))
         return Status.OK
-    with open_source(location) as source:
+    with open_current(location) as source:
         report = _checkpoint_report(source, selection_of(select), stats)
     if json:
         show_json(report)

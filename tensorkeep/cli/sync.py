@@ -6,9 +6,9 @@ from typing import Annotated
 import msgspec
 from cyclopts import Parameter
 
-from ..checkpoint.foreign.detect import open_source
 from ..checkpoint.format.errors import CorruptCheckpointError
 from ..checkpoint.load.native import NativeSource
+from ..checkpoint.run.aliases import open_current
 from ..checkpoint.tools.mirroring import Sync, sync_folder
 from ..checkpoint.tools.mirroring.files import sync_files
 from ..checkpoint.tools.mirroring.runs import Steps, sync_run
@@ -80,7 +80,7 @@ def sync(
 
 def _sync_checkpoint(work: Sync, origin: Location, mirror: Location) -> None:
     try:
-        with open_source(origin) as source:
+        with open_current(origin) as source:
             if isinstance(source, NativeSource):
                 sync_folder(work, source, mirror)
             else:

@@ -6,7 +6,6 @@ of the frameworks' own formats are slow to import, and so are imported on need.
 
 import contextlib
 import re
-import warnings
 from functools import partial
 from types import ModuleType
 
@@ -14,7 +13,7 @@ from ...filesystem import Stat
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
 from ...process.imports import import_module
-from ..format import attempts, manifest, single_file
+from ..format import manifest, single_file
 from ..format.errors import CorruptCheckpointError
 from ..load.manifest_file import ManifestFile
 from ..load.native import NativeSource
@@ -22,7 +21,6 @@ from ..load.source import Source
 from ..load.versions import again_if_stale, impostor_at
 from . import safetensors, staging
 from .folders import (
-    BY_NUMBER,
     DCP_SUFFIX,
     ORBAX_STEP,
     ORBAX_TREE,
@@ -30,7 +28,6 @@ from .folders import (
     is_dcp_index,
     is_index,
     names_weights,
-    other_saves_of,
     unfinished,
 )
 from .huggingface import ADAPTER_ENTRIES, MODEL_ENTRIES, ShardedFolder
@@ -88,16 +85,7 @@ def _open_ours(folder: Location, /) -> Source | None:
                 return source
             raise CorruptCheckpointError(location, problem) from None
         raise
-    if file and attempts.is_run_id(file.head.attempt):
-        _warn_if_undone(folder, file.stat)
     return NativeSource(folder, file) if file else None
-
-
-def _warn_if_undone(step: Location, saved: Stat) -> None:
-    """A pinned step keeps its folder after a rewind, so the usual name may hold an undone save."""
-    for name, stat in other_saves_of(step).items():
-        if (stat.mtime_ns or 0) >= (saved.mtime_ns or 0):
-            warnings.warn(f"{step} was saved again, as {name}; {BY_NUMBER}", stacklevel=2)
 
 
 def _open_file(location: Location, /) -> Source | None:

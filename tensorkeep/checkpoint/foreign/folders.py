@@ -1,6 +1,5 @@
 """Finding the file to open in another tool's folder, or saying why there is none."""
 
-import contextlib
 import errno
 import io
 import os
@@ -11,13 +10,12 @@ from ...filesystem import Stat, run_parallel
 from ...filesystem.location import Location
 from ...util.wording import first_few
 from ..format import attempts, manifest
-from .opening import find_file, find_files
+from .opening import find_file
 
 DCP_INDEX = ".metadata"
 DCP_SUFFIX = ".distcp"
 ORBAX_STEP = "_CHECKPOINT_METADATA"
 ORBAX_TREE = "_METADATA"
-BY_NUMBER = "CheckpointManager.restore(step=) reads the save that the run lists"
 
 # In order of preference. They are asked for by name, since some stores cannot list.
 _USUAL = (
@@ -124,24 +122,11 @@ def unfinished(folder: Location) -> OSError:
     return folder.error(errno.ENOENT, reason)
 
 
-def other_saves_of(step: Location) -> dict[str, Stat]:
-    """The folders, with their manifests, in which a run saved `step` while its name was in use."""
-    if not _STEP.fullmatch(step.name) or step.name == step.path.rstrip("/"):
-        return {}
-    with contextlib.suppress(OSError):  # It is only advice, and a store need not be able to list.
-        spares = [name for name, _ in step.parent.children(f"{step.name}.run-")]
-        found = find_files(step.parent, [f"{name}/{manifest.NAME}" for name in spares])
-        return {path.partition("/")[0]: stat for path, stat in found.items()}
-    return {}
-
-
 def _is_visible_file(name: str, stat: Stat) -> bool:
     return not stat.is_directory and not name.startswith(".")
 
 
 def _why_none(location: Location, children: dict[str, Stat], files: list[str]) -> str:
-    if others := other_saves_of(location):
-        return f"This step was saved again, as {_some(sorted(others))}; {BY_NUMBER}"
     if steps := [match for name in children if (match := _STEP.fullmatch(name))]:
         last = max(steps, key=lambda match: int(match[1]))
         reason = f"This is a run of steps, not one checkpoint; name a step, such as {last[0]!r}"

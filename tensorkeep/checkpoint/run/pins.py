@@ -12,6 +12,7 @@ from ...process.threads import shielded
 from ..format import attempts
 from ..format.errors import NewerFormatError
 from ..ranks.team import ALONE, Team
+from .aliases import PINNED_HERE
 from .amending import refuse_unconditional, tidy
 from .expiry import PIN_SECONDS
 from .index import Index, Pin
@@ -41,10 +42,12 @@ def pin(run: Run, step: int, join: Callable[[], Team] = lambda: ALONE) -> Iterat
                 yield
             return
         run.pins.append((step, attempt))
+        PINNED_HERE.append(attempt)
         try:
             yield
         finally:
             run.pins.remove((step, attempt))
+            PINNED_HERE.remove(attempt)
             if (step, attempt) not in run.pins:
                 run.pinned_files.pop(attempt, None)
         with join() as team:  # Another rank may still be reading.

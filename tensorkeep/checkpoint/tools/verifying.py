@@ -10,7 +10,7 @@ from ...filesystem import FileChangedError
 from ...filesystem.layers.caching import reading_the_store
 from ...filesystem.location import Location
 from ...filesystem.store import Caching
-from ..foreign.detect import open_file, open_source
+from ..foreign.detect import open_file
 from ..foreign.folders import find_entry, is_index
 from ..foreign.huggingface import read_index
 from ..foreign.opening import find_file
@@ -18,6 +18,7 @@ from ..format.errors import CorruptCheckpointError
 from ..load.native import NativeSource
 from ..load.source import ReadOptions, Source
 from ..progress import Meter
+from ..run.aliases import open_current
 from ..run.index import Entry
 from ..run.steps import Run
 from .damage import Damage, merged
@@ -43,7 +44,7 @@ class Verdict(Struct):
 def verify_checkpoint(location: Location, meter: Meter | None = None) -> Verdict:
     verdict = Verdict(str(location))
     try:
-        with open_source(location) as source:
+        with open_current(location) as source:
             verdict.uri = str(source.location)  # Name the file that was chosen within a folder.
             _read_all(source, verdict, meter)
     except CorruptCheckpointError as error:

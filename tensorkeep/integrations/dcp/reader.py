@@ -8,11 +8,11 @@ import torch
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorProperties
 
-from ...checkpoint.foreign.detect import open_source
 from ...checkpoint.load.native import NativeSource
 from ...checkpoint.load.source import Fill, ReadOptions, Source
 from ...checkpoint.load.targets import Placement
 from ...checkpoint.load.versions import changed
+from ...checkpoint.run.aliases import open_current
 from ...filesystem.location import locate
 from ...filesystem.uri import URI
 from ...runtime.adapters.torch.memory import DTYPES, identity_of, memory_of
@@ -43,7 +43,7 @@ class StorageReader(dcp.StorageReader):  # type: ignore[misc]
         return True
 
     def read_metadata(self) -> Any:
-        self._source = source = open_source(locate(self._uri))
+        self._source = source = open_current(locate(self._uri))
         source.close()  # DCP may never call `read_data`, which reopens the files that it needs.
         leaves: dict[str, tuple[_Path, Node]] = {}
         for leaf in _leaves(source.tree, ()):

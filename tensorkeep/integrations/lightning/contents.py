@@ -15,11 +15,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from ...checkpoint.foreign import torch_configs
-from ...checkpoint.foreign.detect import open_source
 from ...checkpoint.foreign.torch_values import KIND
 from ...checkpoint.load.pipeline import restore
 from ...checkpoint.load.source import ReadOptions, Source
 from ...checkpoint.load.targets import Placement
+from ...checkpoint.run.aliases import open_current
 from ...filesystem.location import locate
 from ...filesystem.uri import URI
 from ...process.imports import import_module
@@ -102,7 +102,7 @@ def read(
     """What `torch.load` would give, of the part of the tree that `prune` leaves."""
     if not (map_location is None or isinstance(map_location, str | import_module("torch").device)):
         raise TypeError(f"map_location is a device here, not a {type(map_location).__name__}")
-    with open_source(locate(path)) as source:
+    with open_current(locate(path)) as source:
         if source.format == "dcp" and is_stock_sharded(source.location):
             raise ValueError(
                 f"{source.location} is one of Lightning's own sharded checkpoints, which only the "

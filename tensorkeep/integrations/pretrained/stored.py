@@ -19,6 +19,7 @@ from ...checkpoint.format.side_files import check_names
 from ...checkpoint.load.source import SideFiles, Source
 from ...checkpoint.load.versions import changed, confirm_version
 from ...checkpoint.run import names as run_names
+from ...checkpoint.run.aliases import open_current
 from ...checkpoint.run.steps import StepInfo, list_steps
 from ...filesystem import Stat, run_parallel
 from ...filesystem.location import Location
@@ -67,7 +68,7 @@ class StoredModel(ExitStack):
             except FileNotFoundError:
                 raise CorruptCheckpointError(step / manifest.NAME, "it is missing") from None
         if manifest.NAME in self._listing or not self._listing:
-            return self.enter_context(open_source(self.location))
+            return self.enter_context(open_current(self.location))
         return None
 
     @cached_property

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -36,6 +37,13 @@ def stored(root):
 def save(trainer, *steps):
     for step in steps:
         trainer.save(step, state_at(step))
+
+
+def die_holding_a_pin(root):
+    code = (
+        "import os, sys, tensorkeep as t\nwith t.CheckpointManager(sys.argv[1]).pin(1): os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", code, root], check=True)
 
 
 @pytest.fixture
@@ -165,15 +173,60 @@ def test_a_score_after_a_killed_rewind_counts_or_says_why_not(memory_root, caplo
     assert (trainer.best_step() == 1) == ("has not committed" not in caplog.text) == counts
 
 
-def test_the_usual_name_of_a_step_that_was_saved_again_leads_to_its_folder(root):
-    trainer = filled(root, [3, 30])
-    with CheckpointManager(root).pin(3):
+def author_at(uri):
+    return tensorkeep.load(uri)["author"]
+
+
+def test_the_usual_name_of_a_step_leads_to_its_new_save_once_the_old_is_unpinned(root):
+    trainer, reader = filled(root, [3, 30]), CheckpointManager(root)
+    with reader.pin(3):
+        uri = reader.restore(step=3).uri
         trainer.save(3, state_at(3, author=1), rewind=True)
-        folder = trainer.restore().uri.rpartition("/")[2]
-        with pytest.warns(UserWarning, match=folder):
-            tensorkeep.load(f"{root}/step_3")
-    with pytest.raises(FileNotFoundError, match=folder):
-        tensorkeep.load(f"{root}/step_3")
+        with pytest.warns(UserWarning, match=trainer.restore().uri.rpartition("/")[2]):
+            assert author_at(uri) == 0
+    with tensorkeep.open_checkpoint(f"{root}/step_3") as checkpoint:
+        assert np.asarray(checkpoint["fast"])[0] == 31 and author_at(f"{root}/step_3") == 1
+    assert not main(["verify", f"{root}/step_3"])
+    with pytest.raises(FileNotFoundError):
+        tensorkeep.load(f"{root}/step_30")
+
+
+def test_the_usual_name_passes_over_an_undone_save_whose_collector_was_killed(memory_root):
+    trainer, faults = filled(memory_root, [1, 3]), Faults()
+    faults.before(faults.crash, slot="delete")
+    with pytest.raises(SimulatedCrash):
+        CheckpointManager(through(faults, memory_root)).delete(3)
+    faults = Faults()
+    faults.before(faults.crash, slot="delete")
+    with pytest.raises(SimulatedCrash):
+        CheckpointManager(through(faults, memory_root)).save(3, state_at(3, author=1))
+    assert fs.exists(f"{memory_root}/step_3/tensorkeep.manifest")
+    assert author_at(f"{memory_root}/step_3") == trainer.restore().state["author"] == 1
+
+
+def test_a_dead_evaluators_pin_misleads_neither_its_successor_nor_a_later_reader(
+    tmp_path, monkeypatch
+):
+    trainer, uri = filled(tmp_path, [1]), tmp_path / "step_1"
+    die_holding_a_pin(tmp_path)
+    trainer.save(1, state_at(1, author=1), rewind=True)
+    with pytest.warns(UserWarning, match="pinned"):  # Its holder may be alive, for all we know.
+        assert author_at(uri) == 0
+    with CheckpointManager(tmp_path).pin(1):
+        assert author_at(uri) == 1
+    monkeypatch.setattr(expiry, "PIN_SECONDS", 0)
+    assert author_at(uri) == 1
+
+
+def test_a_backup_under_a_steps_usual_name_is_read_as_it_is(tmp_path):
+    root = tmp_path / "run"
+    trainer = filled(root, [1])
+    shutil.copytree(root / "step_1", tmp_path / "backup")
+    with CheckpointManager(root).pin(1):
+        trainer.save(1, state_at(1, author=1), rewind=True)
+    shutil.copytree(tmp_path / "backup", root / "step_1")
+    with pytest.warns(UserWarning, match="does not list"):
+        assert author_at(root / "step_1") == 0
 
 
 def test_missing_steps_are_refused_and_nothing_is_written(memory_root):
@@ -216,10 +269,7 @@ def test_a_loop_goes_on_past_a_step_that_is_swept_while_it_is_read_by_its_uri(me
 
 def test_a_pin_expires_once_its_holder_is_dead(tmp_path, monkeypatch):
     trainer = filled(tmp_path, [1], keep_last=1)
-    code = (
-        "import os, sys, tensorkeep as t\nwith t.CheckpointManager(sys.argv[1]).pin(1): os._exit(0)"
-    )
-    subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+    die_holding_a_pin(tmp_path)
     save(trainer, 2)
     assert whole_steps(tmp_path) == [1, 2]
     monkeypatch.setattr(expiry, "PIN_SECONDS", 0)
