@@ -34,21 +34,24 @@ def set_metrics(run: Run, step: int, metrics: dict[str, float]) -> None:
     def score(index: Index) -> None:
         if (entry := index.entry(step)) and entry.attempt in (meant or [entry.attempt]):
             meant[:] = [entry.attempt]
-            index.steps[index.count_before(step)] = replace(entry, metrics=entry.metrics | metrics)
-        elif any(held.attempt in meant for held in index.held):
-            _log.info("Step %d of %s was undone by a rewind, and takes no metrics", step, run.root)
-        else:
+            entry = run.as_stored(entry)
+            if not _is_replaced_under_pin(run, entry):
+                scored = replace(entry, metrics=entry.metrics | metrics)
+                index.steps[index.count_before(step)] = scored
+                return
+        elif not any(held.attempt in meant for held in index.held):
             raise no_step(run.root, step, [other for other in index.steps if other is not entry])
+        _log.info("Step %d of %s was undone by a rewind, and takes no metrics", step, run.root)
 
-    index, _ = run.file.update(score)
+    run.file.update(score)
     scores.back_up(run.root, run.file.read)
-    if (entry := index.entry(step)) and run.as_stored(entry) is not entry:
-        _log.warning(
-            "Step %d of %s holds a rewind that has not committed, so `best_step` and `restore` "
-            "ignore these metrics; save the step again, and then score it",
-            step,
-            run.root,
-        )
+
+
+def _is_replaced_under_pin(run: Run, stored: Entry) -> bool:
+    """Whether the manager has read a manifest that a rewind has since replaced, or may have."""
+    file = run.pinned_files.get(stored.attempt)
+    author = file.head.attempt if file else run.pinned_authors.get(stored.attempt)
+    return bool(stored.metrics_of and author and author != stored.metrics_of)
 
 
 def delete_step(run: Run, step: int) -> None:

@@ -40,6 +40,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     """Whether all of its shards were written, so that `pooled` has them and none is in transit."""
     successors: tuple[str, ...] = ()
     """Attempts that were allowed to replace its manifest in place, and so may have."""
+    metrics_of: str = ""
+    """The successor that `metrics` describe, if the step was scored under that one's manifest."""
     trusted_saves: int = 0
     """How many more saves in a row may build on its pooled shards without reading them back."""
     is_copy: bool = False

@@ -15,7 +15,7 @@ from ..ranks.team import ALONE, Team
 from .aliases import PINNED_HERE
 from .amending import refuse_unconditional, tidy
 from .expiry import PIN_SECONDS
-from .index import Index, Pin
+from .index import Entry, Index, Pin
 from .index_store import IndexFile
 from .retention import release
 from .steps import Run, no_step
@@ -44,12 +44,14 @@ def pin(run: Run, step: int, join: Callable[[], Team] = lambda: ALONE) -> Iterat
         run.pins.append((step, attempt))
         PINNED_HERE.append(attempt)
         try:
+            run.pinned_authors.setdefault(attempt, lease.author)
             yield
         finally:
             run.pins.remove((step, attempt))
             PINNED_HERE.remove(attempt)
             if (step, attempt) not in run.pins:
                 run.pinned_files.pop(attempt, None)
+                run.pinned_authors.pop(attempt, None)
         with join() as team:  # Another rank may still be reading.
             team.lead(shielded(lease.give_up))
     finally:
@@ -75,6 +77,8 @@ class _Lease:
         self._run, self._step = run, step
         self._holder, self._process = attempts.new_run_id(), os.getpid()
         self._attempt: str | None = None
+        self.author = ""
+        """Whose manifest the step had when the pin was taken."""
         self._ended = threading.Event()
 
     def take(self) -> str | None:
@@ -82,7 +86,9 @@ class _Lease:
 
         def add(index: Index) -> None:
             if self._holder not in index.pins:
-                index.pins[self._holder] = Pin(self._attempt_in(index), time.time_ns())
+                entry = self._run.as_stored(self._entry_in(index))
+                index.pins[self._holder] = Pin(entry.attempt, time.time_ns())
+                self.author = entry.metrics_of or entry.attempt
             self._attempt = index.pins[self._holder].attempt
 
         try:
@@ -93,10 +99,10 @@ class _Lease:
             threading.Thread(target=self._keep_alive, name="tensorkeep-pin", daemon=True).start()
         return self._attempt
 
-    def _attempt_in(self, index: Index) -> str:
+    def _entry_in(self, index: Index) -> Entry:
         if not (entry := self._run.entry(index, self._step)):
             raise _Gone
-        return entry.attempt
+        return entry
 
     def give_up(self) -> None:
         """It never fails the work that the pin protected, since the pin expires in any case."""

@@ -75,6 +75,8 @@ class Run:
         """The step and the attempt of each pin that the manager holds."""
         self.pinned_files: dict[str, ManifestFile] = {}
         """By attempt, the manifest that was read under a pin, which a rewind may yet replace."""
+        self.pinned_authors: dict[str, str] = {}
+        """By attempt, whose manifest the step had when it was pinned."""
         self.followed: int | None = None
         """The step whose turn it is in a loop over the manager's `follow`."""
         self._has_listed = False
@@ -121,8 +123,8 @@ class Run:
         """A rewind replaces the manifest before it commits, and may have stopped in between."""
         with contextlib.suppress(CorruptCheckpointError, NewerFormatError, FileChangedError):
             file = manifest_in(self.root / entry.folder) if entry.successors else None
-            if file and file.head.attempt in entry.successors:
-                return replace(entry, metrics=metrics_in(file))
+            if file and file.head.attempt in set(entry.successors) - {entry.metrics_of}:
+                return replace(entry, metrics=metrics_in(file), metrics_of=file.head.attempt)
         return entry
 
     def survey(self) -> tuple[Index, set[str]]:

@@ -166,11 +166,65 @@ def test_the_steps_of_killed_rewinds_stay_until_a_sure_one_is_better(memory_root
     assert whole_steps(memory_root) == [4]
 
 
-@pytest.mark.parametrize(("moment", "counts"), [("before", True), ("after", False)])
-def test_a_score_after_a_killed_rewind_counts_or_says_why_not(memory_root, caplog, moment, counts):
-    trainer = killed_rewind(memory_root, moment)
+@pytest.mark.parametrize("is_pinned", [False, True])
+@pytest.mark.parametrize(("moment", "accuracy"), [("before", 0.9), ("after", 0.1)])
+def test_a_score_after_a_killed_rewind_counts(memory_root, moment, accuracy, is_pinned):
+    trainer, reader = killed_rewind(memory_root, moment), CheckpointManager(memory_root)
+    with reader.pin(1) if is_pinned else contextlib.nullcontext():
+        reader.set_metrics(1, {"bleu": 2})
+        assert reader.restore(step=1).metrics == {"accuracy": accuracy, "bleu": 2}
+        reader.set_metrics(1, {"accuracy": 1})
+    trainer.save(3, state_at(3), metrics={"accuracy": 0.95})
+    assert trainer.best_step() == 1
+    fs.remove(f"{memory_root}/tensorkeep.run")
+    assert reader.restore(step=1).metrics == {"accuracy": 1, "bleu": 2}
+
+
+def test_a_second_killed_rewind_does_not_inherit_the_firsts_score(memory_root):
+    trainer = killed_rewind(memory_root, "after")
     trainer.set_metrics(1, {"accuracy": 1})
-    assert (trainer.best_step() == 1) == ("has not committed" not in caplog.text) == counts
+    kill_rewind(memory_root, 1, "after")
+    assert (trainer.restore(step=1).metrics, trainer.best_step()) == ({"accuracy": 0.1}, 2)
+
+
+@pytest.mark.parametrize("restores", [False, True])
+def test_a_killed_rewind_takes_no_score_from_a_holder_of_the_save_it_replaced(
+    memory_root, restores
+):
+    def pin_and_read(call):
+        block.enter_context(reader.pin(1))
+        state = reader.restore().state if restores else tensorkeep.load(f"{memory_root}/step_1")
+        assert state["author"] == 0
+
+    trainer = filled(memory_root, [1])
+    reader, faults = CheckpointManager(memory_root), Faults()
+    faults.before(pin_and_read, slot="commit", path="*.manifest")
+    faults.after(faults.crash, slot="commit", path="*.manifest")
+    with contextlib.ExitStack() as block:
+        with pytest.raises(SimulatedCrash):
+            rewinder = CheckpointManager(through(faults, memory_root))
+            rewinder.save(1, state_at(1, author=1), rewind=True)
+        reader.set_metrics(1, {"accuracy": 1})
+    restored = trainer.restore()
+    assert (restored.state["author"], restored.metrics) == (1, {})
+
+
+@pytest.mark.parametrize("first_sync", ["before the rewind", "before the score", "after both"])
+def test_a_mirror_has_the_metrics_of_the_save_that_it_holds(memory_root, tmp_path, first_sync):
+    def sync_if(moment):
+        assert first_sync != moment or not main(["sync", memory_root, str(tmp_path)])
+
+    trainer = CheckpointManager(memory_root)
+    trainer.save(1, state_at(1), metrics={"accuracy": 0.9})
+    sync_if("before the rewind")
+    kill_rewind(memory_root, 1, "after")
+    sync_if("before the score")
+    trainer.set_metrics(1, {"bleu": 2})
+    sync_if(first_sync)
+    restored = CheckpointManager(tmp_path).restore()
+    is_old = first_sync == "before the rewind"
+    assert restored.state["author"] == (0 if is_old else 1)
+    assert restored.metrics == ({"accuracy": 0.9} if is_old else {"accuracy": 0.1, "bleu": 2})
 
 
 def author_at(uri):

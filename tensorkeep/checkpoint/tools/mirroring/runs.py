@@ -244,6 +244,7 @@ class _Mirror:
             attempt=entry.attempt,
             time_ns=entry.saved_ns,
             metrics=entry.metrics,
+            metrics_of=entry.metrics_of,
             is_complete=True,
             # The manifest may be that of a rewind which has not committed yet.
             successors=(author,) if author != entry.attempt and attempts.is_run_id(author) else (),
@@ -298,9 +299,7 @@ class _Mirror:
         index.retention = source.retention
         index.forget(gone - listed.keys())
         index.revoke([c for c in index.claims if c.is_copy and c.attempt not in listed])
-        index.steps = [
-            replace(e, metrics=e.metrics | listed.get(e.attempt, e).metrics) for e in index.steps
-        ]
+        index.steps = [_with_scores(e, listed.get(e.attempt, e)) for e in index.steps]
         # A step that has gone since the plan was made stays, as its successor is not here yet. So
         # does one that the source has found damaged, of which this may be the only good copy.
         planned = set(map(_ID, plan.steps))
@@ -336,6 +335,15 @@ class _Mirror:
 
 
 _ID = attrgetter("attempt")
+
+
+def _with_scores(copy: Entry, original: Entry) -> Entry:
+    """After a killed rewind the two may hold different saves, whose metrics must not mix."""
+    if copy.metrics_of == original.metrics_of:
+        return replace(copy, metrics=copy.metrics | original.metrics)
+    if original.metrics_of in copy.successors:
+        return replace(copy, metrics=original.metrics, metrics_of=original.metrics_of)
+    return copy
 
 
 def _claim(
