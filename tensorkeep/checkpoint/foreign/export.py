@@ -15,7 +15,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Self, TypeAlias
@@ -31,6 +31,7 @@ from ...runtime.tree.names import Leaves, join
 from ...util.batching import batch_by_size
 from ..format import manifest, single_file
 from ..format.header import METADATA_KEY, can_describe
+from ..load.versions import version_of
 from ..progress import shares_of
 from ..save.commit import lost, refuse_unsafe
 from ..save.deferred import release
@@ -144,7 +145,7 @@ class _Export:
         # An export that left a note may have written any of its files, or may do so yet.
         self._unsettled = self._files_staged_in(names | self._old_entries)
         files = self._unsettled | dict(files)
-        self._old_stats = self._find(list(files))
+        self._old_stats = self._find(files)
         self._old_files = self._read(self._old_stats)
         self._files = {
             name: data
@@ -166,6 +167,8 @@ class _Export:
         self._removed_entries: dict[str, bytes | None] = {}
         """The old model's entries that gave way to our note, with the bytes to put them back."""
         self._note: dict[str, Stat] = {}
+        self._displaced: dict[str, bytes | None] = {}
+        """The side files that may have given way to our placeholders, with their bytes."""
         self._stage = staging.new_name()
         self._has_rival = False
 
@@ -197,28 +200,63 @@ class _Export:
 
     def put_side_files(self) -> None:
         self._begun |= self._files
-        workers = self._folder.capabilities.concurrency
-        run_parallel(self._put_side_file, self._files, workers=workers)
+        self._put_all(self._files, self._displace(self._files) if self._note else {})
 
-    def _put_side_file(self, name: str) -> None:
-        """Of two exports that race, the loser must not change this file."""
-        file, data = self._folder / name, self._files[name]
-        try:
-            self.put(name, data, file.if_still(self._old_stats.get(name)) if self._entries else {})
-        except (FileExistsError, FileChangedError):
-            if not file.holds([memoryview(data)]):
-                self._has_rival = True
-                reason = "Another export to this folder has just written this file"
-                raise file.error(errno.EEXIST, reason) from None
+    def _put_all(self, files: Mapping[str, bytes], over: Mapping[str, Stat]) -> None:
+        """Of two exports that race, the loser must not change these files."""
+
+        def put(name: str) -> None:
+            file, data = self._folder / name, files[name]
+            try:
+                self.put(name, data, file.if_still(over.get(name)) if self._entries else {})
+            except (FileExistsError, FileChangedError):
+                if not file.holds([memoryview(data)]):
+                    self._has_rival = True
+                    reason = "Another export to this folder has just written this file"
+                    raise file.error(errno.EEXIST, reason) from None
+
+        run_parallel(put, files, workers=self._folder.capabilities.concurrency)
+
+    def _displace(self, names: Collection[str]) -> dict[str, Stat]:
+        """Put placeholders in the place of those files that exist, and return their stats.
+
+        A version may derive from the bytes, as S3's does. If a later export writes the old bytes
+        again, a delayed write of ours still meets its condition. A placeholder's version never
+        comes back, so only a placeholder can land late, and `_restore` can tell that it did.
+        """
+        stats = self._find_under_note(names)
+        self._displaced = old = self._read(stats)
+        self._put_all({n: staging.placeholder(self._stage, old[n] or b"") for n in old}, stats)
+        return self._find_under_note(old)
+
+    def _restore(self) -> None:
+        """Undo the placeholders of ours that are still there, even if another export has won."""
+        start = memoryview(staging.placeholder(self._stage, b""))
+        for name, stat in self._find(self._displaced).items():
+            file, data = self._folder / name, self._displaced[name]
+            if data is not None and file.holds([start], whole=False):
+                with contextlib.suppress(FileChangedError):
+                    self.put(name, data, file.if_still(stat))
+
+    def _find_under_note(self, names: Collection[str]) -> dict[str, Stat]:
+        """If our note is there afterwards, no later export has written what these describe."""
+        stats = self._find(names)
+        if not self._are_unchanged(self._note):
+            raise lost(self._folder, overwrite=True)
+        return stats
 
     def publish(self, entry: str, prepare: _Prepare) -> None:
         """Write the side files and then the entry, and delete what is left of the old model."""
         old, (start, send) = self._old_entries, prepare(entry)
-        if self._files and _versions(now := self._find(self._entries)) != _versions(old):
+        if _versions(now := self._find(self._entries)) != _versions(old):
             raise lost(self._folder, overwrite=True) if old else _occupied(self._folder, min(now))
-        if self._changed and old:
+        # We may have seen the files of a rival that has since failed, and put the old entry back.
+        kept = {name: stat for name, stat in self._old_stats.items() if name not in self._files}
+        if not self._are_unchanged(kept):
+            raise lost(self._folder, overwrite=True)
+        if self._changed:  # With no old model too, since a rival may be about to publish with them.
             self._leave_note(entry, prepare)
-            self._folder.delete_files(name for name in reversed(old) if name != entry)
+            self._folder.delete_files(name for name in reversed(self._entries) if name != entry)
             old = self._note
         self.put_side_files()
         self.create(entry, start, send, old.get(entry))
@@ -240,12 +278,10 @@ class _Export:
         )
         removed = self._read(self._old_entries)
         self.create(entry, note, partial(self.put, entry, note), self._old_entries.get(entry))
-        # If the note is there afterwards, no later export has written what these describe.
-        stats = self._find([entry, *self._files])
+        stats = self._find([entry])
         if not (folder / entry).holds([memoryview(note)]):
             raise lost(folder, overwrite=True)
-        self._removed_entries, self._note = removed, {entry: stats.pop(entry)}
-        self._old_stats = stats
+        self._removed_entries, self._note = removed, stats
         del self._begun[entry]
 
     def _unstage(self, names: Iterable[str]) -> None:
@@ -266,21 +302,23 @@ class _Export:
 
     def _roll_back(self, error: BaseException) -> None:
         """Undo our own writes. A file that does not begin as ours did is another export's."""
-        folder = self._folder
+        self._restore()
+        folder, replaced = self._folder, self._old_entries | self._note
         is_refusal = isinstance(error, PermissionError | FileExistsError | FileChangedError)
-        if self._old_entries and self._begun.keys() & self._entries and not is_refusal:
+        if replaced and self._begun.keys() & self._entries and not is_refusal:
             return  # The entry may yet land over the old one, and would then need its shards.
         ours = [
             name
             for name, start in reversed(self._begun.items())  # The entry before its shards.
             if (folder / name).holds([memoryview(start)], whole=name in self._files)
         ]
-        if self._old_entries and set(ours) & set(self._entries):
+        if replaced and set(ours) & set(self._entries):
             return  # It has replaced the old model after all, and is whole.
         entries = _versions(self._find(self._entries)).items()
-        new_entries = entries - _versions(self._old_entries | self._note).items()
+        new_entries = entries - _versions(replaced).items()
         is_overtaken = any(name not in ours for name, _ in new_entries)
-        is_final = self._has_rival or self._unsettled or None in self._removed_entries.values()
+        removed = self._removed_entries | self._displaced
+        is_final = self._has_rival or self._unsettled or None in removed.values()
         if self._note and is_final and not is_overtaken:
             error.add_note(f"Only tensorkeep loads the new model in {folder}; save it again.")
             return
@@ -292,17 +330,29 @@ class _Export:
 
     def _put_back(self, ours: list[str]) -> None:
         folder = self._folder
-        for name in filter({*self._files, *self._entries}.__contains__, ours):
-            if (data := self._old_files.get(name)) is None:
+        old = {name: data for name in ours if (data := self._old_files.get(name)) is not None}
+        try:
+            self._put_all(old, self._displace(old) if self._note else {})
+        finally:
+            self._restore()
+        for name in filter(({*self._files, *self._entries} - old.keys()).__contains__, ours):
+            folder.delete_files([name])
+        for name, data in self._removed_entries.items():
+            if data is not None and name not in self._note and not find_file(folder / name):
+                self.put(name, data, (folder / name).if_still(None))
+        if not self._are_unchanged(self._note):  # Loaders might prefer those to the rival's entry.
+            folder.delete_files(self._removed_entries.keys() - self._note.keys())
+            return
+        for name, stat in self._note.items():
+            if (data := self._removed_entries.get(name)) is None:
                 folder.delete_files([name])
             else:
-                self.put(name, data, {})
-        for name, data in self._removed_entries.items():
-            if data is not None and (name in self._note or not find_file(folder / name)):
-                self.put(name, data, (folder / name).if_still(self._note.get(name)))
-        folder.delete_files(self._note.keys() - self._removed_entries.keys())
+                self.put(name, data, (folder / name).if_still(stat))
 
-    def _find(self, names: Sequence[str]) -> dict[str, Stat]:
+    def _are_unchanged(self, stats: dict[str, Stat]) -> bool:
+        return _versions(self._find(stats)) == _versions(stats)
+
+    def _find(self, names: Collection[str]) -> dict[str, Stat]:
         folder = self._folder
         find = partial(Location.find, caching=Caching.REFRESH)
         locations = [folder / name for name in names]
@@ -335,7 +385,7 @@ def _is_exported_shard(file: Location) -> bool:
 
 
 def _versions(stats: dict[str, Stat]) -> dict[str, object]:
-    return {name: (stat.version, stat.size) for name, stat in stats.items()}
+    return {name: version_of(stat) for name, stat in stats.items()}
 
 
 def _named_tensors(folder: Location, contents: Contents) -> dict[str, HostTensor]:

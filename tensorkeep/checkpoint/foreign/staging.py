@@ -22,6 +22,7 @@ from .opening import find_file, read_start
 PREFIX = "tensorkeep.export-"
 ENTRY_SUFFIX = ".entry"
 _NOTE = "An export has not finished. tensorkeep loads it, and another export mends this. See "
+_PLACEHOLDER = b"\xff An export did not finish replacing this file. Its bytes follow this line. "
 _NONCE_DIGITS = 16
 
 
@@ -43,6 +44,11 @@ def new_name() -> str:
 
 def note_on(name: str) -> bytes:
     return f"{_NOTE}{name}\n".encode()
+
+
+def placeholder(name: str, old: bytes) -> bytes:
+    """What a side file holds between its `old` bytes and its new. It is no text, so never loads."""
+    return b"%s%s\n%s" % (_PLACEHOLDER, name.encode(), old)
 
 
 def staged_for(entry: Location, stat: Stat) -> Staged | None:

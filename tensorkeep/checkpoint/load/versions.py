@@ -27,10 +27,14 @@ def changed(location: Location) -> FileChangedError:
     )
 
 
+def version_of(stat: Stat | None) -> object:
+    """What to compare to see if a file has changed. The size helps where a store has no version."""
+    return stat and (stat.version, stat.size)
+
+
 def confirm_version(location: Location, stat: Stat) -> None:
     """Raise `FileChangedError` unless `location` is still the file that `stat` describes."""
-    now = location.find(Caching.REFRESH)
-    if now is None or (now.version, now.size) != (stat.version, stat.size):
+    if version_of(location.find(Caching.REFRESH)) != version_of(stat):
         raise changed(location)
 
 

@@ -1,6 +1,7 @@
 """An export over a model whose side files differ: killed, failed or overtaken at each write."""
 
 import contextlib
+import hashlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,7 +13,7 @@ import safetensors.numpy
 import tensorkeep
 from tensorkeep import filesystem as fs
 from tensorkeep.testing import Faults, Pause, SimulatedCrash
-from tests.support.internals import WRITERS, export
+from tests.support.internals import WRITERS, export, plugins_memory
 from tests.support.stores import read_tree, write_tree
 
 WRITES = ("commit", "write_file")
@@ -35,6 +36,17 @@ def version_in(uri):
         version = int(found["w"][0])
         assert dict(found.files) == files_of(version)
     return version
+
+
+@pytest.fixture(params=["generations", "etags"])
+def any_versions(request, monkeypatch):
+    """With ETags, as on S3, a file that gets its old bytes back gets its old version back too."""
+
+    def publish(path, data):
+        plugins_memory._files[path] = data, fs.Stat(len(data), hashlib.sha256(data).digest())
+
+    if request.param == "etags":
+        monkeypatch.setattr(plugins_memory, "_publish", publish)
 
 
 @pytest.fixture(params=["shards", "one file", "adapter"])
@@ -91,6 +103,7 @@ def test_a_failure_leaves_the_folder_as_it_was(memory_root, attempts):
     assert failures > 5 and version_in(memory_root) == NEW
 
 
+@pytest.mark.usefixtures("any_versions")
 @pytest.mark.parametrize("rival", [OTHER, RETRAINED], ids=["another config", "the old config"])
 def test_an_export_that_is_overtaken_leaves_the_winner_whole(memory_root, attempts, rival):
     winners, losses = [], (FileExistsError, tensorkeep.FileChangedError)
@@ -112,6 +125,103 @@ def test_an_export_that_is_overtaken_leaves_the_winner_whole(memory_root, attemp
 @pytest.fixture
 def may_replace(monkeypatch):
     monkeypatch.setitem(WRITERS, "huggingface", partial(export.write, may_replace=True))
+
+
+@pytest.mark.parametrize("any_versions", ["etags"], indirect=True)
+def test_a_loser_that_dies_after_a_late_write_leaves_no_config_that_loads(
+    memory_root, may_replace, any_versions
+):
+    def save_with(uri, config):
+        tensorkeep.save(uri, {"w": np.ones(3)}, files={"config.json": config}, format="huggingface")
+
+    save_with(memory_root, b'"old"')
+    faults = Faults()
+    config = {"slot": WRITES, "path": "*/root/config.json", "nth": 1}
+    faults.before(lambda call: save_with(memory_root, b'"old"'), **config)
+    faults.after(faults.crash, **config)
+    with pytest.raises(SimulatedCrash):
+        save_with(faults.mount(memory_root), b'"new"')
+    left = read_tree(memory_root)["config.json"]
+    assert left.partition(b"\n")[2] == b'"old"'
+    with pytest.raises(UnicodeDecodeError):
+        left.decode()
+    save_with(memory_root, b'"old"')
+    assert read_tree(memory_root)["config.json"] == b'"old"'
+
+
+def test_two_exports_to_an_empty_folder_meet_just_before_their_indexes(memory_root, may_replace):
+    ours, theirs, pause, rivals = Faults(), Faults(), Pause(), []
+    theirs.before(pause, slot=WRITES, path="*.index.json")
+
+    def let_a_rival_catch_up(call):
+        rivals.append(threads.submit(save, theirs.mount(memory_root), OTHER))
+        stack.enter_context(pause)
+
+    ours.before(let_a_rival_catch_up, slot=WRITES, path="*.index.json")
+    with ThreadPoolExecutor() as threads, contextlib.ExitStack() as stack:
+        save(ours.mount(memory_root), NEW)
+    assert isinstance(rivals[0].exception(), FileExistsError)
+    assert version_in(memory_root) == NEW
+
+
+@pytest.mark.usefixtures("any_versions", "may_replace")
+@pytest.mark.parametrize("rival", [OTHER, NEW], ids=["another config", "the same config"])
+@pytest.mark.parametrize("nth", [1, 2])
+def test_an_export_that_is_overtaken_as_it_rolls_back_leaves_the_winner_whole(
+    memory_root, rival, nth
+):
+    def save_with(uri, version):
+        files = {"config.json": b"%d" % version}
+        tensorkeep.save(uri, {"w": np.ones(3)}, files=files, format="huggingface")
+
+    def fail(call):
+        config = {"slot": WRITES, "path": "*/root/config.json", "nth": nth}
+        faults.before(lambda call: save_with(memory_root, rival), **config)
+        raise PermissionError("denied")
+
+    save_with(memory_root, OLD)
+    faults = Faults()
+    faults.before(fail, slot=WRITES, path="*.index.json", nth=2)
+    with pytest.raises(PermissionError):
+        save_with(faults.mount(memory_root), NEW)
+    assert read_tree(memory_root)["config.json"] == b"%d" % rival
+
+
+def test_old_weights_that_are_put_back_late_do_not_hide_the_winner(memory_root, may_replace):
+    weights = safetensors.numpy.save({"w": np.full(3, OLD)})
+    write_tree(memory_root, files_of(OLD) | {"model.safetensors": weights})
+    faults = Faults()
+    faults.before(PermissionError("denied"), slot=WRITES, path="*.index.json", nth=2)
+    faults.before(lambda call: save(memory_root, OTHER), slot=WRITES, path="*/model.safetensors")
+    with pytest.raises(PermissionError):
+        save(faults.mount(memory_root), NEW)
+    assert version_in(memory_root) == OTHER
+
+
+@pytest.mark.usefixtures("any_versions", "may_replace")
+def test_files_that_a_rival_has_since_taken_back_are_not_relied_on(memory_root):
+    save(memory_root, OLD)
+    ours, theirs, pause, rivals = Faults(), Faults(), Pause(), []
+    for action in (pause, PermissionError("denied")):
+        theirs.before(action, slot=WRITES, path="*.index.json", nth=2)
+
+    def let_a_rival_write_its_files(call):
+        rivals.append(threads.submit(save, theirs.mount(memory_root), NEW))
+        stack.enter_context(pause)
+
+    def let_it_fail(call):
+        stack.close()
+        assert isinstance(rivals[0].exception(), PermissionError)
+
+    ours.after(let_a_rival_write_its_files, slot="stat", path="*.index.json", nth=1)
+    ours.before(let_it_fail, slot=WRITES, nth=1)
+    with (
+        ThreadPoolExecutor() as threads,
+        contextlib.ExitStack() as stack,
+        pytest.raises(tensorkeep.FileChangedError),
+    ):
+        save(ours.mount(memory_root), NEW)
+    assert version_in(memory_root) == OLD
 
 
 def test_a_note_that_comes_just_after_the_listing_is_heeded(memory_root, may_replace):

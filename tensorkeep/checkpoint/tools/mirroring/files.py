@@ -20,7 +20,7 @@ from ...foreign.opening import OneFileSource, find_file, read_start
 from ...foreign.safetensors import SUFFIX
 from ...format import manifest
 from ...load.source import Source
-from ...load.versions import confirm_version, read_exactly
+from ...load.versions import confirm_version, read_exactly, version_of
 from ...run.guarding import spare_runs
 from ...save.commit import lost, refuse_unsafe
 from ..verifying import verify_checkpoint
@@ -85,14 +85,14 @@ def sync_files(sync: Sync, source: Source, origin: Location, target: Location) -
     _confirm_unchanged(jobs)
     # Another sync uses the same hidden names, and may have published meanwhile.
     now = find_all(to for _, _, to in jobs + staged)
-    if list(map(_version, now)) != list(map(_version, found + checked)):
+    if list(map(version_of, now)) != list(map(version_of, found + checked)):
         raise lost(target, overwrite=True)
     old_entries = [to for to, _ in reversed(rivals)]  # The one that loaders prefer goes last.
     for old in [to for _, _, to in entries] + old_entries if must_hide else ():
         old.parent.delete_files([old.name])
     for (_, _, hidden), (_, _, to), ours in zip(staged, moving, checked, strict=True):
         # Another sync stages all of its files before it moves one, so this shows that too.
-        if not (stat := hidden.find(Caching.REFRESH)) or _version(stat) != _version(ours):
+        if not (stat := hidden.find(Caching.REFRESH)) or version_of(stat) != version_of(ours):
             raise lost(target, overwrite=True)
         move_file(hidden, stat, to)
     for old in () if must_hide else old_entries:
@@ -142,10 +142,6 @@ def _stage(sync: Sync, jobs: list[Job]) -> list[Stat | None]:
     sync.send([(file, to) for file, _, to in due])
     sent = iter(run_parallel(check, due, workers=FILES_AT_ONCE))
     return [stat or next(sent) for stat in earlier]
-
-
-def _version(stat: Stat | None) -> object:
-    return stat and (stat.version, stat.size)
 
 
 def _confirm_unchanged(jobs: list[Job]) -> None:
