@@ -68,6 +68,8 @@ class RunState(NamedTuple):
     scored: frozenset = frozenset()
     doubted: frozenset = frozenset()
     """The saves that a rewind has set out to replace, so that their losses may be outdated."""
+    rescored: frozenset = frozenset()
+    """Each as (save, the one that had replaced it when it was last scored, whose loss counts)."""
 
     @property
     def pinned(self):
@@ -97,7 +99,7 @@ class RunModel(Model):
                 earlier = [entry for entry in steps if entry[0] < step]
                 if rewind or earlier == steps:
                     steps = [*earlier, (step, (number,))]
-                    retired = self._retired(steps, state.doubted)
+                    retired = self._retired(steps, state)
                     after = state._replace(steps=steps, spared=retired & state.pinned)
                     yield after.without(retired - state.pinned)
 
@@ -177,9 +179,13 @@ class RunModel(Model):
 
     def score(self, call, is_hurt):
         def add(state):
-            return [state._replace(scored=state.scored | {dict(state.pins).get(holder)})]
+            save, rescored = dict(state.pins).get(holder), dict(state.rescored)
+            if save != number and any((s[0], s[-1]) == (save, number) for _, s in state.steps):
+                rescored[save] = number
+            scored = state.scored | {save}
+            return [state._replace(scored=scored, rescored=frozenset(rescored.items()))]
 
-        holder = call.arguments["holder"]
+        holder, number = call.arguments["holder"], call.arguments["number"]
         return [add if call.outcome == OK else perhaps(add)]
 
     def delete(self, call, is_hurt):
@@ -199,15 +205,20 @@ class RunModel(Model):
         state = state._replace(pins=frozenset(pins))
         freed = state.spared - state.pinned
         state = state._replace(spared=state.spared - freed)
-        return state.without(freed & self._retired(state.steps, state.doubted))
+        return state.without(freed & self._retired(state.steps, state))
 
-    def _retired(self, steps, doubted):
+    def _retired(self, steps, state):
         if not (self._last or self._every or self._best):
             return frozenset()
         kept = list(steps[-(self._last or 1) :])
+        doubted, rescored = state.doubted, dict(state.rescored)
+
+        def loss(entry):
+            return loss_of(rescored.get(entry[1][0], entry[1][0]))
+
         for own in (None, *doubted):
             rivals = [entry for entry in steps if entry[1][0] not in doubted - {own}]
-            kept += sorted(rivals, key=lambda entry: loss_of(entry[1][0]))[: self._best or 0]
+            kept += sorted(rivals, key=loss)[: self._best or 0]
         kept += [entry for entry in steps if self._every and entry[0] % self._every == 0]
         return frozenset(entry[1][0] for entry in steps if entry not in kept)
 
