@@ -7,7 +7,8 @@ TARGETS = {
     for target in (
         *(ours.native, ours.codecs, ours.chains, ours.frame, ours.single_file, ours.run_index),
         *(disk_tier.disk_blocks, disk_tier.disk_records),
-        *(theirs.safetensors, theirs.huggingface, theirs.bundle, theirs.bundle_entry),
+        *(theirs.safetensors, theirs.huggingface, theirs.export_note),
+        *(theirs.bundle, theirs.bundle_entry),
         *(theirs.numpy_file, theirs.numpy_archive, pickles.torch_archive, pickles.torch_sequence),
         *(folders.dcp, folders.orbax, trainers.trainer_state, trainers.trainer_position),
         *(texts.uri, texts.glob, texts.selection, texts.amounts),

@@ -8,9 +8,10 @@ import zipfile
 import cramjam
 import numpy as np
 
-from tests.fuzz.oracle import read
+import tensorkeep
+from tests.fuzz.oracle import ROOT, attempt, read, stored
 from tests.support.formats import npy, numbered, sharded
-from tests.support.internals import CRC32C, bundle_index
+from tests.support.internals import CRC32C, bundle_index, export
 
 _ARRAYS = [
     *(numbered(2, 3), numbered(3, 2, dtype=">i2").T, np.array(["ab", "c"]), np.zeros((0, 2))),
@@ -58,6 +59,27 @@ def huggingface(choices):
     name = f"model.safetensors.{choices.one_of(['index', 'index.fp16', 'fp16.index'])}.json"
     files[name] = choices.perhaps_scramble(index)
     return read(choices, files, choices.one_of([name, name, name, ""]))
+
+
+def export_note(choices):
+    """What an unfinished export leaves in the place of the index. Only a sound one is followed."""
+    index, stage = "model.safetensors.index.json", f"{export.staging.PREFIX}0123456789abcdef"
+    note = sound = export.staging.note_on(stage)
+    if choices.below(4):
+        note = choices.scramble(note)
+        if choices.below(4):  # A file of another size is never taken for a note.
+            note = choices.one_of([note[: len(sound)], note[-len(sound) :]]).ljust(len(sound))
+    files = _SHARDED | {index: note, "config.json": b"old", f"{stage}/config.json": b"new"}
+    files[stage + export.staging.ENTRY_SUFFIX] = _SHARDED[index]
+    if is_partial := choices.below(8) == 7:
+        del files[choices.one_of([name for name in files if name.startswith(stage)])]
+    with stored(files):
+        checkpoint = attempt(tensorkeep.open_checkpoint, ROOT)
+        assert (checkpoint is not None) == (note == sound and not is_partial)
+        if checkpoint is not None:
+            with checkpoint:
+                assert dict(checkpoint.files) == {"config.json": b"new"}
+    return checkpoint is not None
 
 
 def numpy_file(choices):
