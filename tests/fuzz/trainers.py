@@ -88,5 +88,5 @@ def _draw_from(generators):
 def _position():
     now = internals.Generators.now()
     position = internals.Position((10, 1, 1), 0, 0, now, {3: now})
-    position.samplers_at_save["generator"], position.drawing = now.pytorch, {"training"}
+    position.drawing = {"training"}
     return msgspec.msgpack.decode(msgspec.msgpack.encode(position))

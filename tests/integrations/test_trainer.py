@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import json
+import random
 import shutil
 import signal
 import subprocess
@@ -163,6 +164,77 @@ def test_a_crash_after_every_step(t, machines, gcs_root, memory_root, setup):
         t.assert_same_end(resumed, oracle)
 
 
+def with_own_generators(t, case):
+    """Made anew for each run, as a new process would make them."""
+    import numpy as np
+
+    masks, seeded = {"data_collator": t.every_kind_of_masks()}, {"data_collator": t.seeded_masks()}
+    evaluating, workers = {"eval_strategy": "steps", "eval_steps": 1}, {"dataloader_num_workers": 2}
+    lazy = {"train_dataset": t.LazilyNoisy(14)}
+    return {
+        "every kind": evaluating
+        | {"parts": masks | {"train_dataset": t.Noisy(), "eval_dataset": t.Noisy(4)}},
+        "made on first use": {"parts": seeded | lazy, "eval_strategy": "epoch"},
+        "saved by epoch": {"parts": seeded | lazy, "save_strategy": "epoch"},
+        "evaluation first": evaluating | {"parts": seeded, "eval_on_start": True},
+        "no accumulation": {"parts": seeded, "gradient_accumulation_steps": 1, "max_steps": 7},
+        "a stream": evaluating
+        | {
+            "parts": seeded | {"train_dataset": t.Shuffled(np.random.default_rng(0))},
+            "max_steps": 6,
+        },
+        "seeded by a callback": {
+            "parts": {"train_dataset": t.Noisy()},
+            "callbacks": [t.Reseeding()],
+            "save_strategy": "epoch",
+        },
+        "a sampler": {"kind": t.OwnPicks},
+        "a sampler ahead of workers": workers
+        | {"kind": t.OwnPicks, "parts": {"train_dataset": t.samples(22)}, "max_steps": 7},
+        "in workers": workers | {"parts": masks | lazy, "max_steps": 6},
+        "seeded in workers": workers | {"parts": seeded, "eval_strategy": "epoch"},
+        "in persistent workers": PERSISTENT | {"parts": seeded | lazy},
+    }[case]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "every kind",
+        "made on first use",
+        "saved by epoch",
+        "evaluation first",
+        "no accumulation",
+        "a stream",
+        "seeded by a callback",
+        "a sampler",
+        "a sampler ahead of workers",
+        "in workers",
+        "seeded in workers",
+        "in persistent workers",
+    ],
+)
+def test_the_datas_own_generators_resume_at_every_save(t, machines, memory_root, case):
+    oracle = t.trained(stock := machines(), **with_own_generators(t, case))
+    for step in sorted(int(folder.name.partition("-")[2]) for folder in stock.iterdir()):
+        arguments = with_own_generators(t, case)
+        arguments.setdefault("callbacks", []).append(t.At(step, event="on_save"))
+        with pytest.raises(t.Crash):
+            t.trained(machines(), memory_root, **arguments)
+
+    resumed = t.trained(machines(), memory_root, **with_own_generators(t, case))
+
+    assert t.steps_taken(resumed) == []
+    t.assert_same_end(resumed, oracle)
+
+
+def test_a_stock_checkpoint_has_no_state_for_the_datas_own_generators(t, machines, memory_root):
+    crashed(t, output_dir := machines(), None, 2, parts={"data_collator": t.seeded_masks()})
+
+    with pytest.warns(UserWarning, match="may differ.*collate_fn"):
+        t.trained(output_dir, memory_root, parts={"data_collator": t.seeded_masks()})
+
+
 @pytest.mark.parametrize("is_cut_short", [False, True])
 def test_persistent_workers_draw_on_from_epoch_to_epoch(t, machines, memory_root, is_cut_short):
     arguments = PERSISTENT | {"parts": {"data_collator": t.masking}, "num_train_epochs": 4}
@@ -176,10 +248,10 @@ def test_persistent_workers_draw_on_from_epoch_to_epoch(t, machines, memory_root
 @pytest.mark.parametrize(
     ("case", "step", "source"),
     [
-        ("own masks", 4, "collate_fn.*generator"),
-        ("seeded masks", 2, "collate_fn.*seed"),
-        ("own masks in workers", 3, None),
-        ("own masks in workers", 4, "collate_fn.*generator"),
+        ("a stream's lazy generator", 4, "dataset.generator"),
+        ("the system's entropy", 4, "collate_fn.*generator"),
+        ("evaluating with own masks", 4, "workers that evaluate"),
+        ("streaming with own masks", 4, "workers that train"),
         ("evaluating", 4, "workers that evaluate"),
         ("streaming", 4, "workers that train"),
         ("streaming no draws", 4, None),
@@ -190,13 +262,13 @@ def test_persistent_workers_draw_on_from_epoch_to_epoch(t, machines, memory_root
 def test_a_resume_is_exact_or_says_why_not(t, machines, memory_root, case, step, source):
     def arguments():
         masking, stream = {"data_collator": t.masking}, {"train_dataset": t.Stream()}
+        own = {"data_collator": t.OwnMasks()}
         return {"max_steps": 5} | {
-            "own masks": {"parts": {"data_collator": t.OwnMasks()}},
-            "seeded masks": {"parts": {"data_collator": t.seeded_masks()}},
-            "own masks in workers": {
-                "parts": {"data_collator": t.OwnMasks()},
-                "dataloader_num_workers": 1,
-            },
+            "a stream's lazy generator": {"parts": {"train_dataset": t.Shuffled()}},
+            "the system's entropy": {"parts": {"data_collator": t.OwnMasks(random.SystemRandom())}},
+            "evaluating with own masks": PERSISTENT | {"parts": own, "eval_strategy": "epoch"},
+            "streaming with own masks": PERSISTENT
+            | {"parts": own | stream, "dataloader_num_workers": 1},
             "evaluating": PERSISTENT | {"parts": masking, "eval_strategy": "epoch"},
             "streaming": PERSISTENT | {"parts": masking | stream, "dataloader_num_workers": 1},
             "streaming no draws": PERSISTENT | {"parts": stream, "dataloader_num_workers": 1},
@@ -661,6 +733,30 @@ def test_side_files_that_no_trainer_wrote_are_named(t, machines, memory_root, pa
         t.trained(machines(), memory_root)
 
 
+def test_a_state_that_numpy_would_trust_reaches_no_generator(t, machines, memory_root):
+    import msgspec
+    import numpy as np
+
+    def parts():
+        return {"data_collator": t.OwnMasks(np.random.RandomState(0))}
+
+    crashed(t, machines(), memory_root, 1, parts=parts())
+    with tensorkeep.open_checkpoint(f"{memory_root}/step_1") as opened:
+        files = dict(opened.files)
+    position = msgspec.msgpack.decode(files["data_position.msgpack"])
+    ((path, state),) = position["own_at_save"].items()
+    tree = json.loads(state)
+    tree["state"]["pos"] = 1 << 30
+    position["own_at_save"][path] = json.dumps(tree).encode()
+    files["data_position.msgpack"] = msgspec.msgpack.encode(position)
+    manager = CheckpointManager(memory_root)
+    saved = manager.restore()
+    manager.save(1, saved.state, metadata=saved.metadata, files=files, rewind=True)
+
+    with pytest.warns(UserWarning, match=f"may differ.*{path}"):
+        t.trained(machines(), memory_root, parts=parts())
+
+
 def test_a_stock_checkpoint_runs_no_code(t, machines, memory_root, tmp_path):
     import torch
 
@@ -871,6 +967,10 @@ def test_killed_in_the_middle_of_a_save(t, machines, gcs_server, gcs_root):
 
 def test_on_two_ranks(t, tmp_path):
     assert on_torch(2, t.on_ranks, tmp_path) == [0, 0]
+
+
+def test_each_rank_has_its_own_generators(t, tmp_path):
+    assert on_torch(2, t.own_generators_on_ranks, tmp_path) == [0, 0]
 
 
 def test_batches_that_one_rank_reads_for_all(t, tmp_path):

@@ -6,6 +6,8 @@ import random
 import re
 import shutil
 import signal
+import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -72,19 +74,108 @@ def masking(rows):
     return {"input_ids": ids.masked_fill(torch.rand(ids.shape) < share, 0), "labels": ids}
 
 
+def draw(generator):
+    if isinstance(generator, torch.Generator):
+        return torch.rand((), generator=generator).item()
+    return generator.random()
+
+
+def noisy(ids, generator):
+    return (ids + int(draw(generator) * VOCABULARY)) % VOCABULARY
+
+
+def own_masking(rows, generator):
+    ids = torch.stack([row["input_ids"] for row in rows])
+    return {"input_ids": noisy(ids, generator), "labels": ids}
+
+
 class OwnMasks:
-    def __init__(self):
-        self.generator = np.random.default_rng(0)
+    def __init__(self, generator=None):
+        self.generator = generator or np.random.default_rng(0)
 
     def __call__(self, rows):
-        ids = torch.stack([row["input_ids"] for row in rows])
-        mask = torch.from_numpy(self.generator.random(ids.shape) < 0.3)
-        return {"input_ids": ids.masked_fill(mask, 0), "labels": ids}
+        return own_masking(rows, self.generator)
+
+
+def every_kind_of_masks():
+    """Each kind of generator, and each way in which a function can hold one."""
+    enclosed = torch.Generator().manual_seed(0)
+    stages = {
+        "method": OwnMasks(np.random.RandomState(0)).__call__,
+        "partial": partial(own_masking, generator=random.Random(0)),
+        "closure": lambda rows: own_masking(rows, enclosed),
+        "object": OwnMasks(),
+    }
+
+    def collate(rows):
+        batches = [stage(rows) for stage in stages.values()]
+        return batches[0] | {"input_ids": sum(each["input_ids"] for each in batches) % VOCABULARY}
+
+    return collate
 
 
 def seeded_masks():
-    words = transformers.BertTokenizer(vocab={w: n for n, w in enumerate(["[PAD]", "[MASK]"])})
-    return transformers.DataCollatorForLanguageModeling(words, mlm_probability=0.9, seed=1)
+    words = ["[PAD]", "[MASK]", *"abcdefghijkl"]
+    tokenizer = transformers.BertTokenizer(vocab={word: n for n, word in enumerate(words)})
+    return transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.9, seed=1)
+
+
+class Noisy(torch.utils.data.Dataset):
+    def __init__(self, count=10):
+        self.rows, self.generator = samples(count), random.Random(count)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, at):
+        return self.rows[at] | {"input_ids": noisy(self.rows[at]["input_ids"], self.generator)}
+
+
+class LazilyNoisy(Noisy):
+    """Makes its generator on first use, in each process that reads it."""
+
+    process = None
+
+    def __init__(self, count=10):
+        self.rows = samples(count)
+
+    def __getitem__(self, at):
+        if self.process != os.getpid():
+            worker = torch.utils.data.get_worker_info()
+            self.process, self.generator = os.getpid(), random.Random(worker.id if worker else 7)
+        return super().__getitem__(at)
+
+
+class Shuffled(torch.utils.data.IterableDataset):
+    def __init__(self, generator=None):
+        self.generator = generator
+
+    def __iter__(self):
+        self.generator = self.generator or np.random.default_rng(0)
+        yield from sorted(samples(10), key=lambda _: draw(self.generator))
+
+
+class Reseeding(TrainerCallback):
+    def on_epoch_begin(self, args, state, control, train_dataloader, **_):
+        train_dataloader.dataset.generator.seed(int(state.epoch))
+
+
+class WithReplacement(torch.utils.data.Sampler):
+    """Draws each index only when it is asked for it."""
+
+    def __init__(self, count):
+        self.count, self.generator = count, np.random.default_rng(1)
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        return (int(self.generator.integers(self.count)) for _ in range(self.count))
+
+
+class OwnPicks(Trainer):
+    def _get_train_sampler(self, train_dataset=None):
+        return WithReplacement(len(self.train_dataset))
 
 
 class OwnOrder(Trainer):
@@ -276,6 +367,32 @@ def dispatch_on_ranks(root):
         with pytest.raises(Crash):
             trained(root / "first", root / f"run-{workers}", callbacks=[At(3)], **arguments)
         assert_same_end(trained(root / "second", root / f"run-{workers}", **arguments), oracle)
+
+
+def own_generators_on_ranks(root):
+    as_launched()
+    gc.freeze()
+
+    def run(machine, uri, *callbacks, is_dispatched):
+        collator = OwnMasks(np.random.default_rng(torch.distributed.get_rank()))
+        return trained(
+            root / machine,
+            uri,
+            callbacks=callbacks,
+            parts={"train_dataset": LazilyNoisy(20), "data_collator": collator},
+            accelerator_config={"dispatch_batches": is_dispatched},
+            eval_strategy="steps",
+            eval_steps=2,
+            save_strategy="steps" if uri else "no",
+        )
+
+    warnings.filterwarnings("error", ".*may differ")
+    for is_dispatched in (False, True):
+        uri, oracle = root / f"run-{is_dispatched}", run("stock", None, is_dispatched=is_dispatched)
+        for step in (2, 3, 5):
+            with pytest.raises(Crash):
+                run("first", uri, At(step), is_dispatched=is_dispatched)
+        assert_same_end(run("second", uri, is_dispatched=is_dispatched), oracle)
 
 
 def on_ranks(root):

@@ -35,7 +35,14 @@ from .position import Generators, Position
 from .run import Start, TrainerRun, best_metric, step_in
 from .side_files import SideFiles, position_in
 from .weights import Weights
-from .workers import Workers, are_persistent, is_dispatched, start_unnoticed, watching
+from .workers import (
+    Workers,
+    are_persistent,
+    is_dispatched,
+    is_read_again,
+    start_unnoticed,
+    watching,
+)
 
 
 def attach(trainer: Any, run: TrainerRun, handle_sigterm: bool | None) -> None:
@@ -264,6 +271,9 @@ class _Above:
     def set_initial_training_values(self: Any, args: Any, dataloader: Any, *rest: Any) -> Any:
         length = len(dataloader) if has_length(dataloader) else None
         self._tensorkeep.batching = length, args.gradient_accumulation_steps, args.world_size
+        self._tensorkeep.draws = Draws(
+            dataloader, eval_dataset=self.eval_dataset, data_collator=self.data_collator
+        )
         return super().set_initial_training_values(args, dataloader, *rest)  # type: ignore[misc]
 
     def _run_epoch(self: Any, **kwargs: Any) -> None:
@@ -279,29 +289,28 @@ class _Above:
         if is_finished or (done and own.position and own.position.is_spent):
             self.control.should_training_stop = bool(is_finished)
             kwargs["num_update_steps_per_epoch"] = steps_done  # Only the epoch's end is left.
-        own.draws.begin_epoch(loader)
+        if is_read_again(loader):
+            own.draws.watch("training", loader)
         if is_resumed:
             is_mid_epoch = bool(done) and steps_done != kwargs["num_update_steps_per_epoch"]
+            if done and own.position:
+                own.draws.resume(own.position, is_mid_epoch=is_mid_epoch)
             if not is_mid_epoch:
                 _load_generators(self)
-            elif own.position:
-                own.position.at_start.restore()
-            if own.position:
-                own.draws.resume(own.position, is_mid_epoch=is_mid_epoch)
             if not is_finished:
-                own.draws.warn_of_resume(loader, epoch, is_mid_epoch=is_mid_epoch)
+                own.draws.warn_of_resume(own.position, epoch, done if is_mid_epoch else 0)
         if not (done and own.position):
             # Workers of an epoch that was cut short have gone on past their last notes.
             is_carried = own.position and are_persistent(loader) and own.position.is_through(step)
             carried = own.position.workers if is_carried else []
-            own.position = Position(own.batching, epoch, step - steps_done, Generators.now())
+            at_start = Generators.now(own.draws.own)
+            own.position = Position(own.batching, epoch, step - steps_done, at_start)
             own.position.workers = carried
-            own.position.samplers_at_start = own.draws.sampler_states()
         if own.start and epoch and are_persistent(loader):
             start_unnoticed(loader)
             are_running = own.workers and own.workers.outlive_the_epoch
             if not (are_running or own.position.workers or is_finished):
-                own.draws.warn_of_new_workers(loader)
+                own.draws.warn_of_new_workers()
         own.position.is_closed = False
         try:
             with watching(loader, own.position, own.workers) as own.workers:
@@ -314,11 +323,12 @@ class _Above:
     def get_batch_samples(self: Any, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         own = self._tensorkeep
         if own.replay:
-            own.replay.replay(epoch_iterator, self.state.global_step)
+            own.replay.replay(epoch_iterator, self.state.global_step, own.draws.own)
+            own.draws.own.restore(own.replay.own_at_save)
             own.replay = None
             _load_generators(self)
         if own.position:
-            own.position.note_fetch(self.state.global_step)
+            own.position.note_fetch(self.state.global_step, own.draws.own)
         if own.workers:
             own.workers.drop_surplus(epoch_iterator)
         fetched = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
@@ -334,8 +344,10 @@ class _Above:
         return loader
 
     def _load_rng_state(self: Any, checkpoint: str | None) -> None:
-        if not self._tensorkeep.has_generators:
+        if not (own := self._tensorkeep).has_generators:
             super()._load_rng_state(checkpoint)  # type: ignore[misc]
+            if own.workers and own.position:
+                own.draws.catch_up(own.position)
 
     def _determine_best_metric(self: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
         numeric = {k: float(v) for k, v in (metrics or {}).items() if isinstance(v, numbers.Real)}
@@ -426,6 +438,7 @@ def _train(
             )
         if own.start:  # One more evaluation would count against early stopping's patience.
             stack.enter_context(_setting(trainer.args, "eval_on_start", False))
+            stack.enter_context(_resuming_between_epochs(trainer))
         folder = own.start and str(own.start.folder)
         if args:
             args = (folder, *args)
@@ -504,6 +517,24 @@ def _setting(args: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(args, name, before)
+
+
+@contextlib.contextmanager
+def _resuming_between_epochs(trainer: Any) -> Iterator[None]:
+    """Set the data's generators before `on_epoch_begin`, in which a callback may seed them."""
+    own, begin = trainer._tensorkeep, trainer.callback_handler.on_train_begin
+
+    def on_train_begin(*args: Any, **kwargs: Any) -> Any:
+        control = begin(*args, **kwargs)
+        if own.position and own.position.is_spent and own.position.is_closed:
+            own.draws.resume(own.position, is_mid_epoch=False)
+        return control
+
+    trainer.callback_handler.on_train_begin = on_train_begin
+    try:
+        yield
+    finally:
+        del trainer.callback_handler.on_train_begin
 
 
 def _no_rotation(args: Any) -> contextlib.AbstractContextManager[None]:

@@ -15,8 +15,7 @@ import torch
 from msgspec import Meta, MsgspecError, Struct, field, msgpack
 
 from ...checkpoint.format.errors import CorruptCheckpointError
-
-_REFUSALS = MsgspecError, ValueError, TypeError, LookupError, OverflowError, RuntimeError
+from .own_generators import REFUSALS, OwnGenerators, States, as_state
 
 _Count: TypeAlias = Annotated[int, Meta(ge=0)]
 _Size: TypeAlias = Annotated[int, Meta(ge=1)]
@@ -25,19 +24,23 @@ _Offset: TypeAlias = Annotated[int, Meta(ge=0, le=624)]
 
 
 class Generators(Struct, frozen=True):
-    """The state of the host's global random generators."""
+    """The state of the host's global random generators, and of those that the data holds."""
 
     python: tuple[int, tuple[int, ...], float | None]
     numpy: tuple[str, list[int], _Offset, int, float]
     pytorch: bytes
+    own: States = field(default_factory=dict)
 
     @classmethod
-    def now(cls) -> "Generators":
+    def now(cls, own: OwnGenerators | None = None) -> "Generators":
         name, key, *rest = np.random.get_state()
         numpy: Any = (name, np.asarray(key).tolist(), *rest)
-        return cls(random.getstate(), numpy, torch.get_rng_state().numpy().tobytes())
+        pytorch = torch.get_rng_state().numpy().tobytes()
+        return cls(random.getstate(), numpy, pytorch, own.states() if own else {})
 
-    def restore(self) -> None:
+    def restore(self, own: OwnGenerators | None = None) -> None:
+        if own:
+            own.restore(self.own)
         random.setstate(self.python)
         np.random.set_state(self.numpy)  # type: ignore[arg-type]
         torch.set_rng_state(as_state(self.pytorch))
@@ -47,11 +50,6 @@ class Generators(Struct, frozen=True):
         random.Random().setstate(self.python)
         np.random.RandomState().set_state(self.numpy)  # type: ignore[arg-type]
         torch.Generator().set_state(as_state(self.pytorch))
-
-
-def as_state(data: bytes) -> Any:
-    """For a torch generator."""
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 class Position(Struct):
@@ -71,9 +69,8 @@ class Position(Struct):
     """Whether the next step belongs to the next epoch."""
     workers: list[Generators] = field(default_factory=list)
     """Those of the loader's processes, after the epoch or its last whole round of batches."""
-    samplers_at_start: dict[str, bytes] = field(default_factory=dict)
-    """The state of the torch generators that the sampler has of its own."""
-    samplers_at_save: dict[str, bytes] = field(default_factory=dict)
+    own_at_save: States = field(default_factory=dict)
+    """The Trainer itself saves the global generators."""
     drawing: set[str] = field(default_factory=set)
     """Whose persistent workers have drawn at random: "training", "evaluation", or neither."""
 
@@ -83,19 +80,14 @@ class Position(Struct):
             position = msgpack.decode(data, type=cls)
             for generators in (position.at_start, *position.at_fetch.values(), *position.workers):
                 generators.check()
-            for state in (
-                *position.samplers_at_start.values(),
-                *position.samplers_at_save.values(),
-            ):
-                torch.Generator().set_state(as_state(state))
-        except _REFUSALS as error:
+        except (MsgspecError, *REFUSALS) as error:
             problem = f"its place in the data cannot be restored: {error!s:.200}"
             raise CorruptCheckpointError(uri, problem) from None
         return position
 
-    def note_fetch(self, step: int) -> None:
+    def note_fetch(self, step: int, own: OwnGenerators) -> None:
         kept = {at: state for at, state in self.at_fetch.items() if at == step - 1}
-        self.at_fetch = kept | {step: Generators.now()}
+        self.at_fetch = kept | {step: Generators.now(own)}
 
     def is_through(self, step: int) -> bool:
         """Whether the epoch is known to have no batch left after `step`."""
@@ -110,11 +102,11 @@ class Position(Struct):
         """The last step's batches, and one before them that makes the loader read ahead."""
         return min(done, self.batching[1] + 1)
 
-    def replay(self, batches: Iterator[Any], step: int) -> None:
+    def replay(self, batches: Iterator[Any], step: int, own: OwnGenerators) -> None:
         """Fetch those batches again, so that the loader holds what it held after `step`."""
         per_step = self.batching[1]
         if step - self.first_step > 1:
             next(batches, None)
-        self.at_fetch[step - 1].restore()
+        self.at_fetch[step - 1].restore(own)
         for _ in islice(batches, per_step):
             pass

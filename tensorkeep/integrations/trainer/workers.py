@@ -15,12 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 from accelerate.data_loader import DataLoaderDispatcher
-from msgspec import msgpack
+from msgspec import msgpack, structs
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from .own_generators import OwnGenerators
 from .position import Generators, Position
 
-_NOTE_BYTES = 16 << 10
+_NOTE_BYTES = 64 << 10
+"""For the global generators, which take 12 KiB, and for those that a worker will make."""
 _SPARE_ROUNDS = 4
 """Beyond the loader's prefetching: the round under way, and what Accelerate reads ahead."""
 
@@ -37,7 +39,9 @@ class Workers:
         self._ahead: int = self._count * loader.prefetch_factor + 1  # Accelerate reads one more.
         self._resumed = resumed if len(resumed) == self._count else []
         shape = self._count, loader.prefetch_factor + _SPARE_ROUNDS
-        self._notes = torch.zeros(*shape, _NOTE_BYTES, dtype=torch.uint8, device="cpu")
+        self._own = OwnGenerators(loader.dataset, self._collate)
+        size = _NOTE_BYTES + len(msgpack.encode(self._own.states()))
+        self._notes = torch.zeros(*shape, size, dtype=torch.uint8, device="cpu")
         self._labels = torch.zeros(*shape, 2, dtype=torch.int64, device="cpu")
         """For each note: how many batches its worker had made, and its size."""
         self._notes.share_memory_()
@@ -87,17 +91,25 @@ class Workers:
         if self._initialize:
             self._initialize(worker)
         if self._resumed:
-            self._resumed[worker].restore()
+            self._own.rehearse(self._resumed[worker].own)
+            self._resumed[worker].restore(self._own)
 
     def collate(self, samples: Any) -> Any:
         batch = self._collate(samples)
         if info := get_worker_info():
             self._made += 1
             at = info.id, self._made % self._notes.shape[1]
-            note = np.frombuffer(msgpack.encode(Generators.now()), np.uint8)
+            note = np.frombuffer(self._note(), np.uint8)
             self._labels.numpy()[at] = self._made, len(note)  # First, so no torn note is trusted.
             self._notes.numpy()[at][: len(note)] = note
         return batch
+
+    def _note(self) -> bytes:
+        now = Generators.now(self._own)
+        if len(note := msgpack.encode(now)) <= self._notes.shape[2]:
+            return note
+        # An empty state makes a resume warn.
+        return msgpack.encode(structs.replace(now, own=dict.fromkeys(list(now.own)[:1], b"")))
 
 
 def are_persistent(prepared: Any) -> bool:
@@ -107,6 +119,11 @@ def are_persistent(prepared: Any) -> bool:
 def is_dispatched(prepared: Any) -> bool:
     """Whether one rank reads a batch for each rank, and sends them out."""
     return isinstance(prepared, DataLoaderDispatcher) and not prepared.split_batches
+
+
+def is_read_elsewhere(prepared: Any) -> bool:
+    """Whether another rank makes this one's batches."""
+    return isinstance(prepared, DataLoaderDispatcher) and not prepared.state.is_main_process
 
 
 def is_read_again(prepared: Any) -> bool:
