@@ -14,6 +14,7 @@ import pytest
 
 import tensorkeep
 from tensorkeep import filesystem as fs
+from tensorkeep.testing import SimulatedCrash
 from tests.support.hosts import DATA, assert_is_step, not_cached, state_at, stream
 from tests.support.internals import Faults, caching, folder, locate, main
 
@@ -247,6 +248,24 @@ def test_offline_loads_what_was_prefetched_or_loaded(host, warm, format):
     warm(uri)
     host.restart(offline=True)
     assert_is_step(tensorkeep.load(uri), 1)
+
+
+def test_offline_loads_the_save_that_a_steps_usual_name_last_led_to(host):
+    def collector_is_killed(change):
+        faults = Faults()
+        faults.before(faults.crash, slot=["delete", "delete_many"])
+        with pytest.raises(SimulatedCrash):
+            change(tensorkeep.CheckpointManager(faults.mount(host.root)))
+
+    uri = f"{host.root}/step_1"
+    tensorkeep.CheckpointManager(host.root).save(1, state_at(1))
+    host.restart()
+    assert_is_step(tensorkeep.load(uri), 1)
+    collector_is_killed(lambda manager: manager.delete(1))
+    collector_is_killed(lambda manager: manager.save(1, state_at(2)))
+    for offline in (False, True):
+        host.restart(offline=offline)
+        assert_is_step(tensorkeep.load(uri), 2)
 
 
 def test_offline_never_starts_over_or_falls_back_for_want_of_knowledge(host):

@@ -13,6 +13,7 @@ from ..load.manifest_file import ManifestFile
 from ..load.native import NativeSource
 from ..load.source import Source
 from . import expiry, names
+from .index import Entry, Index
 from .index_store import IndexFile
 from .steps import is_runs_own
 
@@ -41,25 +42,37 @@ def _leads_to(folder: Location, file: ManifestFile | None) -> Location | None:
     step = names.step_of(folder.name)
     if step is None or folder.name != names.step_folder(step) or not _has_spare(folder):
         return None
-    index = IndexFile(folder.parent).read()
+    try:
+        index = IndexFile(folder.parent).read()
+    except PermissionError:  # A role may list a whole bucket, and read only the step.
+        if not file:
+            raise
+        _warn(folder, "may be undone", "in a run whose index may not be read")
+        return None
     if not (listed := index.entry(step)) or listed.folder == folder.name:
         return None
-    if file:
-        index.unpin(expiry.expired(index) + expiry.outdated(index))
-        # A pin's holder was given this very URI, and may have passed it to any process. Only one
-        # that has pinned the listed save is known to mean that.
-        held = {entry.attempt for entry in index.held if entry.folder == folder.name}
-        means_listed = listed.attempt in PINNED_HERE and held.isdisjoint(PINNED_HERE)
-        is_held = bool(held) and not means_listed
-        if is_held or not is_runs_own(file, index):
-            why = "is pinned" if is_held else "the run does not list"
-            warnings.warn(
-                f"Reading a save in {folder} that {why}, though the step was saved again, as "
-                f"{listed.folder}; CheckpointManager.restore(step=) reads that",
-                stacklevel=2,
-            )
-            return None
+    if file and ((is_held := _is_held(folder, listed, index)) or not is_runs_own(file, index)):
+        _warn(folder, "is pinned" if is_held else "the run does not list", f"as {listed.folder}")
+        return None
     return folder.parent / listed.folder
+
+
+def _is_held(folder: Location, listed: Entry, index: Index) -> bool:
+    """Whether a pin's holder, who was given this very URI, may have passed it to this process."""
+    held = {entry.attempt for entry in index.held if entry.folder == folder.name}
+    if not {listed.attempt, *held}.isdisjoint(PINNED_HERE):
+        return not held.isdisjoint(PINNED_HERE)
+    # Only the hosts that write have notes of a pin's age. Its date gives all ranks one answer.
+    dead = expiry.outdated(index, expiry.PIN_SECONDS)
+    return any(pin.attempt in held for holder, pin in index.pins.items() if holder not in dead)
+
+
+def _warn(folder: Location, why: str, where: str) -> None:
+    warnings.warn(
+        f"Reading a save in {folder} that {why}, though the step was saved again, {where}; "
+        "CheckpointManager.restore(step=) reads the save that the run lists",
+        stacklevel=3,
+    )
 
 
 def _has_spare(folder: Location) -> bool:
@@ -67,7 +80,8 @@ def _has_spare(folder: Location) -> bool:
     if folder.name == folder.path.rstrip("/"):  # A bucket has nothing beside it.
         return False
     try:
-        return any(folder.parent.children(f"{folder.name}.run-"))
+        # Only a listing that is read to its end is kept for offline use.
+        return bool(list(folder.parent.children(f"{folder.name}.run-")))
     except (TimeoutError, ConnectionError):
         raise
     except OSError:  # A store need not be able to list, and access may be limited to the step.

@@ -34,12 +34,12 @@ def expired(index: Index) -> list[str]:
     return [holder for holder, age in ages.items() if age > PIN_SECONDS * 1e9]
 
 
-def outdated(index: Index) -> list[str]:
-    """The holders of the pins that are too old by their dates, whatever the clocks' skew.
+def outdated(index: Index, seconds: float = _MOST_SKEW_SECONDS) -> list[str]:
+    """The holders of the pins that are too old by their dates: by default, whatever the skew.
 
     A command may run on a fresh host each time, and then never finds a note of its own.
     """
-    oldest_ns = time.time_ns() - int(_MOST_SKEW_SECONDS * 1e9)
+    oldest_ns = time.time_ns() - int(seconds * 1e9)
     return [holder for holder, pin in index.pins.items() if pin.time_ns < oldest_ns]
 
 

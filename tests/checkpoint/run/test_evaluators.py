@@ -272,6 +272,40 @@ def test_a_dead_evaluators_pin_misleads_neither_its_successor_nor_a_later_reader
     assert author_at(uri) == 1
 
 
+@pytest.mark.parametrize("host", ["first", "second"])
+def test_all_hosts_take_a_dead_evaluators_pin_for_expired(tmp_path, clock, host):
+    trainer = filled(tmp_path, [1])
+    die_holding_a_pin(tmp_path)
+    trainer.save(1, state_at(1, author=1), rewind=True)
+    clock.host, clock.seconds, clock.time_ns = host, 400, lambda: time.time_ns() + 400 * 10**9
+    assert author_at(tmp_path / "step_1") == 1
+
+
+def test_a_holder_keeps_its_save_whatever_its_clock_says(memory_root, clock):
+    trainer = filled(memory_root, [1])
+    with CheckpointManager(memory_root).pin(1):
+        trainer.save(1, state_at(1, author=1), rewind=True)
+        clock.time_ns = lambda: time.time_ns() + 2 * DAY * 10**9
+        with pytest.warns(UserWarning, match="pinned"):
+            assert author_at(f"{memory_root}/step_1") == 0
+
+
+@pytest.mark.parametrize("may_list", [False, True])
+def test_a_role_that_may_read_only_a_steps_folder_loads_it(memory_root, may_list):
+    def deny(call):
+        if "/step_1/" not in call.path and not (may_list and call.slot == "list"):
+            raise PermissionError(errno.EACCES, "Denied")
+
+    trainer, faults = filled(memory_root, [1]), Faults()
+    faults.before(deny)
+    uri = f"{faults.mount(memory_root)}/step_1"
+    assert author_at(uri) == 0
+    with CheckpointManager(memory_root).pin(1):
+        trainer.save(1, state_at(1, author=1), rewind=True)
+        with pytest.warns(UserWarning, match="again") if may_list else contextlib.nullcontext():
+            assert author_at(uri) == 0
+
+
 def test_a_backup_under_a_steps_usual_name_is_read_as_it_is(tmp_path):
     root = tmp_path / "run"
     trainer = filled(root, [1])
