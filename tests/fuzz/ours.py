@@ -219,6 +219,7 @@ def run_index(choices):
     is_pinned = choices.below(2)
     files = _pinned_run() if is_pinned else _run()
     fields = json.loads(gzip.decompress(files[_INDEX]))
+    fields["steps"][-1] |= {"successors": [f"run-{0:020}"], "metrics_of": f"run-{0:020}"}
     if is_pinned:  # Only those who change a run look at the rest of its index.
         steps = {name: fields.pop(name) for name in ("version", "nonce", "steps", "step_count")}
         data = gzip.compress(json.dumps(steps | choices.edit(fields)).encode(), mtime=0)

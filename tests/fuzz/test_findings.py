@@ -136,6 +136,13 @@ def test_a_runs_steps_are_in_order_and_in_their_own_folders(places):
         index_format.decode(data, ROOT)
 
 
+def test_a_steps_metrics_are_an_attempts():
+    """Any other text would go into the copy of the scores, and make all of that unreadable."""
+    step = {"step": 1, "folder": "step_1", "attempt": f"run-{0:020}", "metrics_of": "a"}
+    with pytest.raises(ValueError, match="not a run's"):
+        index_format.decode(gzip.compress(json.dumps({"version": 1, "steps": [step]}).encode()), "")
+
+
 @pytest.mark.parametrize("parse", [parse_size, parse_duration])
 def test_an_amount_past_any_float(parse):
     with pytest.raises(ValueError, match="must be a"):

@@ -152,9 +152,8 @@ def decode(data: bytes, uri: object) -> Index:
 def _entry(fields: dict[str, Any]) -> Entry:
     _set_unknown_aside(fields, _ENTRY_FIELDS)
     entry = msgspec.convert(fields, Entry)
-    if names.step_of(entry.folder) != entry.step or not all(
-        map(attempts.is_run_id, entry.attempts)
-    ):
+    ids = (*entry.attempts, entry.metrics_of) if entry.metrics_of else entry.attempts
+    if names.step_of(entry.folder) != entry.step or not all(map(attempts.is_run_id, ids)):
         raise ValueError("it names a folder that is another step's, or not a run's")
     if entry.suffix and not re.fullmatch(attempts.SUFFIX, entry.suffix):
         raise ValueError("it has a suffix that no shard's name could have")
