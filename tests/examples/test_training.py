@@ -16,7 +16,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(
-    "framework", ["torch", "jax", pytest.param("tensorflow", marks=pytest.mark.interop)]
+    "framework",
+    ["torch", *(pytest.param(name, marks=pytest.mark.interop) for name in ("jax", "tensorflow"))],
 )
 def test_a_killed_run_ends_bit_identical(framework, gcs_server, gcs_root, memory_root):
     script = str(EXAMPLES / f"train_{framework}.py")

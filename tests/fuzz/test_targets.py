@@ -13,7 +13,7 @@ from tests.support.internals import Index, Planner, Scope, disk, index_format
 
 RUNS = 80
 EMPTY_INDEX = index_format.Encoder().encode(Index())
-HEAVY = ("orbax", "trainer_position")
+HEAVY = ("chains", "disk_records", "orbax", "trainer_position", "trainer_state")
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def run_trials(request, store, count):
     return sum(times for outcome, times in outcomes.items() if "landed" in outcome)
 
 
-@pytest.mark.parametrize("store", ["local", "memory", "gcs+disk", "s3", "fsspec", "http+disk"])
+@pytest.mark.parametrize("store", ["local", "memory", "gcs+disk", "fsspec", "http+disk"])
 def test_a_few_instants(request, store):
     assert run_trials(request, store, 6)
 

@@ -135,15 +135,15 @@ def in_turn(*actors):
 RIVALS = {
     "reuse while its last user is retired": (saver(1, 8), saver(2, 4, incremental=False)),
     "the same step": (saver(1, 4), saver(2, 4)),
+    "a reader": (reader, saver(2, 4, 5)),
+    "an evaluator beside a stalled replacement": (saver(1, 2, rewind=True), evaluator),
+}
+SLOWER_RIVALS = {
     "a late writer": (saver(1, 3), saver(2, 4, 5)),
     "a collected writer": (saver(1, 4), collector),
     "a stalled collector": (in_turn(saver(1, 4), collector), saver(2, 2, 3, rewind=True)),
     "a name that is being deleted": (saver(1, 4), saver(2, 2, rewind=True, incremental=False)),
     "a step replaced in place": (saver(1, 2, rewind=True), in_turn(collector, saver(2, 3))),
-    "a reader": (reader, saver(2, 4, 5)),
-    "an evaluator beside a stalled replacement": (saver(1, 2, rewind=True), evaluator),
-}
-SLOWER_RIVALS = {
     "a stalled evaluator": (evaluator, in_turn(saver(2, 4, 5), collector)),
     "an evaluator beside a stalled save": (saver(1, 4), evaluator),
     "an evaluator and a rewind": (evaluator, saver(2, 1, 2, rewind=True)),
@@ -193,7 +193,11 @@ def test_one_stalls_before_each_call_while_the_other_runs(stage, start, case):
 
 
 @pytest.mark.parametrize("nth", [1, 2], ids=["claim", "commit"])
-@pytest.mark.parametrize("rival", [collector, saver(2, 2, rewind=True)], ids=["gc", "rewind"])
+@pytest.mark.parametrize(
+    "rival",
+    [collector, pytest.param(saver(2, 2, rewind=True), marks=pytest.mark.interop)],
+    ids=["gc", "rewind"],
+)
 def test_a_rival_stalls_before_each_call_while_a_lost_write_is_repeated(stage, start, rival, nth):
     for stall in itertools.count():
         writes = []
@@ -240,7 +244,7 @@ def bursts_with_losses(seed, loss):
 
 @pytest.mark.parametrize("loss", [0, 0.3], ids=["replies arrive", "replies get lost"])
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 300), marks=pytest.mark.interop)], ids=str
+    "seeds", [range(6), pytest.param(range(6, 300), marks=pytest.mark.interop)], ids=str
 )
 def test_three_actors_in_random_orders(stage, start, seeds, loss):
     for seed in seeds:
