@@ -50,6 +50,7 @@ _MARKED_BYTES = 128  # Enough of a file to tell that we wrote it.
 _COMPILED = "_orig_mod."
 _PARALLEL = "module."
 SHARD_NAME = re.compile(r"(pytorch_)?model(-[0-9a-f]{16})?-\d{5}-of-\d{5}\.(safetensors|bin)")
+_MODEL_NAME = re.compile(r"(pytorch_)?model\.")  # An entry, or that of a variant such as `fp16`.
 _log = logging.getLogger("tensorkeep.checkpoint")
 
 _Send: TypeAlias = Callable[[Conditions], None]
@@ -133,18 +134,25 @@ class _Export:
             reason = "This is a file, and a Hugging Face model is a folder"
             raise folder.error(errno.ENOTDIR, reason)
         names = dict(folder.children())
+        self._old_entries = self._find([name for name in entries if name in names])
+        # An export that left a note may have written any of its files, or may do so yet.
+        self._unsettled = self._files_staged_in(names | self._old_entries)
+        is_unfinished = bool(self._unsettled) and len(self._old_entries) == 1
+        weights = set(filter(names_a_model, names))
+        if is_unfinished and options.overwrite:
+            weights -= self._old_entries.keys()
         # Shards come last, since only they have to be read.
-        for name in sorted(filter(names_a_model, names), key=lambda n: bool(SHARD_NAME.match(n))):
+        for name in sorted(weights, key=lambda n: (bool(SHARD_NAME.match(n)), n)):
             if name == manifest.NAME or not (may_replace or _is_exported_shard(folder / name)):
                 raise _occupied(folder, name)
         self.old_shards = list(filter(SHARD_NAME.fullmatch, names)) if INDEX_NAME in entries else []
-        self._old_entries = self._find([name for name in entries if name in names])
+        self._has_other_model = any(map(_MODEL_NAME.match, weights.difference(entries)))
         for name, stat in self._old_entries.items():
             refuse_unsafe(folder / name, stat, overwrite=True)
         self._staged = {n.removesuffix(staging.ENTRY_SUFFIX) for n in names if _is_staged(n)}
-        # An export that left a note may have written any of its files, or may do so yet.
-        self._unsettled = self._files_staged_in(names | self._old_entries)
         files = self._unsettled | dict(files)
+        for stage in self._staged:  # Someone may have deleted its note, along with the weights.
+            files |= staging.left_displaced(folder / stage, ignoring=files)
         self._old_stats = self._find(files)
         self._old_files = self._read(self._old_stats)
         self._files = {
@@ -153,7 +161,10 @@ class _Export:
             if name in self._unsettled or self._old_files.get(name) != data
         }
         self._changed = sorted(self._files.keys() & {*self._old_files, *self._unsettled})
-        if self._changed and not options.overwrite and (self._old_entries or not may_replace):
+        # To repeat an unfinished export changes no file of the model that its note stands for.
+        held = self._old_files | self._unsettled if is_unfinished else {}
+        differing = [name for name in self._changed if held.get(name) != files[name]]
+        if differing and not options.overwrite and (self._old_entries or not may_replace):
             reason = "This file exists, and differs; overwrite=True (--overwrite) replaces it"
             if self._old_entries:
                 reason = (
@@ -161,7 +172,7 @@ class _Export:
                     "to a new folder, or pass overwrite=True and accept that a kill may leave a "
                     "model that only tensorkeep loads"
                 )
-            raise (folder / self._changed[0]).error(errno.EEXIST, reason)
+            raise (folder / differing[0]).error(errno.EEXIST, reason)
         self._begun: dict[str, bytes] = {}
         """How each file begins that this export may have written."""
         self._removed_entries: dict[str, bytes | None] = {}
@@ -225,6 +236,8 @@ class _Export:
         comes back, so only a placeholder can land late, and `_restore` can tell that it did.
         """
         stats = self._find_under_note(names)
+        if self._has_other_model:  # No note hides it, and its loader may skip a file that is bad.
+            return stats
         self._displaced = old = self._read(stats)
         self._put_all({n: staging.placeholder(self._stage, old[n] or b"") for n in old}, stats)
         return self._find_under_note(old)
@@ -256,7 +269,9 @@ class _Export:
             raise lost(self._folder, overwrite=True)
         if self._changed:  # With no old model too, since a rival may be about to publish with them.
             self._leave_note(entry, prepare)
-            self._folder.delete_files(name for name in reversed(self._entries) if name != entry)
+            # A role that may not delete is refused even for a file that is not there.
+            others = self._find([name for name in self._entries if name != entry])
+            self._folder.delete_files(reversed(others))
             old = self._note
         self.put_side_files()
         self.create(entry, start, send, old.get(entry))
@@ -319,7 +334,8 @@ class _Export:
         is_overtaken = any(name not in ours for name, _ in new_entries)
         removed = self._removed_entries | self._displaced
         is_final = self._has_rival or self._unsettled or None in removed.values()
-        if self._note and is_final and not is_overtaken:
+        # A delete has no condition, and could hit a rival's entry. Only an old model is worth that.
+        if self._note and (is_final or not self._old_entries) and not is_overtaken:
             error.add_note(f"Only tensorkeep loads the new model in {folder}; save it again.")
             return
         # If another export is ahead, its side files may have the very bytes of ours.

@@ -7,7 +7,7 @@ loaders follow the note. Others find no model, until the new entry replaces the 
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import NamedTuple
 
 from ...filesystem import Stat
@@ -49,6 +49,16 @@ def note_on(name: str) -> bytes:
 def placeholder(name: str, old: bytes) -> bytes:
     """What a side file holds between its `old` bytes and its new. It is no text, so never loads."""
     return b"%s%s\n%s" % (_PLACEHOLDER, name.encode(), old)
+
+
+def left_displaced(stage: Location, ignoring: Container[str]) -> dict[str, bytes]:
+    """The files in `stage` whose places in the model's folder still hold placeholders."""
+    try:
+        files, start = FolderFiles(stage, dict(stage.files())), [memoryview(_PLACEHOLDER)]
+        names = [name for name in files if name not in ignoring]
+        return {n: files[n] for n in names if (stage.parent / n).holds(start, whole=False)}
+    except FileNotFoundError:  # Its export has finished, or was killed before it staged any.
+        return {}
 
 
 def staged_for(entry: Location, stat: Stat) -> Staged | None:

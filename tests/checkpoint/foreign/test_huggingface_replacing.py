@@ -254,3 +254,94 @@ def test_a_staged_model_has_the_side_files_that_its_index_names(memory_root, may
         save_with(faults.mount(memory_root), b"new")
     with tensorkeep.open_checkpoint(memory_root) as found:
         assert dict(found.files) == {"config.json": b"new", "projection.pt": b"same"}
+
+
+@pytest.mark.parametrize("start", [save, lambda uri, version: write_tree(uri, files_of(version))])
+def test_a_role_that_may_not_delete_replaces_the_config(memory_root, may_replace, start):
+    start(memory_root, OLD)
+    faults = Faults()
+    faults.before(PermissionError("denied"), slot=("delete", "delete_many"))
+    save(faults.mount(memory_root), NEW)
+    assert version_in(memory_root) == NEW
+    assert b"weight_map" in read_tree(memory_root)["model.safetensors.index.json"]
+
+
+def kills(root, before, work):
+    """Yields what `root` holds after `work` has died at each change, starting from `before`."""
+    faults = Faults()
+    uri = faults.mount(root)
+    for nth in itertools.count(1):
+        write_tree(root, before)
+        faults.reset()
+        faults.before(faults.crash, slot=CHANGES, nth=nth)
+        with contextlib.suppress(SimulatedCrash):
+            return work(uri)
+        yield read_tree(root)
+        fs.rmtree(root)
+
+
+@pytest.mark.parametrize("replaces", [False, True], ids=["save", "save_pretrained"])
+def test_an_export_that_was_killed_beside_a_config_can_be_repeated(
+    memory_root, monkeypatch, replaces
+):
+    def work(uri, version=NEW, overwrite=not replaces):
+        state, files = {"w": np.full(3, version)}, files_of(version)
+        tensorkeep.save(uri, state, files=files, format="huggingface", overwrite=overwrite)
+
+    monkeypatch.setitem(WRITERS, "huggingface", partial(export.write, may_replace=replaces))
+    notes = 0
+    for left in kills(memory_root, files_of(OLD), work):
+        index = left.get("model.safetensors.index.json", b"")
+        if index.startswith(b"An export"):
+            notes += 1
+            with pytest.raises(FileExistsError):
+                work(memory_root, OTHER if replaces else NEW, overwrite=False)
+        if b"weight_map" not in index:
+            work(memory_root)
+        assert version_in(memory_root) == NEW
+    assert notes
+
+
+@pytest.mark.parametrize(
+    ("write", "other"),
+    [
+        (export.write_adapter, "model.safetensors"),
+        (partial(export.write, may_replace=True), "model.fp16.safetensors"),
+    ],
+    ids=["an adapter beside its base", "a variant"],
+)
+def test_a_kill_leaves_whole_files_beside_a_model_that_still_loads(
+    memory_root, monkeypatch, write, other
+):
+    monkeypatch.setitem(WRITERS, "huggingface", write)
+    before = files_of(OLD) | {other: safetensors.numpy.save({"w": np.full(3, OLD)})}
+    left = kills(memory_root, before, partial(save, version=NEW))
+    assert {files["config.json"] for files in left} == {b"%d" % OLD, b"%d" % NEW}
+
+
+@pytest.mark.parametrize("is_cleared", [False, True], ids=["a note", "the weights deleted"])
+def test_the_next_export_mends_files_that_it_does_not_have(memory_root, may_replace, is_cleared):
+    save(memory_root, OLD)
+    for left in kills(memory_root, read_tree(memory_root), partial(save, version=NEW)):
+        for name in left:
+            if is_cleared and name.startswith("model"):
+                fs.remove(f"{memory_root}/{name}")
+        tensorkeep.save(memory_root, {"w": np.ones(3)}, format="huggingface")
+        files = read_tree(memory_root)
+        assert all(files[n] in (files_of(OLD)[n], files_of(NEW)[n]) for n in files_of(OLD))
+
+
+def test_an_export_that_fails_beside_a_config_deletes_no_index_of_a_rival(memory_root, may_replace):
+    write_tree(memory_root, files_of(OLD))
+    faults, index = Faults(), "*/model.safetensors.index.json"
+    faults.before(PermissionError("denied"), slot=WRITES, path=index, nth=2)
+    winners = []
+
+    def overtake(call):
+        save(memory_root, OTHER)
+        winners.append(OTHER)
+
+    faults.before(overtake, slot=("delete", "delete_many"), path=index)
+    with pytest.raises(PermissionError):
+        save(faults.mount(memory_root), NEW)
+    assert version_in(memory_root) == (OTHER if winners else NEW)
