@@ -139,6 +139,7 @@ class _Export:
         self._unsettled = self._files_staged_in(names | self._old_entries)
         is_unfinished = bool(self._unsettled) and len(self._old_entries) == 1
         weights = set(filter(names_a_model, names))
+        self._had_model = not all(map(SHARD_NAME.fullmatch, weights))
         if is_unfinished and options.overwrite:
             weights -= self._old_entries.keys()
         # Shards come last, since only they have to be read.
@@ -335,7 +336,7 @@ class _Export:
         removed = self._removed_entries | self._displaced
         is_final = self._has_rival or self._unsettled or None in removed.values()
         # A delete has no condition, and could hit a rival's entry. Only an old model is worth that.
-        if self._note and (is_final or not self._old_entries) and not is_overtaken:
+        if self._note and (is_final or not self._had_model) and not is_overtaken:
             error.add_note(f"Only tensorkeep loads the new model in {folder}; save it again.")
             return
         # If another export is ahead, its side files may have the very bytes of ours.

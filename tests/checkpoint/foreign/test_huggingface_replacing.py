@@ -345,3 +345,28 @@ def test_an_export_that_fails_beside_a_config_deletes_no_index_of_a_rival(memory
     with pytest.raises(PermissionError):
         save(faults.mount(memory_root), NEW)
     assert version_in(memory_root) == (OTHER if winners else NEW)
+
+
+@pytest.mark.parametrize(
+    ("write", "other"),
+    [
+        (export.write_adapter, "model.safetensors"),
+        (partial(export.write, may_replace=True), "model.fp16.safetensors"),
+        (partial(export.write, may_replace=True), "adapter_model.safetensors"),
+    ],
+    ids=["an adapter beside its base", "beside a variant", "beside an adapter"],
+)
+def test_a_failure_leaves_another_model_its_files(memory_root, monkeypatch, write, other):
+    monkeypatch.setitem(WRITERS, "huggingface", write)
+    before = {"config.json": b"old", other: safetensors.numpy.save({"w": np.full(3, OLD)})}
+    write_tree(memory_root, before)
+    faults = Faults()
+    uri = faults.mount(memory_root)
+    for nth in itertools.count(1):
+        faults.reset()
+        faults.before(PermissionError("denied"), slot=WRITES, nth=nth)
+        with contextlib.suppress(PermissionError):
+            save(uri, NEW)
+            break
+        assert read_tree(memory_root) == before
+    assert nth > 5
