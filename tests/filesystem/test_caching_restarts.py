@@ -190,6 +190,27 @@ def test_a_listing_that_our_write_overtook_is_not_trusted(host):
     assert fs.read_bytes(f"{host.root}/b") == b"longer"
 
 
+@pytest.mark.parametrize("news", ["time", "a listing", "our own save"])
+def test_a_cached_step_loads_with_no_request_until_there_is_news(host, news):
+    uri = f"{host.root}/step_1"
+    tensorkeep.CheckpointManager(host.root).save(1, state_at(1))
+    for _ in range(2):
+        host.restart(max_staleness="1h")
+        assert_is_step(tensorkeep.load(uri), 1)
+    assert not host.requests()
+    if news != "our own save":
+        host.restart(disk_dir=None)
+    with tensorkeep.CheckpointManager(host.root).pin(1):
+        trainer = tensorkeep.CheckpointManager(host.root)
+        trainer.save(1, state_at(2), rewind=True)
+        if news != "our own save":
+            host.restart(max_staleness="1ms" if news == "time" else "1h")
+        if news == "a listing":
+            fs.listdir(host.root)
+        with pytest.warns(UserWarning, match="saved again"):
+            tensorkeep.load(uri)
+
+
 def test_a_run_never_goes_by_remembered_versions(host, gcs_server):
     host.restart(cache_writes=True, max_staleness="inf")
     tensorkeep.CheckpointManager(host.root).save(1, state_at(1))

@@ -40,7 +40,11 @@ def open_current(location: Location) -> Source:
 def _leads_to(folder: Location, file: ManifestFile | None) -> Location | None:
     """The spare folder to read in place of `folder`, whose manifest is `file`."""
     step = names.step_of(folder.name)
-    if step is None or folder.name != names.step_folder(step) or not _has_spare(folder):
+    if step is None or folder.name != names.step_folder(step):
+        return None
+    # Under `max_staleness`, a step that is cached loads with no request, and so in an outage.
+    is_alone = file and folder.store.tables.is_known_empty(f"{folder.path.rstrip('/')}.run-")
+    if is_alone or not _has_spare(folder):
         return None
     try:
         index = IndexFile(folder.parent).read()

@@ -68,6 +68,12 @@ class Tables(dict[Caching, Any]):
 
     disk: "DiskTier | None" = None
     catalog = Catalog(None, "")
+    max_staleness = 0.0
+
+    def is_known_empty(self, prefix: str) -> bool:
+        """Whether `max_staleness` lets us trust that no path begins with `prefix`."""
+        seconds = self.max_staleness
+        return bool(seconds and _may_trust.get()) and self.catalog.was_empty(prefix, seconds)
 
 
 _may_trust = ContextVar("tensorkeep_may_trust", default=True)
@@ -132,6 +138,7 @@ def cached(
         refresh = replace(bulk, stat=partial(offline.stat_if_there, layer.stat))
     tables = Tables({Caching.BLOCKS: blocks, Caching.BULK: bulk, Caching.REFRESH: refresh})
     tables.disk, tables.catalog = layer.tiers.disk, layer.catalog
+    tables.max_staleness = 0 if config.offline else config.max_staleness
     return tables
 
 

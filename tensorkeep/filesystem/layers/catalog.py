@@ -163,6 +163,16 @@ class Catalog:
         covering = [it for it in known if it.covers(prefix, recursive=recursive)]
         return max(covering, key=lambda listing: listing.asked, default=None)
 
+    def was_empty(self, prefix: str, seconds: float) -> bool:
+        """Whether a listing at most that old had nothing under `prefix`, and we wrote nothing."""
+        listing = self.recall_listing(prefix, recursive=False)
+        if not listing or time.time_ns() - listing.asked > seconds * 1e9:
+            return False
+        changed = _changed_since(listing.asked)
+        if changed is None or any(path.startswith(prefix) for path in changed):
+            return False
+        return not any(listing.entries(prefix))
+
     def _recall_own(self, path: str) -> Answer | None:
         data = self._disk and self._disk.recall(path, "stat")
         if not (data and (fields := _parse(data, tuple[int, _StoredStat | None, str]))):
