@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -189,6 +190,17 @@ def with_own_generators(t, case):
             "save_strategy": "epoch",
         },
         "a sampler": {"kind": t.OwnPicks},
+        "a sampler that keeps its order": {"kind": t.sampling(t.Permuting()), "max_steps": 7},
+        "a list shuffled in place": {
+            "kind": t.sampling(t.InPlace(random.Random(0))),
+            "max_steps": 8,
+        },
+        "an array shuffled in place, by epoch": {
+            "kind": t.sampling(t.InPlace(np.random.default_rng(0), np.arange(10))),
+            "dataloader_num_workers": 1,
+            "save_strategy": "epoch",
+            "num_train_epochs": 3,
+        },
         "a sampler ahead of workers": workers
         | {"kind": t.OwnPicks, "parts": {"train_dataset": t.samples(22)}, "max_steps": 7},
         "in workers": workers | {"parts": masks | lazy, "max_steps": 6},
@@ -208,6 +220,9 @@ def with_own_generators(t, case):
         "a stream",
         "seeded by a callback",
         "a sampler",
+        "a sampler that keeps its order",
+        "a list shuffled in place",
+        "an array shuffled in place, by epoch",
         "a sampler ahead of workers",
         "in workers",
         "seeded in workers",
@@ -226,6 +241,49 @@ def test_the_datas_own_generators_resume_at_every_save(t, machines, memory_root,
 
     assert t.steps_taken(resumed) == []
     t.assert_same_end(resumed, oracle)
+
+
+def test_a_sampler_that_the_program_resumes_is_not_replayed(t, machines, memory_root):
+    oracle = t.trained(machines(), kind=t.sampling(t.Counting()))
+    crashed(t, machines(), memory_root, 4, kind=t.sampling(t.Counting()))
+
+    t.assert_same_end(t.trained(machines(), memory_root, kind=t.sampling(t.Counting(1))), oracle)
+
+
+@pytest.mark.parametrize("held", ["a dead proxy", "a record", "a lazy dict", "a trie"])
+def test_what_a_data_set_holds_is_left_alone(t, machines, memory_root, held):
+    class Record:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    class Lazy(dict):
+        def items(self):
+            raise AssertionError("This loads every shard")
+
+        values = items
+
+    def trie(depth):
+        """Its far end would be named in a warning, if a search went through all of it."""
+        return {letter: trie(depth - 1) for letter in range(26)} if depth else unrestorable
+
+    def parts():
+        dataset = t.Noisy()
+        dataset.extras = {"held": value}
+        return {"train_dataset": dataset}
+
+    unrestorable = random.SystemRandom()
+    value = {
+        "a dead proxy": weakref.proxy(Lazy()),
+        "a record": Record(),
+        "a lazy dict": Lazy(shard=None),
+        "a trie": trie(3),
+    }[held]
+    oracle = t.trained(machines(), parts=parts(), max_steps=2)
+    crashed(t, machines(), memory_root, 1, parts=parts(), max_steps=2)
+
+    t.assert_same_end(t.trained(machines(), memory_root, parts=parts(), max_steps=2), oracle)
 
 
 def test_a_stock_checkpoint_has_no_state_for_the_datas_own_generators(t, machines, memory_root):
@@ -250,6 +308,11 @@ def test_persistent_workers_draw_on_from_epoch_to_epoch(t, machines, memory_root
     [
         ("a stream's lazy generator", 4, "dataset.generator"),
         ("the system's entropy", 4, "collate_fn.*generator"),
+        ("a stream shuffled in place", 3, None),
+        ("a stream shuffled in place", 4, "dataset.rows"),
+        ("reordered by a callback", 4, "dataset.rows"),
+        ("shuffled in place by the global generator", 7, "sampler.indices"),
+        ("shuffled in place by set_epoch", 4, "sampler.indices"),
         ("evaluating with own masks", 4, "workers that evaluate"),
         ("streaming with own masks", 4, "workers that train"),
         ("evaluating", 4, "workers that evaluate"),
@@ -266,6 +329,17 @@ def test_a_resume_is_exact_or_says_why_not(t, machines, memory_root, case, step,
         return {"max_steps": 5} | {
             "a stream's lazy generator": {"parts": {"train_dataset": t.Shuffled()}},
             "the system's entropy": {"parts": {"data_collator": t.OwnMasks(random.SystemRandom())}},
+            "a stream shuffled in place": {"parts": {"train_dataset": t.ShuffledInPlace()}},
+            "reordered by a callback": {
+                "parts": {"train_dataset": t.Noisy()},
+                "callbacks": [t.Reordering()],
+            },
+            "shuffled in place by the global generator": {
+                "kind": t.sampling(t.InPlace(random)),
+                "parts": masking,
+                "max_steps": 8,
+            },
+            "shuffled in place by set_epoch": {"kind": t.sampling(t.InSetEpoch(random.Random(0)))},
             "evaluating with own masks": PERSISTENT | {"parts": own, "eval_strategy": "epoch"},
             "streaming with own masks": PERSISTENT
             | {"parts": own | stream, "dataloader_num_workers": 1},

@@ -8,6 +8,7 @@ import shutil
 import signal
 import warnings
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -176,6 +177,70 @@ class WithReplacement(torch.utils.data.Sampler):
 class OwnPicks(Trainer):
     def _get_train_sampler(self, train_dataset=None):
         return WithReplacement(len(self.train_dataset))
+
+
+class InPlace(torch.utils.data.Sampler):
+    """Each epoch's order is made from the last one's."""
+
+    def __init__(self, generator, indices=None):
+        self.generator, self.indices = generator, list(range(10)) if indices is None else indices
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __iter__(self):
+        self.generator.shuffle(self.indices)
+        return iter(self.indices)
+
+
+class InSetEpoch(InPlace):
+    def set_epoch(self, epoch):
+        self.generator.shuffle(self.indices)
+
+    def __iter__(self):
+        return iter(self.indices)
+
+
+class Counting(torch.utils.data.Sampler):
+    """A program that resumes tells it how many epochs have gone by."""
+
+    def __init__(self, epochs=0):
+        self.epochs, self.order = epochs, []
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        self.order = random.Random(self.epochs).sample(range(10), 10)
+        self.epochs += 1
+        return iter(self.order)
+
+
+class Permuting(Counting):
+    """Keeps each epoch's order, which owes nothing to the last one's."""
+
+    def __iter__(self):
+        self.order = torch.randperm(10)
+        return iter(self.order.tolist())
+
+
+def sampling(sampler):
+    return type("Sampling", (Trainer,), {"_get_train_sampler": lambda *_: sampler})
+
+
+class ShuffledInPlace(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.rows, self.generator = samples(10), random.Random(0)
+
+    def __iter__(self):
+        self.generator.shuffle(self.rows)
+        return iter(self.rows)
+
+
+class Reordering(TrainerCallback):
+    def on_epoch_begin(self, args, state, control, train_dataloader, **_):
+        dataset = train_dataloader.dataset
+        dataset.rows = dataset.generator.sample(samples(10), 10)
 
 
 class OwnOrder(Trainer):
@@ -373,11 +438,13 @@ def own_generators_on_ranks(root):
     as_launched()
     gc.freeze()
 
-    def run(machine, uri, *callbacks, is_dispatched):
+    def run(case, machine, uri, *callbacks):
+        is_dispatched, is_in_place = case
         collator = OwnMasks(np.random.default_rng(torch.distributed.get_rank()))
         return trained(
             root / machine,
             uri,
+            kind=sampling(InPlace(random.Random(0), list(range(20)))) if is_in_place else Trainer,
             callbacks=callbacks,
             parts={"train_dataset": LazilyNoisy(20), "data_collator": collator},
             accelerator_config={"dispatch_batches": is_dispatched},
@@ -387,12 +454,12 @@ def own_generators_on_ranks(root):
         )
 
     warnings.filterwarnings("error", ".*may differ")
-    for is_dispatched in (False, True):
-        uri, oracle = root / f"run-{is_dispatched}", run("stock", None, is_dispatched=is_dispatched)
+    for number, case in enumerate(product((False, True), repeat=2)):
+        uri, oracle = root / f"run-{number}", run(case, "stock", None)
         for step in (2, 3, 5):
             with pytest.raises(Crash):
-                run("first", uri, At(step), is_dispatched=is_dispatched)
-        assert_same_end(run("second", uri, is_dispatched=is_dispatched), oracle)
+                run(case, "first", uri, At(step))
+        assert_same_end(run(case, "second", uri), oracle)
 
 
 def on_ranks(root):

@@ -4,7 +4,10 @@ The workers that `Workers` does not follow cannot be set again, if they outlive 
 evaluation. A `Witness` sees whether that matters.
 """
 
+import contextlib
+from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -28,6 +31,8 @@ class Draws:
         self._workers: int = getattr(loader, "num_workers", 0)
         self._witnesses: set[tuple[str, Witness]] = set()
         self._drawing: set[str] = set()
+        self._new_samplers: int | None = self.own.digest_of_samplers()
+        self._expected: dict[str, int] = {}
 
     def watch(self, role: str, loader: Any) -> None:
         if are_persistent(loader):
@@ -35,12 +40,42 @@ class Draws:
 
     def note_in(self, position: Position) -> None:
         position.own_at_save = self.own.states()
+        position.digests, position.new_samplers = self.own.digests(), self._new_samplers
         position.drawing = self._drawing | {role for role, it in self._witnesses if it.has_drawn}
+
+    def replay_epochs(self, position: Position, *, is_over: bool) -> None:
+        """Go through a sampler whose lists have changed, since each order may build on the last."""
+        self._expected, self._new_samplers = position.digests, position.new_samplers
+        length, _, ranks = position.batching
+        is_behind = any(path.startswith(_SAMPLERS) for path in self._differing())
+        is_new = self.own.digest_of_samplers() == self._new_samplers  # Or the program resumed it.
+        batches = length * ranks + 1 if length and is_behind and is_new else 0
+        sampler = getattr(self._loader, "batch_sampler", None)
+        for epoch in range(0 if batches else position.epoch, position.epoch + is_over):
+            for each in (self._loader, getattr(sampler, "batch_sampler", None)):
+                if each is not None and hasattr(each, "set_epoch"):
+                    each.set_epoch(epoch)  # Some data sets make a generator in this.
+            if not batches:
+                return
+            if epoch == position.epoch:
+                position.at_start.restore()
+            with contextlib.suppress(Exception):  # Then `warn_of_lists` names what differs.
+                # A loader draws its workers' seed before it asks the sampler.
+                torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
+                deque(islice(self._loader.sampler if sampler is None else sampler, batches), 0)
+
+    def warn_of_lists(self) -> None:
+        """Once the resume has come as far as the save."""
+        if paths := ", ".join(self._differing()):
+            warn_of(f"what made or shuffled {paths:.500}")
+        self._expected = {}
+
+    def _differing(self) -> list[str]:
+        now = self.own.digests(self._expected)
+        return [path for path, digest in self._expected.items() if now.get(path) != digest]
 
     def resume(self, position: Position, *, is_mid_epoch: bool) -> None:
         """Go back to the save, or to the start of its epoch if that has batches left."""
-        if hasattr(self._loader, "set_epoch"):
-            self._loader.set_epoch(position.epoch)  # Some data sets make a generator in this.
         has_made_batches = position.epoch or not is_mid_epoch
         if has_made_batches and not (self._workers or is_read_elsewhere(self._loader)):
             self.own.rehearse(position.own_at_save)

@@ -348,6 +348,7 @@ class _Above:
             super()._load_rng_state(checkpoint)  # type: ignore[misc]
             if own.workers and own.position:
                 own.draws.catch_up(own.position)
+            own.draws.warn_of_lists()
 
     def _determine_best_metric(self: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
         numeric = {k: float(v) for k, v in (metrics or {}).items() if isinstance(v, numbers.Real)}
@@ -526,8 +527,15 @@ def _resuming_between_epochs(trainer: Any) -> Iterator[None]:
 
     def on_train_begin(*args: Any, **kwargs: Any) -> Any:
         control = begin(*args, **kwargs)
-        if own.position and own.position.is_spent and own.position.is_closed:
-            own.draws.resume(own.position, is_mid_epoch=False)
+        if not (position := own.position):
+            return control
+        is_over = position.is_spent or position.is_through(trainer.state.global_step)
+        if not _is_finished(trainer):
+            own.draws.replay_epochs(position, is_over=is_over)
+        if position.is_spent and position.is_closed:
+            own.draws.resume(position, is_mid_epoch=False)
+        if is_over:
+            own.draws.warn_of_lists()
         return control
 
     trainer.callback_handler.on_train_begin = on_train_begin

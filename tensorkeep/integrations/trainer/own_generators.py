@@ -2,15 +2,22 @@
 
 Each goes by its path, such as "dataset.transforms[0].rng". A stored path is only ever compared with
 those that are found in the program's objects, and never followed.
+
+A generator's state does not undo what it has shuffled. So the lists beside one, and those of a
+sampler, get a digest, by which a resume sees whether they are as they were.
 """
 
 import contextlib
 import json
 import random
 import warnings
-from collections.abc import Iterable, Iterator
+import zlib
+from collections import deque
+from collections.abc import Container, Iterable, Iterator
 from functools import partial
+from itertools import chain, islice
 from logging import Logger
+from pathlib import PurePath
 from types import FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, TypeAlias
 
@@ -37,8 +44,10 @@ _KINDS = torch.Generator, np.random.Generator, np.random.RandomState, random.Ran
 _SCALARS = frozenset({NoneType, bool, int, float, str, bytes})
 # The search runs at every step, so it keeps out of what is large and is no part of the data.
 _OPAQUE = type, ModuleType, Logger, PreTrainedModel, PreTrainedTokenizerBase, Trainer
+_LISTS = list, deque, np.ndarray, torch.Tensor
 _MAX_DEPTH = 10
 _MAX_ITEMS = 32  # A longer list holds samples, and not transforms or data sets.
+_MAX_NESTED = 1024  # So do short ones inside each other, once their lengths multiply to more.
 
 
 class OwnGenerators:
@@ -52,6 +61,23 @@ class OwnGenerators:
 
     def states(self) -> States:
         return {path: _state_of(generator) for path, generator in self._generators().items()}
+
+    def digests(self, known: Container[str] = ()) -> dict[str, int]:
+        """Of the lists that may have been shuffled. Those `known` need no generator beside them."""
+        digests = {}
+        for path, members in self._holders():
+            is_sampler = path.endswith("sampler")
+            may_shuffle = is_sampler or any(_is_a(it, _KINDS) for _, it in members)
+            for name, it in members:
+                is_list = _is_a(it, _LISTS) or (is_sampler and _is_a(it, dict))
+                if is_list and (may_shuffle or path + name in known):
+                    digests[path + name] = _digest(it)
+        return digests
+
+    def digest_of_samplers(self) -> int:
+        """Their counters count as well."""
+        of_samplers = (members for path, members in self._holders() if path.endswith("sampler"))
+        return _digest(*(it for _, it in chain(*of_samplers) if _is_a(it, (int, dict, *_LISTS))))
 
     def rehearse(self, states: States) -> None:
         """Make a batch and drop it, so that no first use will make or seed a generator later on."""
@@ -81,7 +107,22 @@ class OwnGenerators:
         return {path: each for path, each in self._found().items() if isinstance(each, _KINDS)}
 
     def _found(self) -> dict[str, Any]:
-        return dict(_find("", self._roots.items(), set(), _MAX_DEPTH))
+        """Generators, and the stock collators that will make one from their `seed`."""
+        return {
+            path: it
+            for path, it in self._objects()
+            if _is_a(it, _KINDS)
+            or (_is_a(it, DataCollatorForLanguageModeling) and it.seed is not None)
+        }
+
+    def _holders(self) -> Iterator[tuple[str, list[tuple[str, Any]]]]:
+        """The libraries' own classes shuffle nothing in place."""
+        for path, it in self._objects():
+            if not str(type(it).__module__).startswith(("torch.", "accelerate.", "transformers.")):
+                yield path, _members(it)
+
+    def _objects(self) -> Iterator[tuple[str, Any]]:
+        return _find("", self._roots.items(), set(), _MAX_DEPTH, _MAX_NESTED)
 
 
 def warn_of(source: str) -> None:
@@ -102,40 +143,76 @@ def as_state(data: bytes) -> Any:
 
 
 def _find(
-    parent: str, members: Iterable[tuple[str, Any]], seen: set[int], depth: int
+    parent: str, members: Iterable[tuple[str, Any]], seen: set[int], depth: int, room: int
 ) -> Iterator[tuple[str, Any]]:
-    """Generators, and the stock collators that will make one from their `seed`."""
     for name, value in members:
-        if type(value) in _SCALARS or id(value) in seen:
+        if type(value) in _SCALARS or id(value) in seen or _is_a(value, _OPAQUE):
             continue
         seen.add(id(value))
-        if isinstance(value, _KINDS):
-            yield parent + name, value
-        elif depth and not isinstance(value, _OPAQUE):
-            if isinstance(value, DataCollatorForLanguageModeling) and value.seed is not None:
-                yield parent + name, value
-            yield from _find(parent + name, _members(value), seen, depth - 1)
+        yield parent + name, value
+        if depth and not _is_a(value, _KINDS):
+            left = room // max(len(_items(value)), 1)
+            yield from _find(parent + name, _members(value) if left else (), seen, depth - 1, left)
+
+
+def _is_a(value: Any, kinds: Any) -> bool:
+    """Unlike `isinstance`, this asks the object nothing. A proxy might raise or load."""
+    return issubclass(type(value), kinds)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    try:
+        return dict(object.__getattribute__(value, "__dict__"))  # It may have a `__getattr__`.
+    except (AttributeError, TypeError):
+        return {}
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    """Of a short container, as its built-in base has them. A subclass might load each."""
+    for base in (list, tuple, dict):
+        if _is_a(value, base) and base.__len__(value) <= _MAX_ITEMS:
+            return list(dict.items(value) if base is dict else enumerate(base.__iter__(value)))
+    return []
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:
-    if isinstance(value, list | tuple | dict):
-        if len(value) > _MAX_ITEMS:
-            return []
-        items = list(value.items() if isinstance(value, dict) else enumerate(value))
-        return [(f"[{key!r}]", item) for key, item in items if type(key) in _SCALARS]
-    attributes = dict(getattr(value, "__dict__", {}))
-    if isinstance(value, partial):
+    attributes = _attributes(value)
+    if _is_a(value, partial):
         attributes |= {"func": value.func, "args": value.args, "keywords": value.keywords}
-    elif isinstance(value, MethodType):
+    elif _is_a(value, MethodType):
         attributes["__self__"] = value.__self__
-    elif isinstance(value, FunctionType):
+    elif _is_a(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 attributes[name] = cell.cell_contents
-    elif isinstance(value, SeedableRandomSampler) or _is_of_datasets(value):
+    elif _is_a(value, SeedableRandomSampler) or _is_of_datasets(value):
         # These derive their own draws from the number of the epoch, but may hold a transform.
-        attributes = {name: it for name, it in attributes.items() if not isinstance(it, _KINDS)}
-    return [(f".{name}", item) for name, item in attributes.items()]
+        attributes = {name: it for name, it in attributes.items() if not _is_a(it, _KINDS)}
+    items = [(f"[{key!r}]", item) for key, item in _items(value) if type(key) in _SCALARS]
+    return items + [(f".{name}", item) for name, item in attributes.items()]
+
+
+def _digest(*values: Any) -> int:
+    return zlib.crc32(ascii([_excerpt(value) for value in values]).encode())
+
+
+def _excerpt(value: Any, width: int = 16) -> Any:
+    """A few items from all over it, in a form that is the same in every process."""
+    if type(value) in _SCALARS or _is_a(value, np.generic | PurePath):
+        return value
+    if not width:
+        return None
+    try:
+        if _is_a(value, dict):
+            return [_excerpt(it, width // 2) for it in islice(dict.values(value), width)]
+        if type(value) in (np.ndarray, torch.Tensor) and not value.ndim:
+            return _excerpt(value.item(), 0)
+        if type(value) in (*_LISTS, tuple):  # A subclass might load an item, or draw for it.
+            places = range(0, len(value), len(value) // width + 1)
+            return [_excerpt(value[at], width // 2) for at in places]
+    except Exception:  # A tensor may have no data, for one.
+        return None
+    return [it for it in _attributes(value).values() if type(it) is str]
 
 
 def _is_of_datasets(value: Any) -> bool:

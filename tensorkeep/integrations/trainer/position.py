@@ -73,6 +73,10 @@ class Position(Struct):
     """The Trainer itself saves the global generators."""
     drawing: set[str] = field(default_factory=set)
     """Whose persistent workers have drawn at random: "training", "evaluation", or neither."""
+    digests: dict[str, int] = field(default_factory=dict)
+    """Of the data's lists, at the save."""
+    new_samplers: int | None = None
+    """Their digest before the run's first epoch."""
 
     @classmethod
     def decode(cls, data: bytes, uri: Any) -> "Position":
