@@ -18,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 import tensorkeep
 from tensorkeep import filesystem as fs
 from tensorkeep.testing import Faults, SimulatedCrash
-from tests.support.internals import locate, main, mirroring, mirroring_runs
+from tests.support.internals import collect, locate, main, mirroring, mirroring_runs
 from tests.support.runs import (
     damage,
     files_in,
@@ -245,6 +245,21 @@ def test_bytes_that_are_garbled_on_the_way_are_never_published(cli, tmp_path, ds
     assert not [n for n in files_in(dst) if n.endswith("manifest") or n == name]
     cli("sync", source, target)
     cli("verify", target)
+
+
+@each_place
+def test_a_copy_that_is_collected_twice_is_not_taken_for_garbled(cli, src, dst, style):
+    filled(src, [1], **style)
+    faults, freed = Faults(), []
+
+    def collect_it(call):
+        freed.append(collect(locate(dst), min_age=0).files)
+
+    for nth in (1, 2):
+        faults.after(collect_it, slot=["write_file", "commit"], path="*.safetensors", nth=nth)
+    cli("sync", src, faults.mount(dst))
+    assert len(freed) == 2 and all(freed)
+    assert whole_steps(dst) == [1] and not unused_files(dst)
 
 
 @each_style

@@ -171,6 +171,9 @@ def copy_shards(
         # A file at the destination may serve other steps, so only a sound one may replace it.
         check_source()
         if errors := send([s for s in shards if str(targets[s]) in {e.uri for e in errors}]):
+            if not all(find_all(targets.values())):
+                reason = "A collector or another sync has deleted files of this copy; sync again"
+                raise FileChangedError(errno.ESTALE, reason, str(folder))
             raise garbled(errors[0].uri)
     sound.update(ranges_in(pieces))
 
