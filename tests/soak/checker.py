@@ -2,7 +2,7 @@
 
 import errno
 import re
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from . import denials
@@ -150,8 +150,10 @@ def _damage_before(call, history):
 
 
 def _events(history, model, contents):
+    marks_of = cache(contents.marks)
+
     def is_hurt(marks, number):
-        return not marks.isdisjoint(contents.marks(number))
+        return not marks.isdisjoint(marks_of(number))
 
     events = []
     for call in history.calls:
