@@ -201,6 +201,14 @@ def with_own_generators(t, case):
             "save_strategy": "epoch",
             "num_train_epochs": 3,
         },
+        "shuffled in place by set_epoch": {"kind": t.sampling(t.InSetEpoch(random.Random(0)))},
+        "resampled by set_epoch": {"parts": {"train_dataset": t.Resampled()}},
+        "seeded by set_epoch": {"parts": {"train_dataset": t.SeededByEpoch()}},
+        "seeded by set_epoch, for workers": {
+            "parts": {"train_dataset": t.SeededByEpoch()},
+            "dataloader_num_workers": 3,
+            "max_steps": 5,
+        },
         "a sampler ahead of workers": workers
         | {"kind": t.OwnPicks, "parts": {"train_dataset": t.samples(22)}, "max_steps": 7},
         "in workers": workers | {"parts": masks | lazy, "max_steps": 6},
@@ -223,6 +231,10 @@ def with_own_generators(t, case):
         "a sampler that keeps its order",
         "a list shuffled in place",
         "an array shuffled in place, by epoch",
+        "shuffled in place by set_epoch",
+        "resampled by set_epoch",
+        "seeded by set_epoch",
+        "seeded by set_epoch, for workers",
         "a sampler ahead of workers",
         "in workers",
         "seeded in workers",
@@ -312,7 +324,6 @@ def test_persistent_workers_draw_on_from_epoch_to_epoch(t, machines, memory_root
         ("a stream shuffled in place", 4, "dataset.rows"),
         ("reordered by a callback", 4, "dataset.rows"),
         ("shuffled in place by the global generator", 7, "sampler.indices"),
-        ("shuffled in place by set_epoch", 4, "sampler.indices"),
         ("evaluating with own masks", 4, "workers that evaluate"),
         ("streaming with own masks", 4, "workers that train"),
         ("evaluating", 4, "workers that evaluate"),
@@ -339,7 +350,6 @@ def test_a_resume_is_exact_or_says_why_not(t, machines, memory_root, case, step,
                 "parts": masking,
                 "max_steps": 8,
             },
-            "shuffled in place by set_epoch": {"kind": t.sampling(t.InSetEpoch(random.Random(0)))},
             "evaluating with own masks": PERSISTENT | {"parts": own, "eval_strategy": "epoch"},
             "streaming with own masks": PERSISTENT
             | {"parts": own | stream, "dataloader_num_workers": 1},
@@ -1045,6 +1055,15 @@ def test_on_two_ranks(t, tmp_path):
 
 def test_each_rank_has_its_own_generators(t, tmp_path):
     assert on_torch(2, t.own_generators_on_ranks, tmp_path) == [0, 0]
+
+
+def test_samplers_resume_on_ranks_and_another_number_of_ranks_warns(t, tmp_path):
+    t.trained(tmp_path / "lone", tmp_path / "resized", max_steps=1)
+
+    assert on_torch(2, t.samplers_on_ranks, tmp_path) == [0, 0]
+
+    with pytest.warns(UserWarning, match="may repeat"):
+        t.trained(tmp_path / "lone", tmp_path / "resized", max_steps=3)
 
 
 def test_batches_that_one_rank_reads_for_all(t, tmp_path):

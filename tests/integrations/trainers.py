@@ -224,6 +224,31 @@ class Permuting(Counting):
         return iter(self.order.tolist())
 
 
+class Broadcasting(InPlace):
+    """Only the first rank keeps the order."""
+
+    def __iter__(self):
+        if torch.distributed.get_rank() == 0:
+            super().__iter__()
+        torch.distributed.broadcast(order := torch.tensor(self.indices), 0)
+        return iter(order.tolist())
+
+
+class Resampled(Noisy):
+    """Draws each epoch's rows from the global generator."""
+
+    def set_epoch(self, epoch):
+        self.rows = tuple(random.sample(samples(10), 10))
+
+
+class SeededByEpoch(Noisy):
+    def __init__(self):
+        self.rows = tuple(samples(10))
+
+    def set_epoch(self, epoch):
+        self.generator = random.Random(epoch)
+
+
 def sampling(sampler):
     return type("Sampling", (Trainer,), {"_get_train_sampler": lambda *_: sampler})
 
@@ -460,6 +485,30 @@ def own_generators_on_ranks(root):
             with pytest.raises(Crash):
                 run(case, "first", uri, At(step))
         assert_same_end(run(case, "second", uri), oracle)
+
+
+def samplers_on_ranks(root):
+    """Also goes on with the run "resized", which a lone process has begun."""
+    as_launched()
+    gc.freeze()
+
+    def run(case, machine, uri, *callbacks):
+        arguments = {
+            "rebalanced": {"train_sampling_strategy": "batch_rebalance"},
+            "in set_epoch": {"kind": sampling(InSetEpoch(random.Random(0), list(range(20))))},
+            "broadcast": {"kind": sampling(Broadcasting(random.Random(0), list(range(20))))},
+        }[case]
+        parts = {"train_dataset": samples(20)}
+        return trained(root / machine, uri, callbacks=callbacks, parts=parts, **arguments)
+
+    with pytest.warns(UserWarning, match="may repeat"):
+        trained(root / "second", root / "resized", max_steps=2)
+    warnings.filterwarnings("error", ".*may differ")
+    for case in ("rebalanced", "in set_epoch", "broadcast"):
+        oracle = run(case, "stock", None)
+        with pytest.raises(Crash):
+            run(case, "first", root / case, At(4))
+        assert_same_end(run(case, "second", root / case), oracle)
 
 
 def on_ranks(root):

@@ -43,22 +43,32 @@ class Draws:
         position.digests, position.new_samplers = self.own.digests(), self._new_samplers
         position.drawing = self._drawing | {role for role, it in self._witnesses if it.has_drawn}
 
-    def replay_epochs(self, position: Position, *, is_over: bool) -> None:
-        """Go through a sampler whose lists have changed, since each order may build on the last."""
+    def is_behind(self, position: Position) -> bool:
+        """Whether a sampler's lists have changed, so that each order may build on the last."""
         self._expected, self._new_samplers = position.digests, position.new_samplers
-        length, _, ranks = position.batching
-        is_behind = any(path.startswith(_SAMPLERS) for path in self._differing())
         is_new = self.own.digest_of_samplers() == self._new_samplers  # Or the program resumed it.
-        batches = length * ranks + 1 if length and is_behind and is_new else 0
+        return is_new and any(path.startswith(_SAMPLERS) for path in self._differing())
+
+    def set_epoch(self, epoch: int) -> None:
+        """As the Trainer does, and then the loader as it starts. Each call may draw."""
         sampler = getattr(self._loader, "batch_sampler", None)
-        for epoch in range(0 if batches else position.epoch, position.epoch + is_over):
-            for each in (self._loader, getattr(sampler, "batch_sampler", None)):
-                if each is not None and hasattr(each, "set_epoch"):
-                    each.set_epoch(epoch)  # Some data sets make a generator in this.
-            if not batches:
-                return
+        for each in (self._loader, getattr(sampler, "batch_sampler", None), self._loader):
+            if each is not None and hasattr(each, "set_epoch"):
+                each.set_epoch(epoch)
+
+    def replay_epochs(self, position: Position, *, is_over: bool, is_behind: bool) -> None:
+        """Go through the sampler for each epoch that is over, if it is behind."""
+        length, _, ranks = position.batching
+        epochs, sampler = position.epoch + is_over, getattr(self._loader, "batch_sampler", None)
+        if not (length and is_behind):
+            if epochs:
+                self.set_epoch(epochs - 1)  # Some data sets make a generator in this.
+            return
+        batches = 0 if is_read_elsewhere(self._loader) else length * ranks + 1
+        for epoch in range(epochs):
             if epoch == position.epoch:
                 position.at_start.restore()
+            self.set_epoch(epoch)
             with contextlib.suppress(Exception):  # Then `warn_of_lists` names what differs.
                 # A loader draws its workers' seed before it asks the sampler.
                 torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)

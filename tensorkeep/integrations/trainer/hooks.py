@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
+from accelerate.data_loader import DataLoaderAdapter
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import gather_object
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
@@ -173,11 +174,19 @@ class _Below(_Trainer):  # type: ignore[misc]
         elif (position := own.position) and self.state.global_step - 1 in position.at_fetch:
             own.replay = position
             num_batches -= position.batches_to_replay(num_batches)
-        if not is_dispatched(dataloader):
-            return super().get_resumed_dataloader(dataloader, num_batches)
+        if own.has_generators:
+            return []  # Only the epoch's end is left, and a loader's `set_epoch` might draw.
         # Accelerate's sampler would skip only one rank's share, so read the batches and drop them.
-        resumed = super().get_resumed_dataloader(dataloader, 0)
-        resumed.skip_batches = num_batches
+        is_read = is_dispatched(dataloader)
+        resumed = super().get_resumed_dataloader(dataloader, 0 if is_read else num_batches)
+        if is_read:
+            resumed.skip_batches = num_batches
+        # `set_epoch` must reach what it does in an unbroken run, and not stop at the sampler that
+        # skips. The loader inside Accelerate's still takes its batches from that one.
+        if isinstance(resumed, DataLoaderAdapter):
+            resumed.batch_sampler = dataloader.batch_sampler
+        elif hasattr(dataloader, "set_epoch"):
+            resumed.set_epoch = dataloader.set_epoch
         return resumed
 
 
@@ -283,8 +292,6 @@ class _Above:
         steps_done = done // self.args.gradient_accumulation_steps
         own.has_generators, own.replay = False, None
         loader = kwargs["train_dataloader"]
-        if hasattr(loader, "set_epoch"):
-            loader.set_epoch(epoch)  # The loader that skips batches may not reach the sampler.
         is_finished = is_resumed and _is_finished(self)
         if is_finished or (done and own.position and own.position.is_spent):
             self.control.should_training_stop = bool(is_finished)
@@ -526,12 +533,16 @@ def _resuming_between_epochs(trainer: Any) -> Iterator[None]:
     own, begin = trainer._tensorkeep, trainer.callback_handler.on_train_begin
 
     def on_train_begin(*args: Any, **kwargs: Any) -> Any:
-        control = begin(*args, **kwargs)
-        if not (position := own.position):
+        control, position = begin(*args, **kwargs), own.position
+        is_finished = _is_finished(trainer)
+        # The ranks replay together, since a sampler may send its order from one to the others.
+        is_behind = any(
+            gather_object([bool(position and not is_finished and own.draws.is_behind(position))])
+        )
+        if not position:
             return control
         is_over = position.is_spent or position.is_through(trainer.state.global_step)
-        if not _is_finished(trainer):
-            own.draws.replay_epochs(position, is_over=is_over)
+        own.draws.replay_epochs(position, is_over=is_over or is_finished, is_behind=is_behind)
         if position.is_spent and position.is_closed:
             own.draws.resume(position, is_mid_epoch=False)
         if is_over:

@@ -52,8 +52,10 @@ class SideFiles:
 
 
 def position_in(start: Start, args: Any) -> Position | None:
-    file = start.folder / _of_rank(args, _POSITION)
-    return Position.decode(file.read_bytes(), start.place) if file.exists() else None
+    """This rank's, or else another's, which tells that the number of ranks has changed."""
+    own = start.folder / _of_rank(args, _POSITION)
+    file = own if own.exists() else next(start.folder.glob(_POSITION.replace(".", "*.")), None)
+    return Position.decode(file.read_bytes(), start.place) if file else None
 
 
 def _of_rank(args: Any, name: str) -> str:
