@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from . import denials
 from .journal import KILLED, OK, PINNED
-from .model import DAMAGED, MISSING
+from .model import DAMAGED, MISSING, Requires
 from .worker import MIRROR_WRITES, WRITES
 
 _ANSWERS = {
@@ -176,14 +176,20 @@ def _first_misfit(events, initial):
         if not left:
             return None
         furthest = max(furthest, left[0])
-        for at in reversed(left):
-            if events[at].start <= events[left[0]].end:
-                following = set(events[at].effect(state))
-                # Doing nothing can wait until the call ends.
-                if at != left[0] and events[at].call.outcome in _UNSETTLED:
-                    following.discard(state)
-                rest = tuple(other for other in left if other != at)
-                fresh = {(rest, after) for after in following} - seen
-                seen |= fresh
-                stack += sorted(fresh, key=lambda pair: pair[1] == state)
+        ready = [at for at in reversed(left) if events[at].start <= events[left[0]].end]
+        # An answer that fits now changes nothing, so taking it first rules out no order.
+        fitting = [at for at in ready if _fits(events[at].effect, state)]
+        for at in fitting[:1] or ready:
+            following = set(events[at].effect(state))
+            # Doing nothing can wait until the call ends.
+            if at != left[0] and not fitting and events[at].call.outcome in _UNSETTLED:
+                following.discard(state)
+            rest = tuple(other for other in left if other != at)
+            fresh = {(rest, after) for after in following} - seen
+            seen |= fresh
+            stack += sorted(fresh, key=lambda pair: pair[1] == state)
     return events[furthest].call
+
+
+def _fits(effect, state):
+    return isinstance(effect, Requires) and effect.holds(state)

@@ -17,8 +17,13 @@ def perhaps(effect):
     return lambda state: [state, *effect(state)]
 
 
-def requires(holds):
-    return lambda state: [state] if holds(state) else []
+class Requires(NamedTuple):
+    """The effect of a call that changes nothing."""
+
+    holds: object
+
+    def __call__(self, state):
+        return [state] if self.holds(state) else []
 
 
 class Model:
@@ -27,7 +32,7 @@ class Model:
     initial = None
 
     def collect(self, call, is_hurt):
-        return [requires(lambda state: state == self.initial)] if call.outcome == MISSING else []
+        return [Requires(lambda state: state == self.initial)] if call.outcome == MISSING else []
 
 
 class CheckpointModel(Model):
@@ -42,7 +47,7 @@ class CheckpointModel(Model):
             return [commit]
         if call.outcome == "FileExistsError":
             # Its own may have landed unbeknown, but then a rival has replaced it since.
-            is_rivals = requires(lambda state: state not in (None, call.arguments["number"]))
+            is_rivals = Requires(lambda state: state not in (None, call.arguments["number"]))
             return [perhaps(commit), is_rivals]
         return [perhaps(commit)]
 
@@ -52,7 +57,7 @@ class CheckpointModel(Model):
             MISSING: lambda state: state is None,
             DAMAGED: lambda state: state is not None and is_hurt(state),
         }
-        return [requires(answers[call.outcome])] if call.outcome in answers else []
+        return [Requires(answers[call.outcome])] if call.outcome in answers else []
 
 
 class RunState(NamedTuple):
@@ -86,7 +91,7 @@ class RunModel(Model):
     initial = RunState()
 
     def collect(self, call, is_hurt):
-        return [requires(lambda state: not state.steps)] if call.outcome == MISSING else []
+        return [Requires(lambda state: not state.steps)] if call.outcome == MISSING else []
 
     def __init__(self, keep_last=None, keep_every=None, keep_best=None, best_metric=None):
         self._last, self._every, self._best = keep_last, keep_every, keep_best
@@ -112,7 +117,7 @@ class RunModel(Model):
             return doubt(state._replace(steps=tuple(steps)))
 
         if call.outcome == "ValueError":
-            return [requires(lambda state: not rewind and any(s >= step for s, _ in state.steps))]
+            return [Requires(lambda state: not rewind and any(s >= step for s, _ in state.steps))]
         effects = [commit if call.outcome == OK else perhaps(commit)]
         return effects + [perhaps(doubt), perhaps(replace)] * rewind
 
@@ -121,8 +126,8 @@ class RunModel(Model):
             return set(_sound(state.steps, is_hurt)) <= set(call.value) <= dict(state.steps).keys()
 
         if call.outcome == "ValueError":  # It points out an unlisted step, rather than return none.
-            return [requires(lambda state: not _sound(state.steps, is_hurt))]
-        return [requires(holds)] if call.outcome == OK else []
+            return [Requires(lambda state: not _sound(state.steps, is_hurt))]
+        return [Requires(holds)] if call.outcome == OK else []
 
     def restore(self, call, is_hurt):
         wanted = call.arguments["step"]
@@ -152,7 +157,7 @@ class RunModel(Model):
                     return False
             return answers[call.outcome](state.steps)
 
-        return [requires(holds)] if call.outcome in answers else []
+        return [Requires(holds)] if call.outcome in answers else []
 
     def pin(self, call, is_hurt):
         step, holder = call.arguments["step"], call.arguments["holder"]
@@ -163,7 +168,7 @@ class RunModel(Model):
             return [state._replace(pins=state.pins | {(holder, save)})]
 
         if call.outcome == MISSING:
-            return [requires(lambda state: state.save_at(step) is None)]
+            return [Requires(lambda state: state.save_at(step) is None)]
         return [take] if call.outcome == OK else [perhaps(take), *self.unpin(call, is_hurt)]
 
     def unpin(self, call, is_hurt):
@@ -195,9 +200,9 @@ class RunModel(Model):
             return [] if (save := state.save_at(step)) in state.pinned else [state.without({save})]
 
         if call.outcome == MISSING:
-            return [requires(lambda state: state.save_at(step) is None)]
+            return [Requires(lambda state: state.save_at(step) is None)]
         if call.outcome == PINNED:
-            return [requires(lambda state: state.save_at(step) in state.pinned)]
+            return [Requires(lambda state: state.save_at(step) in state.pinned)]
         return [remove if call.outcome == OK else perhaps(remove)]
 
     def _keeping(self, state, pins):
