@@ -8,7 +8,7 @@ import shutil
 import signal
 import warnings
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -285,6 +285,31 @@ class OwnLoader(Trainer):
         return self.accelerator.prepare(
             torch.utils.data.DataLoader(self.train_dataset, 2, True, generator=generator, **options)
         )
+
+
+class OwnSkipping(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        return islice(dataloader, num_batches, None)
+
+
+class OwnSetEpoch(Trainer):
+    """Only the loader's own `set_epoch` puts the stream in an epoch's order."""
+
+    def get_train_dataloader(self):
+        def set_epoch(epoch):
+            stream.generator, loader.iteration = random.Random(epoch), epoch
+
+        loader = self.prepare(torch.utils.data.DataLoader(stream := Shuffled(), 2))
+        loader.set_epoch = set_epoch
+        return loader
+
+    def prepare(self, loader):
+        return loader
+
+
+class OwnSetEpochPrepared(OwnSetEpoch):
+    def prepare(self, loader):
+        return self.accelerator.prepare(loader)
 
 
 def gpt2(n_embd=8):

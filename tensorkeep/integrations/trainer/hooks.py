@@ -183,9 +183,9 @@ class _Below(_Trainer):  # type: ignore[misc]
             resumed.skip_batches = num_batches
         # `set_epoch` must reach what it does in an unbroken run, and not stop at the sampler that
         # skips. The loader inside Accelerate's still takes its batches from that one.
-        if isinstance(resumed, DataLoaderAdapter):
-            resumed.batch_sampler = dataloader.batch_sampler
-        elif hasattr(dataloader, "set_epoch"):
+        if isinstance(resumed, DataLoaderAdapter) and own.position:
+            resumed.batch_sampler, resumed.iteration = dataloader.batch_sampler, own.position.epoch
+        if hasattr(dataloader, "set_epoch"):
             resumed.set_epoch = dataloader.set_epoch
         return resumed
 
@@ -300,6 +300,9 @@ class _Above:
             own.draws.watch("training", loader)
         if is_resumed:
             is_mid_epoch = bool(done) and steps_done != kwargs["num_update_steps_per_epoch"]
+            is_overridden = type(self).get_resumed_dataloader is not _Below.get_resumed_dataloader
+            if is_mid_epoch and is_overridden:
+                own.draws.set_epoch(epoch)  # What a subclass returns may not pass the call on.
             if done and own.position:
                 own.draws.resume(own.position, is_mid_epoch=is_mid_epoch)
             if not is_mid_epoch:
