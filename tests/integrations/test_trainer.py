@@ -99,6 +99,8 @@ def setups(t):
             "max_steps": 5,
         },
         "a subclass that skips batches": {"kind": t.OwnSkipping, "max_steps": 5},
+        "a subclass that looks at the resumed loader": {"kind": t.Inspecting, "max_steps": 4},
+        "an instance that skips batches": {"kind": t.Patched, "max_steps": 5},
         "a loader's own set_epoch": {"kind": t.OwnSetEpoch, "max_steps": 5},
         "a prepared loader's own set_epoch": {"kind": t.OwnSetEpochPrepared, "max_steps": 5},
         "deltas": {"options": {"deltas": True, "compress": True}, "save_total_limit": 1},
@@ -138,6 +140,8 @@ def setups(t):
         "a sampler's own generator",
         "a loader's own generator",
         "a subclass that skips batches",
+        "a subclass that looks at the resumed loader",
+        "an instance that skips batches",
         "a loader's own set_epoch",
         "a prepared loader's own set_epoch",
         "deltas",
@@ -258,6 +262,25 @@ def test_the_datas_own_generators_resume_at_every_save(t, machines, memory_root,
     resumed = t.trained(machines(), memory_root, **with_own_generators(t, case))
 
     assert t.steps_taken(resumed) == []
+    t.assert_same_end(resumed, oracle)
+
+
+def test_a_subclass_that_skips_for_itself_warns_of_the_datas_generators(t, machines, memory_root):
+    kind = t.SkippingByAccelerate
+    crashed(t, machines(), memory_root, 2, kind=kind, parts={"train_dataset": t.Noisy()})
+
+    with pytest.warns(UserWarning, match="may differ.*dataset.generator"):
+        t.trained(machines(), memory_root, kind=kind, parts={"train_dataset": t.Noisy()})
+
+
+def test_a_subclass_that_skips_for_itself_keeps_the_epochs_seed(t, machines, memory_root):
+    arguments = {"kind": t.OwnSetEpochAndSkipping, "max_steps": 5}
+    oracle = t.trained(machines(), **arguments)
+    crashed(t, machines(), memory_root, 4, **arguments)
+
+    with pytest.warns(UserWarning, match="may differ.*dataset.generator"):
+        resumed = t.trained(machines(), memory_root, **arguments)
+
     t.assert_same_end(resumed, oracle)
 
 

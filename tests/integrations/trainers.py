@@ -292,6 +292,24 @@ class OwnSkipping(Trainer):
         return islice(dataloader, num_batches, None)
 
 
+class Inspecting(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        resumed = super().get_resumed_dataloader(dataloader, num_batches)
+        assert resumed.dataset is self.train_dataset
+        return resumed
+
+
+class SkippingByAccelerate(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        return transformers.trainer.skip_first_batches(dataloader, num_batches)
+
+
+class Patched(Trainer):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.get_resumed_dataloader = partial(OwnSkipping.get_resumed_dataloader, self)
+
+
 class OwnSetEpoch(Trainer):
     """Only the loader's own `set_epoch` puts the stream in an epoch's order."""
 
@@ -310,6 +328,10 @@ class OwnSetEpoch(Trainer):
 class OwnSetEpochPrepared(OwnSetEpoch):
     def prepare(self, loader):
         return self.accelerator.prepare(loader)
+
+
+class OwnSetEpochAndSkipping(OwnSetEpoch, OwnSkipping):
+    pass
 
 
 def gpt2(n_embd=8):
@@ -518,10 +540,17 @@ def samplers_on_ranks(root):
     gc.freeze()
 
     def run(case, machine, uri, *callbacks):
+        broadcasting = {"kind": sampling(Broadcasting(random.Random(0), list(range(20))))}
         arguments = {
             "rebalanced": {"train_sampling_strategy": "batch_rebalance"},
             "in set_epoch": {"kind": sampling(InSetEpoch(random.Random(0), list(range(20))))},
-            "broadcast": {"kind": sampling(Broadcasting(random.Random(0), list(range(20))))},
+            "broadcast": broadcasting,
+            "dispatched": broadcasting
+            | {
+                "accelerator_config": {"dispatch_batches": True},
+                "dataloader_num_workers": 1,
+                "dataloader_multiprocessing_context": "fork",
+            },
         }[case]
         parts = {"train_dataset": samples(20)}
         return trained(root / machine, uri, callbacks=callbacks, parts=parts, **arguments)
@@ -529,7 +558,7 @@ def samplers_on_ranks(root):
     with pytest.warns(UserWarning, match="may repeat"):
         trained(root / "second", root / "resized", max_steps=2)
     warnings.filterwarnings("error", ".*may differ")
-    for case in ("rebalanced", "in set_epoch", "broadcast"):
+    for case in ("rebalanced", "in set_epoch", "broadcast", "dispatched"):
         oracle = run(case, "stock", None)
         with pytest.raises(Crash):
             run(case, "first", root / case, At(4))

@@ -64,7 +64,9 @@ class Draws:
             if epochs:
                 self.set_epoch(epochs - 1)  # Some data sets make a generator in this.
             return
-        batches = 0 if is_read_elsewhere(self._loader) else length * ranks + 1
+        batches = length * ranks + 1
+        if is_read_elsewhere(self._loader):  # This rank only hands its workers their first tasks.
+            batches = self._workers and self._workers * self._loader.prefetch_factor
         for epoch in range(epochs):
             if epoch == position.epoch:
                 position.at_start.restore()

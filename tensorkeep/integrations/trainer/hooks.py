@@ -32,6 +32,7 @@ from ...checkpoint.format.errors import CorruptCheckpointError
 from ...checkpoint.run.manager import CheckpointManager
 from . import callbacks, folders
 from .draws import Draws
+from .own_generators import warn_of_paths
 from .position import Generators, Position
 from .run import Start, TrainerRun, best_metric, step_in
 from .side_files import SideFiles, position_in
@@ -71,6 +72,8 @@ class _Attachment:
     draws: Draws = dataclasses.field(default_factory=Draws)
     has_generators: bool = False
     """Whether the resumed epoch has set the random generators, and must not do so again."""
+    is_bypassed: bool = False
+    """Whether a subclass skips the resumed epoch's batches without `super()`."""
     has_loaded: bool = False
     is_saving: bool = False
     is_preempted: bool = False
@@ -169,13 +172,12 @@ class _Below(_Trainer):  # type: ignore[misc]
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         own = self._tensorkeep
+        own.is_bypassed = False
         if own.workers:
             num_batches = own.workers.batches_to_skip(num_batches)
         elif (position := own.position) and self.state.global_step - 1 in position.at_fetch:
             own.replay = position
             num_batches -= position.batches_to_replay(num_batches)
-        if own.has_generators:
-            return []  # Only the epoch's end is left, and a loader's `set_epoch` might draw.
         # Accelerate's sampler would skip only one rank's share, so read the batches and drop them.
         is_read = is_dispatched(dataloader)
         resumed = super().get_resumed_dataloader(dataloader, 0 if is_read else num_batches)
@@ -300,8 +302,8 @@ class _Above:
             own.draws.watch("training", loader)
         if is_resumed:
             is_mid_epoch = bool(done) and steps_done != kwargs["num_update_steps_per_epoch"]
-            is_overridden = type(self).get_resumed_dataloader is not _Below.get_resumed_dataloader
-            if is_mid_epoch and is_overridden:
+            if is_mid_epoch and _has_own_skipping(self):
+                own.is_bypassed = True  # Until the call reaches `_Below`.
                 own.draws.set_epoch(epoch)  # What a subclass returns may not pass the call on.
             if done and own.position:
                 own.draws.resume(own.position, is_mid_epoch=is_mid_epoch)
@@ -329,6 +331,15 @@ class _Above:
             if not _returns_when_preempted(self):
                 raise
             self.control.should_training_stop = True
+
+    def get_resumed_dataloader(self: Any, dataloader: Any, num_batches: int) -> Any:
+        own = self._tensorkeep
+        resumed = super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
+        if own.has_generators:
+            return []  # Only the epoch's end is left, and a loader's `set_epoch` might draw.
+        if own.position and hasattr(dataloader, "set_epoch") and not hasattr(resumed, "set_epoch"):
+            dataloader.set_epoch(own.position.epoch)  # It may seed a generator that was set back.
+        return resumed
 
     def get_batch_samples(self: Any, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
         own = self._tensorkeep
@@ -358,6 +369,8 @@ class _Above:
             super()._load_rng_state(checkpoint)  # type: ignore[misc]
             if own.workers and own.position:
                 own.draws.catch_up(own.position)
+            if own.is_bypassed:
+                warn_of_paths(own.draws.own.paths())
             own.draws.warn_of_lists()
 
     def _determine_best_metric(self: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
@@ -575,6 +588,12 @@ def _stored_position(trainer: Any, start: Start) -> Position | None:
         )
         return None
     return position
+
+
+def _has_own_skipping(trainer: Any) -> bool:
+    holders = (trainer, *type(trainer).__mro__)
+    others = (each for each in holders if each not in (_Above, _Below, transformers.Trainer))
+    return any("get_resumed_dataloader" in vars(each) for each in others)
 
 
 def _load_generators(trainer: Any) -> None:
