@@ -183,10 +183,21 @@ class Sweep:
             if entry.folder not in folders and entry.attempt not in writers
             if pooled.isdisjoint(entry.pooled or ())
             if not (is_pool_unsearched and (entry.pooled or not entry.is_complete))
+            if not self._stays_whole(entry)
         ]
         file, unsettled = self._run.file, self._unsettled
         record = file.postpone if may_postpone else file.update
         record(lambda now: now.finish_sweep(collector, swept, unsettled))
+
+    def _stays_whole(self, entry: Entry) -> bool:
+        """Whether a claim on its folder has spared its manifest, and other holders its shards.
+
+        If the index forgot it now, it would pass for a backup, and never be deleted.
+        """
+        if not (entry.is_complete and entry.pooled):
+            return False
+        is_claimed = any(claim.folder == entry.folder for claim in self._index.claims)
+        return is_claimed and all(map(self._held.holds_pooled, entry.pooled))
 
     def _search(self, folder: str) -> None:
         directory = self._root / folder

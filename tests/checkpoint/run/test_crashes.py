@@ -80,6 +80,22 @@ def test_a_crash_in_a_rewind_deletes_nothing_before_the_commit(memory_root):
         assert steps == [1, 2, 3] or (steps == [1, 2] and is_new), where
 
 
+def test_a_step_that_is_deleted_under_a_killed_rewind_does_not_stay_as_a_backup(memory_root):
+    """The rewind's claim keeps its manifest for a while, and the next save's claim its shards."""
+    filled(memory_root, [1, 4], incremental=True)
+    killing, deleting = Faults(), Faults()
+    shard = {"slot": ["write_file", "commit"], "path": "*.safetensors", "nth": 1}
+    killing.before(killing.crash, **shard)
+    with pytest.raises(SimulatedCrash):
+        CheckpointManager(through(killing, memory_root)).save(4, state_at(4, 1), rewind=True)
+    deleting.before(lambda call: CheckpointManager(memory_root).delete(4), **shard)
+
+    filled(through(deleting, memory_root), [8], incremental=True)
+
+    assert whole_steps(memory_root) == [1, 8]
+    assert not unused_files(memory_root)
+
+
 def test_a_crash_while_setting_aside_loses_no_evidence(memory_root):
     filled(memory_root, [1, 2])
     damage(memory_root, 2)
