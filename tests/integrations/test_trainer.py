@@ -284,6 +284,34 @@ def test_a_subclass_that_skips_for_itself_keeps_the_epochs_seed(t, machines, mem
     t.assert_same_end(resumed, oracle)
 
 
+@pytest.mark.parametrize(
+    ("kind", "dataset"),
+    [("SkippingAtOnce", "SeededByEpoch"), ("Inspecting", "Resampled")],
+)
+def test_own_skipping_keeps_what_set_epoch_drew(t, machines, memory_root, kind, dataset):
+    def arguments():
+        parts = {"train_dataset": getattr(t, dataset)()}
+        return {"kind": getattr(t, kind), "parts": parts, "train_sampling_strategy": "sequential"}
+
+    oracle = t.trained(machines(), **arguments())
+    crashed(t, machines(), memory_root, 4, **arguments())
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*may differ.*dataset.generator")
+        resumed = t.trained(machines(), memory_root, **arguments())
+
+    t.assert_same_end(resumed, oracle)
+
+
+def test_a_loader_that_cannot_skip_resumes_at_an_epochs_end(t, machines, memory_root):
+    oracle = t.trained(machines(), kind=t.Listing)
+    with pytest.raises(t.Crash):
+        t.trained(machines(), memory_root, kind=t.Listing, callbacks=[t.At(3, event="on_save")])
+
+    for _ in range(2):
+        t.assert_same_end(t.trained(machines(), memory_root, kind=t.Listing), oracle)
+
+
 def test_a_sampler_that_the_program_resumes_is_not_replayed(t, machines, memory_root):
     oracle = t.trained(machines(), kind=t.sampling(t.Counting()))
     crashed(t, machines(), memory_root, 4, kind=t.sampling(t.Counting()))

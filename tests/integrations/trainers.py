@@ -304,6 +304,20 @@ class SkippingByAccelerate(Trainer):
         return transformers.trainer.skip_first_batches(dataloader, num_batches)
 
 
+class SkippingAtOnce(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        batches = iter(dataloader)
+        list(islice(batches, num_batches))
+        return batches
+
+
+class Listing(Trainer):
+    """Its loader is no `DataLoader`, so Accelerate cannot skip in it."""
+
+    def get_train_dataloader(self):
+        return [transformers.default_data_collator([row]) for row in samples(5)]
+
+
 class Patched(Trainer):
     def __init__(self, **arguments):
         super().__init__(**arguments)

@@ -334,11 +334,20 @@ class _Above:
 
     def get_resumed_dataloader(self: Any, dataloader: Any, num_batches: int) -> Any:
         own = self._tensorkeep
-        resumed = super().get_resumed_dataloader(dataloader, num_batches)  # type: ignore[misc]
-        if own.has_generators:
-            return []  # Only the epoch's end is left, and a loader's `set_epoch` might draw.
-        if own.position and hasattr(dataloader, "set_epoch") and not hasattr(resumed, "set_epoch"):
-            dataloader.set_epoch(own.position.epoch)  # It may seed a generator that was set back.
+        if own.has_generators:  # Only the epoch's end is left, where the stock Trainer skips none.
+            if own.workers:
+                own.workers.outlive_the_epoch = False  # None will start.
+            return []
+        skip = super().get_resumed_dataloader  # type: ignore[misc]
+        if not (own.is_bypassed and own.position and hasattr(dataloader, "set_epoch")):
+            return skip(dataloader, num_batches)
+        # This may seed a generator that was set back, so it comes before a subclass reads a batch.
+        before = Generators.now(own.draws.own)
+        dataloader.set_epoch(own.position.epoch)
+        after = Generators.now(own.draws.own)
+        resumed = skip(dataloader, num_batches)
+        if hasattr(resumed, "set_epoch") and Generators.now(own.draws.own) == after:
+            before.restore(own.draws.own)  # The Trainer is about to make that call itself.
         return resumed
 
     def get_batch_samples(self: Any, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
