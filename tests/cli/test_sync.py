@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -271,6 +272,49 @@ def test_a_rewind_is_followed_aloud(cli, src, dst, style, step):
     manager.save(40, state_at(40, 1))
     assert "Removed steps 20, 30" in cli("sync", src, dst).out
     assert authors(dst) == {10: 0, step: 1, 40: 1} and not unused_files(dst)
+
+
+@pytest.mark.parametrize("first", ["the undone step", "the rewind"])
+def test_syncs_on_either_side_of_a_rewind_leave_no_undone_step(cli, src, dst, first):
+    manager = filled(src, [1])
+    cli("sync", src, dst)
+    manager.save(3, state_at(3))
+    planned, rewound = threading.Event(), threading.Event()
+    old, new = Faults(), Faults()
+    writes = ["write_file", "commit"]
+
+    def finish_old(call=None):
+        rewound.set()
+        copying.result()
+
+    def sync(uri):
+        return mirroring_runs.sync_run(mirroring.Sync(), locate(src), locate(uri))
+
+    def wait(call):
+        planned.set()
+        rewound.wait()
+
+    def claim_and_copy(call):
+        """The old sync claims only once the new one has read the mirror."""
+        nonlocal copying
+        copying = pool.submit(sync, old.mount(dst))
+        planned.wait()
+        manager.save(2, state_at(2, 1), rewind=True)
+
+    copying = None
+    old.after(wait, slot=writes, path="*step_3/*manifest", nth=1)
+    new.after(claim_and_copy, slot="list", nth=1)
+    around_commit = new.before if first == "the undone step" else new.after
+    around_commit(finish_old, slot=writes, path="*tensorkeep.run", nth=2)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            sync(new.mount(dst))
+        finally:
+            finish_old()
+
+    assert authors(dst) == {1: 0, 2: 1}
+    cli("sync", src, dst)
+    assert not unused_files(dst)
 
 
 @pytest.mark.parametrize("case", ["another run", "a new run in its place", "trained on", "behind"])

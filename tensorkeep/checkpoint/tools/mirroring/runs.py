@@ -74,6 +74,8 @@ class _Plan(Struct):
     steps: list[Entry]
     """The source's."""
     run_id: str
+    seen: set[str]
+    """The attempts that the mirror listed before the source was read."""
     stale: set[str]
     """The attempts that earlier syncs have claimed, and the source has retired since."""
     undone: set[str]
@@ -133,7 +135,7 @@ class _Mirror:
         place = digest(str(self._source.root).rstrip("/").encode()).hex()
         claimed = [claim for claim in index.claims if claim.attempt not in theirs]
         stale = {claim.attempt for claim in claimed if claim.is_copy}
-        plan = _Plan(steps, source.run_id or place, stale, set(), 0)
+        plan = _Plan(steps, source.run_id or place, set(map(_ID, index.steps)), stale, set(), 0)
         for claim in claimed:
             if not claim.is_copy and all(entry.step < claim.step for entry in mirrored[-1:]):
                 self._refuse(f"has a trainer's unfinished save of step {claim.step}")
@@ -423,10 +425,19 @@ def _is_undone(entry: Entry, plan: _Plan, copy: Entry) -> bool:
     return entry.attempt in plan.undone and copy.step >= plan.fork
 
 
+def _is_across_a_rewind(entry: Entry, plan: _Plan, copy: Entry) -> bool:
+    """Whether another sync has just brought `entry`, and the later of the two is the older."""
+    if entry.attempt in plan.seen or any(entry.attempt == step.attempt for step in plan.steps):
+        return False
+    return (entry.step > copy.step) != (entry.saved_ns > copy.saved_ns)
+
+
 def _commit(plan: _Plan, copy: Entry, holder: Entry | None, index: Index) -> None:
     """Unlike a save's commit, it may list a step before others."""
     _confirm_held(copy, holder, index)
     if not index.is_committed(copy):
+        if any(_is_across_a_rewind(entry, plan, copy) for entry in index.steps):
+            raise RevokedError  # The next round will see which of the two was undone.
         index.claims.remove(index.claim_of(copy.attempt))
         index.retire([entry for entry in index.steps if _is_undone(entry, plan, copy)])
         insort(index.steps, copy, key=attrgetter("step"))
