@@ -248,6 +248,27 @@ def test_bytes_that_are_garbled_on_the_way_are_never_published(cli, tmp_path, ds
     cli("verify", target)
 
 
+@pytest.mark.parametrize("found", ["nothing", "a damaged shard"])
+@pytest.mark.parametrize("name", ["run", "folder"])
+def test_a_slow_sync_never_replaces_a_shard_that_another_has_checked(cli, src, dst, name, found):
+    filled(src, [1]) if name == "run" else tensorkeep.save(src, state_at(1))
+    [shard] = shards_in(f"{src}/step_1" if name == "run" else src)
+    if found == "a damaged shard":
+        fs.copy(shard, copy := str(shard).replace(src, dst))
+        flip_bit(copy, -1)
+    faults, writes = Faults(), {"slot": ["write_file", "commit"], "path": "*.safetensors"}
+
+    def garble_and_die(call):
+        flip_bit(f"memory://{call.path}", -1)
+        faults.crash(call)
+
+    faults.before(lambda call: cli("sync", src, dst), nth=1, **writes)
+    faults.after(garble_and_die, **writes)
+    with contextlib.suppress(SimulatedCrash):
+        main(["sync", src, faults.mount(dst)])
+    cli("verify", dst)
+
+
 @each_place
 def test_a_copy_that_is_collected_twice_is_not_taken_for_garbled(cli, src, dst, style):
     filled(src, [1], **style)

@@ -7,6 +7,7 @@ be hit by a late delete of an earlier one.
 
 import errno
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, pairwise
@@ -39,6 +40,8 @@ FILES_AT_ONCE = 4
 Range: TypeAlias = tuple[tuple[str, str], int, bytes]
 """Stored bytes, by their shard's origin, their offset and their checksum."""
 
+_Opener: TypeAlias = Callable[[], AbstractContextManager[Reader]]
+
 
 class Sync(Struct, kw_only=True):
     """What one sync may do, and what it has done."""
@@ -57,25 +60,41 @@ class Sync(Struct, kw_only=True):
         found = error.damage if isinstance(error, SourceDamaged) else merged([error])
         self.damage += [damage for damage in found if damage not in self.damage]
 
-    def send_open(self, jobs: list[tuple[Reader, int, Location]]) -> None:
-        """Like `send`, from files of these sizes that are open already."""
+    def send_over(self, jobs: list[tuple[_Opener, int, Location, Stat | None]]) -> None:
+        """Like `send`, for files of these sizes. It skips a target that is no longer as seen."""
 
-        def send(job: tuple[Reader, int, Location]) -> None:
-            reader, size, target = job
-            with target.create() as writer:
+        def send(job: tuple[_Opener, int, Location, Stat | None]) -> None:
+            open_source, size, target, seen = job
+            with (
+                suppress(FileExistsError, FileChangedError),
+                open_source() as reader,
+                target.create(**target.if_still(seen)) as writer,
+            ):
                 for at in range(0, size, BLOCK_SIZE):
                     writer.append(block := read_exactly(reader, at, min(BLOCK_SIZE, size - at)))
                     if self.meter:
                         self.meter.advance(len(block))
 
-        total = sum(size for _, size, _ in jobs)
+        total = sum(size for _, size, *_ in jobs)
         if self.meter:
             self.meter.expect(total)
         run_parallel(send, jobs, workers=FILES_AT_ONCE)
         self.file_count += len(jobs)
         self.bytes += total
 
-    def send(self, pairs: list[tuple[Location, Location]]) -> None:
+    def send_new(self, pairs: list[tuple[Location, Location]]) -> None:
+        """Like `send`, but a target that appears meanwhile stays as it is."""
+        is_conditional = all(target.capabilities.conditional_commit for _, target in pairs)
+        while pairs:
+            with suppress(FileExistsError):
+                self.send(pairs, overwrite=not is_conditional)
+                return
+            found = find_all(target for _, target in pairs)
+            if not any(found):  # It has gone again, which reading back will show.
+                return
+            pairs = [pair for pair, stat in zip(pairs, found, strict=True) if not stat]
+
+    def send(self, pairs: list[tuple[Location, Location]], *, overwrite: bool = True) -> None:
         """Copy each file to its target."""
         meter, counted = self.meter, None
 
@@ -87,7 +106,7 @@ class Sync(Struct, kw_only=True):
                 meter.advance(done - counted)
             counted = done
 
-        sent = copy_many(pairs, overwrite=True, progress=report)
+        sent = copy_many(pairs, overwrite=overwrite, progress=report)
         self.file_count += len(sent)
         self.bytes += sum(stat.size for stat in sent)
 
@@ -147,19 +166,28 @@ def copy_shards(
         if errors := damage_in(source, set()):
             raise SourceDamaged(merged(errors))
 
-    def send(some: list[Shard]) -> list[CorruptCheckpointError]:
-        sent = {attempts.origin_of(shard.name) for shard in some}
+    def look() -> dict[Shard, Stat | None]:
+        return dict(zip(shards, find_all(targets.values()), strict=True))
+
+    def opened(shard: Shard) -> AbstractContextManager[Reader]:
+        if shard in held:
+            return nullcontext(held[shard])
+        return source.shard_location(shard).open(None, Caching.BULK)
+
+    def send(seen: dict[Shard, Stat | None]) -> list[CorruptCheckpointError]:
+        """Our bytes are unchecked, so they never replace what another sync has brought since."""
+        sent = {attempts.origin_of(shard.name) for shard in seen}
         sound.difference_update([known for known in sound if known[0] in sent])
+        over = {shard: stat for shard, stat in seen.items() if stat or shard in held}
         with _Copy(folder, source.file, targets) as copy:
-            sync.send([(source.shard_location(s), targets[s]) for s in some if s not in held])
-            sync.send_open([(held[s], s.size, targets[s]) for s in some if s in held])
+            sync.send_new([(source.shard_location(s), targets[s]) for s in seen if s not in over])
+            sync.send_over([(partial(opened, s), s.size, targets[s], over[s]) for s in over])
             return damage_in(copy, sound)
 
     shards = sorted(source.file.shards(), key=lambda shard: shard.name)
     pool = folder.parent / manifest.POOL
     targets = {s: (pool if copies[s].pooled else folder) / copies[s].name for s in shards}
-    stats = find_all(targets.values())
-    absent = [s for s, stat in zip(shards, stats, strict=True) if not stat or stat.size != s.size]
+    absent = {s: stat for s, stat in look().items() if not stat or stat.size != s.size}
     if absent and is_published:
         check_source()
     try:
@@ -170,8 +198,10 @@ def copy_shards(
     if errors:
         # A file at the destination may serve other steps, so only a sound one may replace it.
         check_source()
-        if errors := send([s for s in shards if str(targets[s]) in {e.uri for e in errors}]):
-            if not all(find_all(targets.values())):
+        seen = look()
+        bad = {error.uri for error in send({})}  # After the look, as another sync may mend them.
+        if errors := send({s: seen[s] for s in shards if str(targets[s]) in bad}):
+            if not all(look().values()):
                 reason = "A collector or another sync has deleted files of this copy; sync again"
                 raise FileChangedError(errno.ESTALE, reason, str(folder))
             raise garbled(errors[0].uri)
