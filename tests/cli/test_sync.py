@@ -269,6 +269,16 @@ def test_a_slow_sync_never_replaces_a_shard_that_another_has_checked(cli, src, d
     cli("verify", dst)
 
 
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_copy_within_one_store_is_repeated(cli, tmp_path, when):
+    tensorkeep.save(tmp_path / "src", state_at(1))
+    root = (faults := Faults()).mount(str(tmp_path))
+    getattr(faults, when)(ConnectionError("lost"), slot="copy", nth=1)
+    cli("sync", f"{root}/src", f"{root}/dst")
+    assert any(call.slot == "copy" for call in faults.calls)
+    assert_same(tensorkeep.load(tmp_path / "dst"), state_at(1))
+
+
 @each_place
 def test_a_copy_that_is_collected_twice_is_not_taken_for_garbled(cli, src, dst, style):
     filled(src, [1], **style)

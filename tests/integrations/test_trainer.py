@@ -288,13 +288,14 @@ def test_a_subclass_that_skips_for_itself_keeps_the_epochs_seed(t, machines, mem
     ("kind", "dataset"),
     [("SkippingAtOnce", "SeededByEpoch"), ("Inspecting", "Resampled")],
 )
-def test_own_skipping_keeps_what_set_epoch_drew(t, machines, memory_root, kind, dataset):
+@pytest.mark.parametrize("step", [4, 5])
+def test_own_skipping_keeps_what_set_epoch_drew(t, machines, memory_root, kind, dataset, step):
     def arguments():
         parts = {"train_dataset": getattr(t, dataset)()}
         return {"kind": getattr(t, kind), "parts": parts, "train_sampling_strategy": "sequential"}
 
     oracle = t.trained(machines(), **arguments())
-    crashed(t, machines(), memory_root, 4, **arguments())
+    crashed(t, machines(), memory_root, step, **arguments())
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*may differ.*dataset.generator")

@@ -84,10 +84,12 @@ class Sync(Struct, kw_only=True):
 
     def send_new(self, pairs: list[tuple[Location, Location]]) -> None:
         """Like `send`, but a target that appears meanwhile stays as it is."""
-        is_conditional = all(target.capabilities.conditional_commit for _, target in pairs)
         while pairs:
+            first = pairs[0][1]
+            send = partial(self.send, pairs, overwrite=not first.capabilities.conditional_commit)
             with suppress(FileExistsError):
-                self.send(pairs, overwrite=not is_conditional)
+                # The core repeats no such copy, but here it does not matter whose has landed.
+                first.store.retry.run(send)
                 return
             found = find_all(target for _, target in pairs)
             if not any(found):  # It has gone again, which reading back will show.
