@@ -43,8 +43,8 @@ def _leads_to(folder: Location, file: ManifestFile | None) -> Location | None:
     if step is None or folder.name != names.step_folder(step):
         return None
     # Under `max_staleness`, a step that is cached loads with no request, and so in an outage.
-    is_alone = file and folder.store.tables.is_known_empty(f"{folder.path.rstrip('/')}.run-")
-    if is_alone or not _has_spare(folder):
+    spares = folder.path.rstrip("/") + names.SPARE_MARK
+    if (file and folder.store.tables.is_known_empty(spares)) or not _has_spare(folder):
         return None
     try:
         index = IndexFile(folder.parent).read()
@@ -85,7 +85,7 @@ def _has_spare(folder: Location) -> bool:
         return False
     try:
         # Only a listing that is read to its end is kept for offline use.
-        return bool(list(folder.parent.children(f"{folder.name}.run-")))
+        return bool(list(folder.parent.children(folder.name + names.SPARE_MARK)))
     except (TimeoutError, ConnectionError):
         raise
     except OSError:  # A store need not be able to list, and access may be limited to the step.

@@ -64,6 +64,11 @@ class Entry(Struct, frozen=True, omit_defaults=True):
         return (self.attempt, *self.successors)
 
     @property
+    def author(self) -> str:
+        """The attempt whose manifest `metrics` describe."""
+        return self.metrics_of or self.attempt
+
+    @property
     def saved_ns(self) -> int:
         """A mirror's first step may be a claim that a reader found whole, and listed as it was."""
         return self.source_time_ns or self.time_ns

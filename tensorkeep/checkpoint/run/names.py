@@ -10,6 +10,8 @@ MAX_STEP = 10**18
 
 STEP_FOLDER = re.compile(rf"step_(0|[1-9][0-9]{{0,17}})(\.{attempts.RUN_ID})?")
 EVIDENCE_FOLDER = re.compile(rf"step_(0|[1-9][0-9]{{0,17}})\.damaged-{attempts.RUN_ID}")
+SPARE_MARK = ".run-"
+"""What follows `step_N` in the name of each of its spare folders."""
 NO_ATTEMPT = f"run-{'f' * 20}"
 """The attempt id of an entry that owns no file."""
 

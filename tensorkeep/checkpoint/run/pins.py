@@ -88,7 +88,7 @@ class _Lease:
             if self._holder not in index.pins:
                 entry = self._run.as_stored(self._entry_in(index))
                 index.pins[self._holder] = Pin(entry.attempt, time.time_ns())
-                self.author = entry.metrics_of or entry.attempt
+                self.author = entry.author
             self._attempt = index.pins[self._holder].attempt
 
         try:

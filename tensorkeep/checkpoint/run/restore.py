@@ -251,7 +251,7 @@ class Restoration:
         # A rewind replaces the manifest before it commits in the index, and may crash in between.
         # The index may then have the other save's metrics, so take the manifest's.
         author = source.file.head.attempt
-        is_as_listed = author == (entry.metrics_of or entry.attempt) or not is_run_id(author)
+        is_as_listed = author == entry.author or not is_run_id(author)
         metrics = dict(entry.metrics) if is_as_listed else metrics_in(source.file)
         metadata = source.build(source.metadata)
         if metrics:  # A save refuses this key, and users pass restored metadata to the next one.

@@ -26,10 +26,7 @@ def back_up(root: Location, read_index: Callable[[], Index]) -> None:
     location = root / names.SCORES
     for _ in range(_ATTEMPTS):
         seen = location.find(Caching.REFRESH)
-        steps = [
-            Entry(e.step, e.folder, e.metrics_of or e.attempt, metrics=e.metrics)
-            for e in read_index().steps
-        ]
+        steps = [Entry(e.step, e.folder, e.author, metrics=e.metrics) for e in read_index().steps]
         try:
             if not seen or _read(location, seen) != steps:
                 data = Encoder().encode(Index(steps=steps))
