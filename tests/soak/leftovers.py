@@ -32,9 +32,6 @@ def _live_in_run(root, files, history):
         # Damage is kept as it was found, and a step keeps the files of an unfinished rewind to it.
         if manifest is None or entry in index.evidence or entry.successors:
             live |= inside(entry.folder) | {f"{POOL}/{name}" for name in entry.pooled}
-    # Once every step was deleted, a reader may list a claim, which keeps what it had borrowed.
-    if index.steps and any(call.name == "delete" for call in history.calls):
-        live |= {f"{POOL}/{name}" for name in index.steps[0].pooled or ()}
     # A late copy of a shard that was set aside with damage in it is the only sound one.
     set_aside = {name.partition("/")[2]: name for name in live & files if ".damaged-" in name}
     for name in files - live:

@@ -190,11 +190,15 @@ class Index(Struct, omit_defaults=True):
 
     def commit(self, new: Entry) -> None:
         """List `new` as the latest step. Retire later steps, and revoke the claims it overtook."""
-        claim = self.claim_of(new.attempt)
-        self.claims.remove(claim)
+        own = self.claim_of(new.attempt)
         undone = self.steps[self.count_before(new.step) :]
         self.retire(undone)
-        self.revoke(claim for claim in self.claims if undone or claim.step <= new.step)
+        self.revoke(c for c in self.claims if c is not own and (undone or c.step <= new.step))
+        self.append(new)
+
+    def append(self, new: Entry) -> None:
+        """Turn the claim of `new`, which comes after every listed step, into a step."""
+        self.claims.remove(claim := self.claim_of(new.attempt))
         self.steps.append(new)
         # If its base step was retired meanwhile, the claim was the last holder of the shards that
         # it borrowed and did not use. They must go to the trash, or no sweep would find them.

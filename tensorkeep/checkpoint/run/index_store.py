@@ -227,7 +227,7 @@ def _recover(root: Location, index: Index, own: Collection[str]) -> Index | None
     Either its writer stopped between the manifest and the commit, or the index is an old copy.
     Nothing tells the two apart, and training must neither start over beside a whole step nor wait
     for a person after a crash. Listing such a step is safe in both cases, since it is what a
-    delayed commit would do. No shard is released here, because a reader may not store the result.
+    delayed commit would do. No other claim is revoked, because a reader may not store the result.
     """
     latest = index.steps[-1].step if index.steps else -1
     claims = [claim for claim in index.claims if claim.step > latest and claim.attempt not in own]
@@ -237,11 +237,13 @@ def _recover(root: Location, index: Index, own: Collection[str]) -> Index | None
         with contextlib.suppress(CorruptCheckpointError, NewerFormatError):
             file = manifest_in(root / claim.folder)
             if file and file.head.attempt == claim.attempt and has_all_shards(file):
-                pooled = tuple(sorted({*(claim.pooled or ()), *pooled_names(file.shards())}))
-                step = replace(claim, metrics=metrics_in(file), pooled=pooled, is_complete=True)
+                # A sync borrows nothing, and may be about to publish the names that it has claimed.
+                claimed = claim.pooled if claim.is_copy else None
+                pooled = tuple(sorted({*(claimed or ()), *pooled_names(file.shards())}))
                 recovered = index.copy()
-                recovered.claims.remove(claim)
-                recovered.steps.append(step)
+                recovered.append(
+                    replace(claim, metrics=metrics_in(file), pooled=pooled, is_complete=True)
+                )
                 return recovered
     return None
 

@@ -96,7 +96,7 @@ def test_a_step_that_is_deleted_under_a_killed_rewind_does_not_stay_as_a_backup(
     assert not unused_files(memory_root)
 
 
-def test_a_recovered_step_holds_what_its_claim_borrowed_only_while_it_is_kept(memory_root):
+def test_a_recovered_step_frees_what_its_claim_borrowed_and_did_not_use(memory_root):
     filled(through(Faults(), memory_root), [4], incremental=True)
     faults, other = Faults(), CheckpointManager(memory_root)
     manifest = {"slot": ["write_file", "commit"], "path": "*step_8/*manifest"}
@@ -105,9 +105,7 @@ def test_a_recovered_step_holds_what_its_claim_borrowed_only_while_it_is_kept(me
 
     filled(through(faults, memory_root), [8], incremental=True)
     collect(locate(memory_root), min_age=0)
-    assert whole_steps(memory_root) == [8] and unused_files(memory_root)
-
-    filled(memory_root, [9], keep_last=1)
+    assert whole_steps(memory_root) == [8]
     assert not unused_files(memory_root)
 
 
