@@ -193,7 +193,10 @@ class Location:
             raise FileChangedError(errno.ESTALE, "The file changed; open it again", str(self))
         raise self.error(errno.EINVAL, "This is a pipe, a socket or a device, not a regular file")
 
-    def _refuse_broken_link(self) -> None:
+    def refuse_broken_link(self) -> None:
+        """Raise if one is here. `find` sees nothing there, and yet the name is taken."""
+        if not self._is_on_disk:
+            return
         try:
             self.stat_entry(Caching.REFRESH)
         except (FileNotFoundError, NotADirectoryError) as error:
@@ -244,8 +247,8 @@ class Location:
         """
         if seen is not None:
             self.refuse_special(seen)
-        elif may_be_link and self._is_on_disk:
-            self._refuse_broken_link()
+        elif may_be_link:
+            self.refuse_broken_link()
         if not self.capabilities.conditional_commit:
             return {}
         return {"if_absent": True} if seen is None else {"if_version": seen.version}

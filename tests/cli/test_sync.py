@@ -269,6 +269,17 @@ def test_a_slow_sync_never_replaces_a_shard_that_another_has_checked(cli, src, d
     cli("verify", dst)
 
 
+def test_a_broken_link_in_the_place_of_a_shard_is_named(cli, src, tmp_path):
+    tensorkeep.save(src, state_at(1))
+    [shard] = shards_in(src)
+    (dst := tmp_path / "dst").mkdir()
+    (link := dst / Path(shard).name).symlink_to(tmp_path / "nowhere")
+    assert "broken symbolic link" in cli("sync", src, dst, status=2).err
+    link.unlink()
+    cli("sync", src, dst)
+    cli("verify", dst)
+
+
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_a_copy_within_one_store_is_repeated(cli, tmp_path, when):
     tensorkeep.save(tmp_path / "src", state_at(1))

@@ -92,8 +92,10 @@ class Sync(Struct, kw_only=True):
                 first.store.retry.run(send)
                 return
             found = find_all(target for _, target in pairs)
-            if not any(found):  # It has gone again, which reading back will show.
-                return
+            if not any(found):
+                for _, target in pairs:
+                    target.refuse_broken_link()
+                return  # It has gone again, which reading back will show.
             pairs = [pair for pair, stat in zip(pairs, found, strict=True) if not stat]
 
     def send(self, pairs: list[tuple[Location, Location]], *, overwrite: bool = True) -> None:
