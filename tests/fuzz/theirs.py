@@ -11,7 +11,8 @@ import numpy as np
 import tensorkeep
 from tests.fuzz.oracle import ROOT, attempt, read, stored
 from tests.support.formats import npy, numbered, sharded
-from tests.support.internals import CRC32C, bundle_index, export
+from tests.support.internals import CRC32C, bundle_index
+from tests.support.internals import foreign_staging as staging
 
 _ARRAYS = [
     *(numbered(2, 3), numbered(3, 2, dtype=">i2").T, np.array(["ab", "c"]), np.zeros((0, 2))),
@@ -63,14 +64,14 @@ def huggingface(choices):
 
 def export_note(choices):
     """What an unfinished export leaves in the place of the index. Only a sound one is followed."""
-    index, stage = "model.safetensors.index.json", f"{export.staging.PREFIX}0123456789abcdef"
-    note = sound = export.staging.note_on(stage)
+    index, stage = "model.safetensors.index.json", f"{staging.PREFIX}0123456789abcdef"
+    note = sound = staging.note_on(stage)
     if choices.below(4):
         note = choices.scramble(note)
         if choices.below(4):  # A file of another size is never taken for a note.
             note = choices.one_of([note[: len(sound)], note[-len(sound) :]]).ljust(len(sound))
     files = _SHARDED | {index: note, "config.json": b"old", f"{stage}/config.json": b"new"}
-    files[stage + export.staging.ENTRY_SUFFIX] = _SHARDED[index]
+    files[stage + staging.ENTRY_SUFFIX] = _SHARDED[index]
     if is_partial := choices.below(8) == 7:
         del files[choices.one_of([name for name in files if name.startswith(stage)])]
     with stored(files):

@@ -10,7 +10,7 @@ _NAMES = {
     "cache": "disk folder",
     "cache.expiring": "ExpiringMap",
     "cache.source": "Tally",
-    "checkpoint.foreign": "bundle_index export huggingface opening",
+    "checkpoint.foreign": "bundle_index export huggingface opening foreign_staging=staging",
     "checkpoint.foreign.detect": "open_source",
     "checkpoint.foreign.extents": "CRC32 CRC32C",
     "checkpoint.foreign.writers": "WRITERS",

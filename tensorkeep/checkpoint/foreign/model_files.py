@@ -12,12 +12,10 @@ from ...process.properties import cached_property
 from ..format import manifest
 from ..format.side_files import stays_inside
 from .folders import is_model_index
-from .opening import (
-    find_files,
-    read_start,
-)
+from .opening import find_files, read_start
 
 MAX_SIDE_FILE_BYTES = 256 << 20
+SHARD_NAME = re.compile(r"(pytorch_)?model(-[0-9a-f]{16})?-\d{5}-of-\d{5}\.(safetensors|bin)")
 
 _MODEL = re.compile(
     r".*\.safetensors|((diffusion_)?pytorch|adapter)_model.*\.bin|tf_model.*\.h5"

@@ -13,9 +13,9 @@ from ....filesystem.store import Caching
 from ....filesystem.transfer import Job, move_file, prepare_tree
 from ....filesystem.uri import as_prefix
 from ...foreign.detect import open_file
-from ...foreign.export import SHARD_NAME
 from ...foreign.folders import find_entry, is_index
 from ...foreign.huggingface import ADAPTER_ENTRIES, MODEL_ENTRIES
+from ...foreign.model_files import SHARD_NAME
 from ...foreign.opening import OneFileSource, find_file, read_start
 from ...foreign.safetensors import SUFFIX
 from ...format import manifest
