@@ -104,6 +104,15 @@ def test_copied_shards_still_use_every_connection(register):
     assert not barrier.broken
 
 
+def test_biases_between_large_tensors_share_a_shard(register):
+    sent = []
+    root = remote(
+        register, lambda buffers: sent.append(len(buffers[-1])), request_size=1 << 20, concurrency=8
+    )
+    tensorkeep.save(root, [np.ones(size, np.uint8) for size in (2 << 20, 4096) * 4])
+    assert sorted(size for size in sent if not size % 4096) == [4 * 4096] + [2 << 20] * 4
+
+
 def test_copies_of_uneven_shards_share_memory_and_never_a_byte(gcs_root, monkeypatch):
     mapped = []
     monkeypatch.setattr(

@@ -7,12 +7,12 @@ from ...filesystem import FileChangedError, run_parallel
 from ...filesystem.location import Conditions, Location
 from ...filesystem.store import Caching
 from ...runtime.tree.names import Leaves
+from ...util.batching import batch_by_size
 from ..format import single_file
 from ..save.commit import lost, refuse_unsafe
 from ..save.deferred import spool_deferred
 from ..save.payloads import Contents, WriteOptions, aligned, digests_of_all, whole_payloads
 from ..save.sending import send_hashed
-from ..save.shards import plan_shards
 
 _MAX_HASHING_THREADS = 8
 
@@ -54,7 +54,8 @@ class PreparedFile:
         spool_deferred(contents.tensors)  # They are read twice: to hash them, and to send them.
         leaves = Leaves(contents.tree)  # Other readers know no ties, so each name gets its bytes.
         self._payloads = aligned(whole_payloads(contents, leaves.nodes, leaves.names))
-        groups = plan_shards(self._payloads, limits)
+        sizes = [payload.size for payload in self._payloads]
+        groups = list(batch_by_size(self._payloads, sizes, limits.request_size))
         hashed = run_parallel(
             lambda group: digests_of_all(group, options.hash),
             groups,

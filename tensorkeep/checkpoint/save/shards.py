@@ -26,13 +26,17 @@ _log = logging.getLogger("tensorkeep.checkpoint")
 
 
 def plan_shards(payloads: Sequence[Payload], limits: Capabilities) -> list[list[Payload]]:
-    """Group whole payloads, in order, into enough shards to keep every connection busy."""
+    """Group whole payloads into enough shards to keep every connection busy."""
     sizes = [payload.size for payload in payloads]
     share = sum(sizes) // (2 * limits.concurrency)
     target = min(max(share, limits.request_size), _MAX_REQUESTS_PER_SHARD * limits.request_size)
     if not limits.local and bytes_to_copy(payloads) > MAX_COPY_BYTES:
         # A shard's copy is held until it is sent, so a few large ones would use up the budget.
         target = min(target, MAX_COPY_BYTES // _MIN_COPIED_SHARDS)
+    if max(sizes, default=0) > target:
+        # Large payloads go alone, so each bias between two of them would cost a file as well.
+        payloads = sorted(payloads, key=lambda payload: payload.size > target)
+        sizes = [payload.size for payload in payloads]
     shards = batch_by_size(list(payloads), sizes, target, max_items=_MAX_TENSORS_PER_SHARD)
     return list(map(aligned, shards))
 
