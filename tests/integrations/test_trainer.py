@@ -995,6 +995,15 @@ def test_a_second_call_goes_on_from_the_first(t, machines, memory_root):
     t.assert_same_end(trainer, t.trained(machines(), **arguments))
 
 
+def test_a_trainer_is_freed_without_the_garbage_collector(t, machines, memory_root):
+    gc.disable()
+    try:
+        trainer = weakref.ref(t.trained(machines(), memory_root, max_steps=1))
+        assert trainer() is None
+    finally:
+        gc.enable()
+
+
 def test_save_only_model(t, machines, memory_root):
     crashed(t, machines(), memory_root, 2, save_only_model=True)
     assert set(tensorkeep.load(f"{memory_root}/step_2")) == {"model"}

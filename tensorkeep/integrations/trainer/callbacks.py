@@ -25,8 +25,9 @@ def restore_states(trainer: Any) -> None:
                 _restore(callback, state)
 
 
-def has_stopped_early(trainer: Any) -> bool:
-    return any(
+def is_finished(trainer: Any) -> bool:
+    """Whether it has taken its last step, or has stopped early."""
+    return trainer.state.global_step >= trainer.state.max_steps or any(
         callback.early_stopping_patience_counter >= max(callback.early_stopping_patience, 1)
         for callback in trainer.callback_handler.callbacks
         if isinstance(callback, EarlyStoppingCallback)

@@ -4,6 +4,7 @@ The Trainer still goes through its own save and resume, and so do the methods th
 overrides. We wrap the trainer's class from both sides. `_Below` keeps the stock methods from
 writing or reading tensors, so that a `checkpoint-N` folder gets only small files. `_Above` stores
 those as a step's side files, with the tensors, and puts them in a folder again to resume.
+Whatever concerns the place in the data is passed on to a `Cursor`.
 """
 
 import contextlib
@@ -16,35 +17,24 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import transformers
-from accelerate.data_loader import DataLoaderAdapter
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import gather_object
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
-from transformers.trainer_utils import has_length
 
 from ...checkpoint.api import load
 from ...checkpoint.format.errors import CorruptCheckpointError
 from ...checkpoint.run.manager import CheckpointManager
 from . import callbacks, folders
-from .draws import Draws
-from .own_generators import warn_of_paths
-from .position import Generators, Position
+from .cursor import Cursor
 from .run import Start, TrainerRun, best_metric, step_in
-from .side_files import SideFiles, position_in
+from .side_files import SideFiles
 from .weights import Weights
-from .workers import (
-    Workers,
-    are_persistent,
-    is_dispatched,
-    is_read_again,
-    start_unnoticed,
-    watching,
-)
 
 
 def attach(trainer: Any, run: TrainerRun, handle_sigterm: bool | None) -> None:
@@ -52,7 +42,7 @@ def attach(trainer: Any, run: TrainerRun, handle_sigterm: bool | None) -> None:
         kind = type(trainer)
         bases = (_Above, _Below) if kind is transformers.Trainer else (_Above, kind, _Below)
         trainer.__class__ = type(kind.__name__, bases, {"__module__": kind.__module__})
-    trainer._tensorkeep = _Attachment(run, handle_sigterm)
+    trainer._tensorkeep = _Attachment(run, handle_sigterm, Cursor(trainer))
 
 
 @dataclasses.dataclass
@@ -61,25 +51,15 @@ class _Attachment:
 
     run: TrainerRun
     handle_sigterm: bool | None
+    cursor: Cursor
     scratch: Path | None = None
     """Set during `train`."""
     listener: CheckpointManager | None = None
     start: Start | None = None
-    position: Position | None = None
-    replay: Position | None = None
-    """Set from when a resumed loader is made until its first batch is fetched."""
-    workers: Workers | None = None
-    draws: Draws = dataclasses.field(default_factory=Draws)
-    has_generators: bool = False
-    """Whether the resumed epoch has set the random generators, and must not do so again."""
-    is_bypassed: bool = False
-    """Whether a subclass skips the resumed epoch's batches without `super()`."""
     has_loaded: bool = False
     is_saving: bool = False
     is_preempted: bool = False
     has_saved: bool = False
-    batching: tuple[int | None, int, int] = (None, 1, 1)
-    last_step: int = 0
     evaluation: tuple[int, dict[str, float]] = (-1, {})
     side_files: SideFiles = dataclasses.field(default_factory=SideFiles)
     weights: Weights | None = None
@@ -171,25 +151,7 @@ class _Below(_Trainer):  # type: ignore[misc]
         callbacks.restore_states(self)  # The stock Trainer does so only if its arguments ask.
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        own = self._tensorkeep
-        own.is_bypassed = False
-        if own.workers:
-            num_batches = own.workers.batches_to_skip(num_batches)
-        elif (position := own.position) and self.state.global_step - 1 in position.at_fetch:
-            own.replay = position
-            num_batches -= position.batches_to_replay(num_batches)
-        # Accelerate's sampler would skip only one rank's share, so read the batches and drop them.
-        is_read = is_dispatched(dataloader)
-        resumed = super().get_resumed_dataloader(dataloader, 0 if is_read else num_batches)
-        if is_read:
-            resumed.skip_batches = num_batches
-        # `set_epoch` must reach what it does in an unbroken run, and not stop at the sampler that
-        # skips. The loader inside Accelerate's still takes its batches from that one.
-        if isinstance(resumed, DataLoaderAdapter) and own.position:
-            resumed.batch_sampler, resumed.iteration = dataloader.batch_sampler, own.position.epoch
-        if hasattr(dataloader, "set_epoch"):
-            resumed.set_epoch = dataloader.set_epoch
-        return resumed
+        return self._tensorkeep.cursor.skip(super().get_resumed_dataloader, dataloader, num_batches)
 
 
 class _Above:
@@ -253,7 +215,7 @@ class _Above:
             # The model is not loaded again. It gives each moment the name of its parameter.
             into = _training_state(self) | {"model": _weights(self).model}
             load(start.place.uri, into=into, exclude=_weights(self).subtrees)
-        elif _is_copy(self, checkpoint) and not _is_finished(self):
+        elif _is_copy(self, checkpoint) and not callbacks.is_finished(self):
             warnings.warn(
                 f"{start.place} was saved with save_only_model, so the optimizer and the learning "
                 "rate's schedule start afresh",
@@ -262,70 +224,20 @@ class _Above:
         super()._load_optimizer_and_scheduler(checkpoint)  # type: ignore[misc]
         self._tensorkeep.has_loaded = True
 
-    def _init_training_state(self: Any, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        own = self._tensorkeep
-        epochs, batches = super()._init_training_state(*args, **kwargs)  # type: ignore[misc]
-        own.last_step, own.position = self.state.global_step, None
-        if not own.start:
-            return epochs, batches
-        own.evaluation = own.start.step, own.start.metrics
-        own.position = position = _stored_position(self, own.start)
-        if _is_finished(self) and not (position and not position.is_closed):
-            return self.state.num_train_epochs, 0  # The stock Trainer would take one more step.
-        if not position:
-            return epochs, batches
-        if position.is_spent and position.is_closed:
-            return position.epoch + 1, 0
-        steps = self.state.global_step - position.first_step
-        return position.epoch, steps * self.args.gradient_accumulation_steps
-
     def set_initial_training_values(self: Any, args: Any, dataloader: Any, *rest: Any) -> Any:
-        length = len(dataloader) if has_length(dataloader) else None
-        self._tensorkeep.batching = length, args.gradient_accumulation_steps, args.world_size
-        self._tensorkeep.draws = Draws(
-            dataloader, eval_dataset=self.eval_dataset, data_collator=self.data_collator
-        )
+        self._tensorkeep.cursor.follow(dataloader, args)
         return super().set_initial_training_values(args, dataloader, *rest)  # type: ignore[misc]
 
+    def _init_training_state(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own = self._tensorkeep
+        epochs, batches = super()._init_training_state(*args, **kwargs)  # type: ignore[misc]
+        if own.start:
+            own.evaluation = own.start.step, own.start.metrics
+        return own.cursor.locate(epochs, batches)
+
     def _run_epoch(self: Any, **kwargs: Any) -> None:
-        own, step, epoch = self._tensorkeep, self.state.global_step, kwargs["epoch"]
-        is_resumed = own.start and epoch == kwargs["epochs_trained"]
-        done = kwargs["steps_trained_in_current_epoch"] if is_resumed else 0
-        steps_done = done // self.args.gradient_accumulation_steps
-        own.has_generators, own.replay = False, None
-        loader = kwargs["train_dataloader"]
-        is_finished = is_resumed and _is_finished(self)
-        if is_finished or (done and own.position and own.position.is_spent):
-            self.control.should_training_stop = bool(is_finished)
-            kwargs["num_update_steps_per_epoch"] = steps_done  # Only the epoch's end is left.
-        if is_read_again(loader):
-            own.draws.watch("training", loader)
-        if is_resumed:
-            is_mid_epoch = bool(done) and steps_done != kwargs["num_update_steps_per_epoch"]
-            if is_mid_epoch and _has_own_skipping(self):
-                own.is_bypassed = True  # Until the call reaches `_Below`.
-                own.draws.set_epoch(epoch)  # What a subclass returns may not pass the call on.
-            if done and own.position:
-                own.draws.resume(own.position, is_mid_epoch=is_mid_epoch)
-            if not is_mid_epoch:
-                _load_generators(self)
-            if not is_finished:
-                own.draws.warn_of_resume(own.position, epoch, done if is_mid_epoch else 0)
-        if not (done and own.position):
-            # Workers of an epoch that was cut short have gone on past their last notes.
-            is_carried = own.position and are_persistent(loader) and own.position.is_through(step)
-            carried = own.position.workers if is_carried else []
-            at_start = Generators.now(own.draws.own)
-            own.position = Position(own.batching, epoch, step - steps_done, at_start)
-            own.position.workers = carried
-        if own.start and epoch and are_persistent(loader):
-            start_unnoticed(loader)
-            are_running = own.workers and own.workers.outlive_the_epoch
-            if not (are_running or own.position.workers or is_finished):
-                own.draws.warn_of_new_workers()
-        own.position.is_closed = False
         try:
-            with watching(loader, own.position, own.workers) as own.workers:
+            with self._tensorkeep.cursor.epoch(kwargs, has_own_skipping=_has_own_skipping(self)):
                 super()._run_epoch(**kwargs)  # type: ignore[misc]
         except _Preempted:
             if not _returns_when_preempted(self):
@@ -333,54 +245,21 @@ class _Above:
             self.control.should_training_stop = True
 
     def get_resumed_dataloader(self: Any, dataloader: Any, num_batches: int) -> Any:
-        own = self._tensorkeep
-        if own.has_generators:  # Only the epoch's end is left, where the stock Trainer skips none.
-            if own.workers:
-                own.workers.outlive_the_epoch = False  # None will start.
-            return []
-        skip = super().get_resumed_dataloader  # type: ignore[misc]
-        if not (own.is_bypassed and own.position and hasattr(dataloader, "set_epoch")):
-            return skip(dataloader, num_batches)
-        # This may seed a generator that was set back, so it comes before a subclass reads a batch.
-        before = Generators.now(own.draws.own)
-        dataloader.set_epoch(own.position.epoch)
-        after = Generators.now(own.draws.own)
-        resumed = skip(dataloader, num_batches)
-        if hasattr(resumed, "set_epoch") and Generators.now(own.draws.own) == after:
-            before.restore(own.draws.own)  # The Trainer is about to make that call itself.
-        return resumed
+        inner = super().get_resumed_dataloader  # type: ignore[misc]
+        return self._tensorkeep.cursor.resumed_loader(inner, dataloader, num_batches)
 
     def get_batch_samples(self: Any, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        own = self._tensorkeep
-        if own.replay:
-            own.replay.replay(epoch_iterator, self.state.global_step, own.draws.own)
-            own.draws.own.restore(own.replay.own_at_save)
-            own.replay = None
-            _load_generators(self)
-        if own.position:
-            own.position.note_fetch(self.state.global_step, own.draws.own)
-        if own.workers:
-            own.workers.drop_surplus(epoch_iterator)
-        fetched = super().get_batch_samples(epoch_iterator, *args, **kwargs)  # type: ignore[misc]
-        if own.workers:
-            own.workers.note_taken(len(fetched[0]))
-        return fetched
+        inner = partial(super().get_batch_samples, epoch_iterator, *args, **kwargs)  # type: ignore[misc]
+        return self._tensorkeep.cursor.fetch(epoch_iterator, inner)
+
+    def _load_rng_state(self: Any, checkpoint: str | None) -> None:
+        inner = partial(super()._load_rng_state, checkpoint)  # type: ignore[misc]
+        self._tensorkeep.cursor.load_generators_once(inner)
 
     def get_eval_dataloader(self: Any, *args: Any, **kwargs: Any) -> Any:
         loader = super().get_eval_dataloader(*args, **kwargs)  # type: ignore[misc]
-        self._tensorkeep.draws.watch("evaluation", loader)
-        if (start := self._tensorkeep.start) and are_persistent(loader) and start.has_evaluated:
-            start_unnoticed(loader)
+        self._tensorkeep.cursor.before_evaluation(loader)
         return loader
-
-    def _load_rng_state(self: Any, checkpoint: str | None) -> None:
-        if not (own := self._tensorkeep).has_generators:
-            super()._load_rng_state(checkpoint)  # type: ignore[misc]
-            if own.workers and own.position:
-                own.draws.catch_up(own.position)
-            if own.is_bypassed:
-                warn_of_paths(own.draws.own.paths())
-            own.draws.warn_of_lists()
 
     def _determine_best_metric(self: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
         numeric = {k: float(v) for k, v in (metrics or {}).items() if isinstance(v, numbers.Real)}
@@ -389,9 +268,8 @@ class _Above:
 
     def _maybe_log_save_evaluate(self: Any, *args: Any, **kwargs: Any) -> None:
         own, step = self._tensorkeep, self.state.global_step
-        if own.position and step == own.last_step:  # This is called again at an epoch's end.
-            own.position.close(step, is_cut_short=self.control.should_training_stop)
-        own.last_step, own.has_saved, evaluation = step, False, own.evaluation
+        own.cursor.after_step()
+        own.has_saved, evaluation = False, own.evaluation
         own.is_preempted = bool(own.listener and own.listener.should_stop())
         super()._maybe_log_save_evaluate(*args, **kwargs)  # type: ignore[misc]
         if own.is_preempted and not own.has_saved:
@@ -412,8 +290,6 @@ class _Above:
             folders.clear(folder)
             folder.mkdir(parents=True, exist_ok=True)
         self.accelerator.wait_for_everyone()
-        if own.position:
-            own.position.is_spent |= self.control.should_epoch_stop
         best = self.state.best_model_checkpoint
         callbacks.clear_states(self)
         own.is_saving = True
@@ -424,10 +300,7 @@ class _Above:
             own.is_saving = False
         is_best = self.state.best_global_step == step
         self.state.best_model_checkpoint = str(own.run.place_of(step)) if is_best else best
-        if own.position:
-            own.position.workers = own.workers.generators() if own.workers else []
-            own.draws.note_in(own.position)
-        files = own.side_files.gather(self, folder, own.position)
+        files = own.side_files.gather(self, folder, own.cursor.position_to_save())
         state = _weights(self).to_save()
         if not self.args.save_only_model:
             state |= _training_state(self)
@@ -454,11 +327,11 @@ def _train(
     trainer: Any, inner: Callable[..., Any], asked: Any, args: Any, kwargs: Any, *, verify: bool
 ) -> Any:
     own = trainer._tensorkeep
-    own = trainer._tensorkeep = _Attachment(own.run, own.handle_sigterm)
+    own = trainer._tensorkeep = _Attachment(own.run, own.handle_sigterm, Cursor(trainer))
     with contextlib.ExitStack() as stack:
         own.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory("-tensorkeep")))
         stack.callback(setattr, own, "scratch", None)
-        own.start = own.run.start(asked, own.scratch, verify=verify)
+        own.start = own.cursor.start = own.run.start(asked, own.scratch, verify=verify)
         own.has_loaded = not own.start
         if len(steps := set(gather_object([own.start and own.start.step]))) > 1:
             raise ValueError(f"The ranks see different checkpoints, at the steps {steps}")
@@ -471,7 +344,7 @@ def _train(
             )
         if own.start:  # One more evaluation would count against early stopping's patience.
             stack.enter_context(_setting(trainer.args, "eval_on_start", False))
-            stack.enter_context(_resuming_between_epochs(trainer))
+            stack.enter_context(_after_train_begin(trainer, own.cursor.before_training))
         folder = own.start and str(own.start.folder)
         if args:
             args = (folder, *args)
@@ -553,25 +426,13 @@ def _setting(args: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _resuming_between_epochs(trainer: Any) -> Iterator[None]:
-    """Set the data's generators before `on_epoch_begin`, in which a callback may seed them."""
-    own, begin = trainer._tensorkeep, trainer.callback_handler.on_train_begin
+def _after_train_begin(trainer: Any, action: Callable[[], None]) -> Iterator[None]:
+    """Act once every callback's `on_train_begin` has run. The Trainer has no method for that."""
+    begin = trainer.callback_handler.on_train_begin
 
     def on_train_begin(*args: Any, **kwargs: Any) -> Any:
-        control, position = begin(*args, **kwargs), own.position
-        is_finished = _is_finished(trainer)
-        # The ranks replay together, since a sampler may send its order from one to the others.
-        is_behind = any(
-            gather_object([bool(position and not is_finished and own.draws.is_behind(position))])
-        )
-        if not position:
-            return control
-        is_over = position.is_spent or position.is_through(trainer.state.global_step)
-        own.draws.replay_epochs(position, is_over=is_over or is_finished, is_behind=is_behind)
-        if position.is_spent and position.is_closed:
-            own.draws.resume(position, is_mid_epoch=False)
-        if is_over:
-            own.draws.warn_of_lists()
+        control = begin(*args, **kwargs)
+        action()
         return control
 
     trainer.callback_handler.on_train_begin = on_train_begin
@@ -586,33 +447,10 @@ def _no_rotation(args: Any) -> contextlib.AbstractContextManager[None]:
     return _setting(args, "save_total_limit", None)
 
 
-def _stored_position(trainer: Any, start: Start) -> Position | None:
-    position = None if trainer.args.ignore_data_skip else position_in(start, trainer.args)
-    if position and position.batching != (batching := trainer._tensorkeep.batching):
-        warnings.warn(
-            f"{start.place} was saved with {position.batching} as its batches in an epoch, batches "
-            f"in a step and ranks, and these are now {batching}. The resume goes by the step's "
-            "number alone, and may repeat or miss samples",
-            stacklevel=2,
-        )
-        return None
-    return position
-
-
 def _has_own_skipping(trainer: Any) -> bool:
     holders = (trainer, *type(trainer).__mro__)
     others = (each for each in holders if each not in (_Above, _Below, transformers.Trainer))
     return any("get_resumed_dataloader" in vars(each) for each in others)
-
-
-def _load_generators(trainer: Any) -> None:
-    trainer._load_rng_state(str(trainer._tensorkeep.start.folder))
-    trainer._tensorkeep.has_generators = True
-
-
-def _is_finished(trainer: Any) -> bool:
-    state = trainer.state
-    return bool(state.global_step >= state.max_steps) or callbacks.has_stopped_early(trainer)
 
 
 def _returns_when_preempted(trainer: Any) -> bool:
