@@ -11,7 +11,7 @@ import sys
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import pytest
@@ -265,12 +265,70 @@ def test_the_datas_own_generators_resume_at_every_save(t, machines, memory_root,
     t.assert_same_end(resumed, oracle)
 
 
-def test_a_subclass_that_skips_for_itself_warns_of_the_datas_generators(t, machines, memory_root):
-    kind = t.SkippingByAccelerate
-    crashed(t, machines(), memory_root, 2, kind=kind, parts={"train_dataset": t.Noisy()})
+@pytest.mark.parametrize(
+    ("kind", "data"),
+    [
+        *product(
+            ["Trainer", "SkippingLazily", "SkippingByAccelerate", "OwnSkipping", "SkippingAtOnce"],
+            ["global generators", "own generators", "a stream"],
+        ),
+        *product(["Trainer", "SkippingLazily", "SkippingByAccelerate"], ["workers"]),
+    ],
+)
+def test_a_subclass_that_skips_and_draws_resumes_exactly(t, machines, memory_root, kind, data):
+    def run(uri, *callbacks):
+        shuffled = {"train_sampling_strategy": "group_by_length"}  # By the global generator.
+        masking = {"data_collator": t.masking}
+        arguments = {
+            "global generators": shuffled | {"parts": masking},
+            "own generators": {"parts": {"train_dataset": t.Noisy()}},
+            "a stream": {"parts": masking | {"train_dataset": t.Shuffled(random.Random(0))}},
+            "workers": shuffled | {"parts": masking, "dataloader_num_workers": 3},
+        }[data]
+        subclass = t.drawing(getattr(t, kind))
+        return t.trained(
+            machines(), uri, kind=subclass, callbacks=callbacks, max_steps=6, **arguments
+        )
 
-    with pytest.warns(UserWarning, match="may differ.*dataset.generator"):
-        t.trained(machines(), memory_root, kind=kind, parts={"train_dataset": t.Noisy()})
+    for step in (1, 2, 4, 5):
+        with pytest.raises(t.Crash):
+            run(memory_root, t.At(step))
+
+    t.assert_same_end(run(memory_root), run(None))
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "step", "source"),
+    [
+        ("Seeking", "no draws", 2, None),
+        ("Seeking", "global generators", 1, "get_resumed_dataloader"),
+        ("Seeking", "global generators", 2, "get_resumed_dataloader"),
+        ("Seeking", "own generators", 2, "dataset.generator"),
+        ("ReadingAll", "no draws", 2, None),
+        ("ReadingAll", "global generators", 1, "get_resumed_dataloader"),
+        ("Peeking", "global generators", 1, "get_resumed_dataloader"),
+        ("OwnSkipping", "workers", 2, "get_resumed_dataloader"),
+    ],
+)
+def test_skipping_that_cannot_be_followed_warns_if_the_data_draws(
+    t, machines, memory_root, kind, data, step, source
+):
+    def arguments():
+        masking = {"parts": {"data_collator": t.masking}}
+        return {"kind": t.drawing(getattr(t, kind))} | {
+            "no draws": {},
+            "global generators": masking,
+            "own generators": {"parts": {"train_dataset": t.Noisy()}},
+            "workers": masking | {"dataloader_num_workers": 2},
+        }[data]
+
+    oracle = t.trained(machines(), **arguments())
+    crashed(t, machines(), memory_root, step, **arguments())
+
+    with pytest.warns(UserWarning, match=source) if source else contextlib.nullcontext():
+        resumed = t.trained(machines(), memory_root, **arguments())
+    with pytest.raises(AssertionError) if source else contextlib.nullcontext():
+        t.assert_same_end(resumed, oracle)
 
 
 def test_a_subclass_that_skips_for_itself_keeps_the_epochs_seed(t, machines, memory_root):
@@ -297,11 +355,7 @@ def test_own_skipping_keeps_what_set_epoch_drew(t, machines, memory_root, kind, 
     oracle = t.trained(machines(), **arguments())
     crashed(t, machines(), memory_root, step, **arguments())
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*may differ.*dataset.generator")
-        resumed = t.trained(machines(), memory_root, **arguments())
-
-    t.assert_same_end(resumed, oracle)
+    t.assert_same_end(t.trained(machines(), memory_root, **arguments()), oracle)
 
 
 def test_a_loader_that_cannot_skip_resumes_at_an_epochs_end(t, machines, memory_root):

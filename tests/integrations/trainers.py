@@ -8,7 +8,7 @@ import shutil
 import signal
 import warnings
 from functools import partial
-from itertools import islice, product
+from itertools import chain, islice, product
 from pathlib import Path
 
 import numpy as np
@@ -311,6 +311,62 @@ class SkippingAtOnce(Trainer):
         return batches
 
 
+class SkippingLazily(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        resumed = super().get_resumed_dataloader(dataloader, num_batches)
+        draw_from_all()
+        yield from resumed
+
+
+class Peeking(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        batches = iter(super().get_resumed_dataloader(dataloader, num_batches))
+        return chain([next(batches)], batches)
+
+
+class ReadingAll(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        return list(dataloader)[num_batches:]
+
+
+class Seeking(Trainer):
+    """Its sampler goes straight to a place, as a loader with a stored state does."""
+
+    def _get_train_sampler(self, train_dataset=None):
+        self.sampler = FromPlace()
+        return self.sampler
+
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        self.sampler.place = self.state.global_step % 3 * 4
+        return dataloader
+
+
+class FromPlace(torch.utils.data.Sampler):
+    place = 0
+
+    def __len__(self):
+        return 10
+
+    def __iter__(self):
+        place, self.place = self.place, 0
+        return iter(range(place, 10))
+
+
+def draw_from_all():
+    return random.random(), np.random.rand(), torch.rand(())
+
+
+def drawing(kind):
+    class Drawing(kind):
+        def get_resumed_dataloader(self, dataloader, num_batches):
+            draw_from_all()
+            resumed = super().get_resumed_dataloader(dataloader, num_batches)
+            draw_from_all()
+            return resumed
+
+    return Drawing
+
+
 class Listing(Trainer):
     """Its loader is no `DataLoader`, so Accelerate cannot skip in it."""
 
@@ -506,8 +562,11 @@ def as_launched():
 def dispatch_on_ranks(root):
     as_launched()
     gc.freeze()
-    for workers in (0, 2):
+    warnings.filterwarnings("error", ".*may differ")
+    cases = [(0, Trainer), (2, Trainer), (0, SkippingByAccelerate), (0, OwnSkipping)]
+    for number, (workers, kind) in enumerate(cases):
         arguments = {
+            "kind": kind,
             "parts": {"train_dataset": samples(28), "data_collator": masking},
             "accelerator_config": {"dispatch_batches": True},
             "dataloader_num_workers": workers,
@@ -516,8 +575,8 @@ def dispatch_on_ranks(root):
         }
         oracle = trained(root / "stock", save_strategy="no", **arguments)
         with pytest.raises(Crash):
-            trained(root / "first", root / f"run-{workers}", callbacks=[At(3)], **arguments)
-        assert_same_end(trained(root / "second", root / f"run-{workers}", **arguments), oracle)
+            trained(root / "first", root / f"run-{number}", callbacks=[At(3)], **arguments)
+        assert_same_end(trained(root / "second", root / f"run-{number}", **arguments), oracle)
 
 
 def own_generators_on_ranks(root):

@@ -6,13 +6,16 @@ A resume within an epoch has four stages:
 2. `epoch` sets the generators as they were at the epoch's start, so that it has the same order.
 3. `skip` passes over the batches that were trained on, all but the last few.
 4. `fetch` makes those few again and drops them, and then sets the generators as at the save.
+
+`OwnSkipping` says what changes if a subclass does the skipping.
 """
 
 import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
 from accelerate.data_loader import DataLoaderAdapter
 from accelerate.utils import gather_object
@@ -20,7 +23,7 @@ from transformers.trainer_utils import has_length
 
 from .callbacks import is_finished
 from .draws import Draws
-from .own_generators import warn_of_paths
+from .own_skipping import OwnSkipping, Skip, skip_of_accelerate
 from .position import Generators, Position
 from .run import Start
 from .side_files import position_in
@@ -32,9 +35,6 @@ from .workers import (
     start_unnoticed,
     watching,
 )
-
-_Skip: TypeAlias = Callable[[Any, int], Any]
-"""A Trainer's `get_resumed_dataloader`."""
 
 
 class Cursor:
@@ -52,8 +52,10 @@ class Cursor:
         """From when a resumed loader is made until its first batch is fetched."""
         self._has_generators = False
         """Whether the resumed epoch has set the random generators, and must not do so again."""
-        self._is_bypassed = False
-        """Whether a subclass skips the resumed epoch's batches without `super()`."""
+        self._is_fetching = False
+        self._has_own_skipping = False
+        """Whether a subclass's method is to skip the batches of this epoch."""
+        self._skipping: OwnSkipping | None = None
 
     def follow(self, loader: Any, args: Any) -> None:
         """Take note of the loader that training will read."""
@@ -117,7 +119,7 @@ class Cursor:
         done = arguments["steps_trained_in_current_epoch"] if is_resumed else 0
         steps_done = done // self._trainer.args.gradient_accumulation_steps
         stored = self._position if done else None
-        self._has_generators = self._must_replay = False
+        self._has_generators = self._must_replay = self._has_own_skipping = False
         if has_ended or (stored and stored.is_spent):
             self._trainer.control.should_training_stop = has_ended
             arguments["num_update_steps_per_epoch"] = steps_done  # Only the epoch's end is left.
@@ -126,7 +128,7 @@ class Cursor:
         if is_resumed:
             is_mid_epoch = bool(done) and steps_done != arguments["num_update_steps_per_epoch"]
             if is_mid_epoch and has_own_skipping:
-                self._is_bypassed = True  # Until the call reaches `skip`.
+                self._has_own_skipping = True
                 self._draws.set_epoch(epoch)  # What a subclass returns may not pass the call on.
             if stored:
                 self._draws.resume(stored, is_mid_epoch=is_mid_epoch)
@@ -152,27 +154,44 @@ class Cursor:
             position.workers = last.workers
         return position
 
-    def resumed_loader(self, skip: _Skip, loader: Any, done: int) -> Any:
+    def resumed_loader(self, skip: Skip, loader: Any, done: int) -> Any:
         """Around a subclass's method, which may or may not reach `Cursor.skip`."""
         if self._has_generators:  # Only the epoch's end is left, so there is nothing to skip.
             if self._workers:
                 self._workers.outlive_the_epoch = False  # None will start.
             return []
-        if not (self._is_bypassed and self._position and hasattr(loader, "set_epoch")):
+        if not (self._has_own_skipping and (position := self._position)):
             return skip(loader, done)
-        # This may seed a generator that was set back, so it comes before a subclass reads a batch.
-        own = self._draws.own
-        before = Generators.now(own)
-        loader.set_epoch(self._position.epoch)
-        after = Generators.now(own)
+        self._skipping = skipping = OwnSkipping(self._draws, position.epoch)
+        if isinstance(loader, DataLoaderAdapter):  # Its iterator has nothing that ours would lack.
+            loader = skipping.watched(loader, partial(self._reading_through, position, done))
         resumed = skip(loader, done)
-        if hasattr(resumed, "set_epoch") and Generators.now(own) == after:
-            before.restore(own)  # The Trainer is about to make that call itself.
+        if not skipping.is_followed and (again := skip_of_accelerate(resumed, loader, done)):
+            resumed = self.skip(again, loader, done)
+        skipping.undo_draws(resumed)
         return resumed
 
-    def skip(self, stock_skip: _Skip, loader: Any, done: int) -> Any:
+    def _reading_through(
+        self, position: Position, done: int, batches: Iterator[Any]
+    ) -> Iterator[Any]:
+        """Replay the last step's fetch as a subclass comes by it, on its way through the loader.
+
+        If that began at a stored place, the count reaches `done` only in a later step.
+        """
+        step, per_step = self._step, position.batching[1]
+        for taken, batch in enumerate(batches, 1):
+            yield batch
+            if self._workers or self._step != step or step - 1 not in position.at_fetch:
+                continue
+            if taken == done - per_step:
+                position.at_fetch[step - 1].restore(self._draws.own)
+            elif taken == done and self._is_fetching and self._skipping:
+                self._skipping.is_followed = True
+                self._reach_save(position)
+
+    def skip(self, stock_skip: Skip, loader: Any, done: int) -> Any:
         """A loader that starts a few batches early, which `fetch` then drops."""
-        position, self._is_bypassed = self._position, False
+        position = self._position
         if self._workers:
             done = self._workers.batches_to_skip(done)
         elif position and self._step - 1 in position.at_fetch:
@@ -189,24 +208,46 @@ class Cursor:
             resumed.batch_sampler, resumed.iteration = loader.batch_sampler, position.epoch
         if hasattr(loader, "set_epoch"):
             resumed.set_epoch = loader.set_epoch
+        if self._skipping:
+            self._skipping.is_followed = True
+            return self._skipping.watched(resumed, self._without_early_batches)
         return resumed
+
+    def _without_early_batches(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """A subclass's method may be a generator, and reach `skip` only within the first fetch."""
+        if self._is_fetching:
+            self._drop_early_batches(batches)
+        return batches
 
     def fetch(self, batches: Iterator[Any], stock_fetch: Callable[[], Any]) -> Any:
         """One step's batches, as `get_batch_samples` returns them."""
-        if position := self._position:
-            own = self._draws.own
-            if self._must_replay:
-                self._must_replay = False
-                position.replay(batches, self._step, own)
-                own.restore(position.own_at_save)
-                self._load_generators()
-            position.note_fetch(self._step, own)
-        if self._workers:
-            self._workers.drop_surplus(batches)
+        position, self._is_fetching = self._position, True
+        if position:
+            position.note_fetch(self._step, self._draws.own)
+        self._drop_early_batches(batches)
         fetched = stock_fetch()
+        self._is_fetching = False
         if self._workers:
             self._workers.note_taken(len(fetched[0]))
+        if self._skipping:
+            self._skipping.is_over = True
+        # A loader's first fetch also draws the order, and a seed for its workers.
+        if position and self._step not in (position.first_step, self.start and self.start.step):
+            position.note_draws(self._step)
         return fetched
+
+    def _drop_early_batches(self, batches: Iterator[Any]) -> None:
+        if self._workers:
+            self._workers.drop_surplus(batches)
+        elif self._position and self._must_replay:
+            self._must_replay = False
+            self._position.replay(batches, self._step, self._draws.own)
+            self._reach_save(self._position)
+
+    def _reach_save(self, position: Position) -> None:
+        self._draws.own.restore(position.own_at_save)
+        self._load_generators()
+        position.note_fetch(self._step, self._draws.own)  # The step's own batches begin here.
 
     def load_generators_once(self, stock_load: Callable[[], None]) -> None:
         """The stock Trainer loads them only after its first fetch, and we may have done so."""
@@ -215,8 +256,8 @@ class Cursor:
         stock_load()
         if self._workers and self._position:
             self._draws.catch_up(self._position)
-        if self._is_bypassed:
-            warn_of_paths(self._draws.own.paths())
+        if self._position and self._skipping and not self._skipping.is_followed:
+            self._draws.warn_of_own_skipping(self._position, self._step)
         self._draws.warn_of_lists()
 
     def _load_generators(self) -> None:

@@ -49,12 +49,15 @@ class Draws:
         is_new = self.own.digest_of_samplers() == self._new_samplers  # Or the program resumed it.
         return is_new and any(path.startswith(_SAMPLERS) for path in self._differing())
 
-    def set_epoch(self, epoch: int) -> None:
-        """As the Trainer does, and then the loader as it starts. Each call may draw."""
+    def announce(self, epoch: int) -> None:
+        """Call `set_epoch` as the Trainer does. Each call may draw."""
         sampler = getattr(self._loader, "batch_sampler", None)
-        for each in (self._loader, getattr(sampler, "batch_sampler", None), self._loader):
-            if each is not None and hasattr(each, "set_epoch"):
-                each.set_epoch(epoch)
+        _set_epoch(epoch, self._loader, getattr(sampler, "batch_sampler", None))
+
+    def set_epoch(self, epoch: int) -> None:
+        """As the Trainer does, and then the loader as it starts."""
+        self.announce(epoch)
+        _set_epoch(epoch, self._loader)
 
     def replay_epochs(self, position: Position, *, is_over: bool, is_behind: bool) -> None:
         """Go through the sampler for each epoch that is over, if it is behind."""
@@ -121,10 +124,24 @@ class Draws:
         if "evaluation" in self._drawing:
             warn_of("the persistent workers that evaluate")
 
+    def warn_of_own_skipping(self, position: Position, step: int) -> None:
+        """For a subclass that we could not follow to its place, unless the data draws nothing."""
+        is_stored = step - 1 in position.at_fetch
+        if paths := self.own.paths():
+            warn_of_paths(paths)
+        elif is_stored and (self._workers or position.fetches_draw is not False):
+            warn_of("the data, since get_resumed_dataloader skips or reads batches in its own way")
+
     def warn_of_new_workers(self) -> None:
         """For persistent ones that start afresh, where those of the unbroken run drew on."""
         if "training" in self._drawing or not is_read_again(self._loader):
             warn_of("the persistent workers that train")
+
+
+def _set_epoch(epoch: int, *targets: Any) -> None:
+    for target in targets:
+        if hasattr(target, "set_epoch"):
+            target.set_epoch(epoch)
 
 
 class Witness:
