@@ -63,7 +63,10 @@ def _is_usable(start):
 
 def trainer_position(choices):
     """Whatever is taken must be safe to draw from."""
-    encoded = choices.perhaps_scramble(msgspec.msgpack.encode(choices.edit(_position())))
+    name = choices.one_of(list(_own_states()))
+    state = json.dumps(choices.edit({"state": _own_states()[name]}, _GRAFTS).get("state")).encode()
+    edited = choices.edit(_position() | {"own_at_save": {name: state}})
+    encoded = choices.perhaps_scramble(msgspec.msgpack.encode(edited))
     with stored({"position": encoded}):
         position = attempt(internals.Position.decode, encoded, f"{ROOT}/position")
     if position and choices.is_thorough:
@@ -82,6 +85,17 @@ def _draw_from(generators):
         assert all(0 <= n < 1 for n in (random.random(), np.random.rand(), torch.rand(())))
     finally:
         before.restore()
+
+
+@cache
+def _own_states():
+    """Those of the data's own generators that are JSON inside the MessagePack."""
+    return {
+        "python": json.loads(json.dumps(random.Random(0).getstate())),
+        "numpy": np.random.PCG64(0).state,
+        "legacy": np.random.PCG64(0).state | {"has_gauss": 0, "gauss": 0.0},
+        "accelerator": bytes(16).hex(),
+    }
 
 
 @cache

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import json
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -929,28 +930,92 @@ def test_side_files_that_no_trainer_wrote_are_named(t, machines, memory_root, pa
         t.trained(machines(), memory_root)
 
 
-def test_a_state_that_numpy_would_trust_reaches_no_generator(t, machines, memory_root):
+@pytest.mark.parametrize(
+    ("kind", "place", "old", "new"),
+    [
+        ("RandomState", "own_at_save", rb'"pos": \d+', b'"pos": 1073741824'),  # NumPy trusts it.
+        ("Generator", "at_start", b"PCG64", b"PCG65"),
+        ("Random", "own_at_save", rb"\d+\]", b"625]"),
+        ("Random", "at_start", b"null", b"[]"),
+        ("torch", "own_at_save", rb"(?s).\Z", b""),
+    ],
+)
+def test_a_malformed_state_of_the_datas_generator_is_damage(
+    t, machines, memory_root, kind, place, old, new
+):
     import msgspec
     import numpy as np
+    import torch
 
-    def parts():
-        return {"data_collator": t.OwnMasks(np.random.RandomState(0))}
-
-    crashed(t, machines(), memory_root, 1, parts=parts())
-    with tensorkeep.open_checkpoint(f"{memory_root}/step_1") as opened:
+    generator = {
+        "RandomState": np.random.RandomState(0),
+        "Generator": np.random.default_rng(0),
+        "Random": random.Random(0),
+        "torch": torch.Generator(),
+    }[kind]
+    parts = {"data_collator": t.OwnMasks(generator)}
+    crashed(t, machines(), memory_root, 1, parts=parts)
+    with tensorkeep.open_checkpoint(step := f"{memory_root}/step_1") as opened:
         files = dict(opened.files)
     position = msgspec.msgpack.decode(files["data_position.msgpack"])
-    ((path, state),) = position["own_at_save"].items()
-    tree = json.loads(state)
-    tree["state"]["pos"] = 1 << 30
-    position["own_at_save"][path] = json.dumps(tree).encode()
+    states = position[place].get("own", position[place])
+    ((path, state),) = states.items()
+    states[path] = re.sub(old, new, state)
     files["data_position.msgpack"] = msgspec.msgpack.encode(position)
     manager = CheckpointManager(memory_root)
     saved = manager.restore()
     manager.save(1, saved.state, metadata=saved.metadata, files=files, rewind=True)
 
-    with pytest.warns(UserWarning, match=f"may differ.*{path}"):
-        t.trained(machines(), memory_root, parts=parts())
+    with pytest.raises(tensorkeep.CorruptCheckpointError, match=f"{step}.*{path}"):
+        t.trained(machines(), memory_root, parts=parts)
+
+
+@pytest.mark.parametrize("kind", ["its own state", "its own bits", "another kind"])
+def test_a_state_that_only_does_not_fit_is_no_damage(t, machines, memory_root, kind):
+    import numpy as np
+
+    class Counter(random.Random):
+        def getstate(self):
+            return 1
+
+    class Bits(np.random.PCG64):
+        pass
+
+    before, after = {
+        "its own state": (Counter(), Counter()),
+        "its own bits": (np.random.RandomState(Bits()), np.random.RandomState(Bits())),
+        "another kind": (random.Random(), np.random.default_rng()),
+    }[kind]
+    crashed(t, machines(), memory_root, 1, parts={"data_collator": t.OwnMasks(before)})
+
+    with pytest.warns(UserWarning, match="may differ.*generator"):
+        t.trained(machines(), memory_root, parts={"data_collator": t.OwnMasks(after)})
+
+
+def test_the_state_of_an_accelerators_generator_resumes(t, machines, memory_root):
+    import torch
+
+    class OnGpu(torch.Generator):
+        """Its state is a seed and an offset, which a CPU's generator would refuse."""
+
+        device = torch.device("cuda")
+
+        def get_state(self):
+            return self.state
+
+        def set_state(self, state):
+            self.state = state
+
+    def parts(state):
+        dataset = t.Noisy()
+        dataset.other = OnGpu()
+        dataset.other.set_state(state)
+        return {"train_dataset": dataset}
+
+    crashed(t, machines(), memory_root, 1, parts=parts(saved := torch.arange(16).byte()))
+    resumed = t.trained(machines(), memory_root, parts=parts(torch.zeros(16).byte()))
+
+    assert torch.equal(resumed.train_dataset.other.state, saved)
 
 
 def test_a_stock_checkpoint_runs_no_code(t, machines, memory_root, tmp_path):

@@ -118,7 +118,7 @@ class OwnGenerators:
     def _holders(self) -> Iterator[tuple[str, list[tuple[str, Any]]]]:
         """The libraries' own classes shuffle nothing in place."""
         for path, it in self._objects():
-            if not str(type(it).__module__).startswith(("torch.", "accelerate.", "transformers.")):
+            if not _is_of(it, "torch.", "accelerate.", "transformers."):
                 yield path, _members(it)
 
     def _objects(self) -> Iterator[tuple[str, Any]]:
@@ -140,6 +140,30 @@ def warn_of_paths(paths: Iterable[str]) -> None:
 def as_state(data: bytes) -> Any:
     """For a torch generator."""
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
+
+
+def check_states(states: States) -> None:
+    for path, state in states.items():
+        try:
+            if state:
+                _check_state(state)
+        except REFUSALS as error:
+            raise ValueError(f"the state of {path!r:.80} is no generator's: {error}") from None
+
+
+def _check_state(state: bytes) -> None:
+    """The kind of generator is not stored, but shows in the form of its state."""
+    try:
+        tree = json.loads(state)
+    except ValueError:
+        _set_state(torch.Generator(), state)
+        return
+    if isinstance(tree, str):
+        bytes.fromhex(tree)
+    elif isinstance(tree, dict):
+        codec_named("numpy.RandomState" if "has_gauss" in tree else "numpy.Generator").decode(tree)
+    else:
+        _set_state(random.Random(), state)
 
 
 def _find(
@@ -185,7 +209,7 @@ def _members(value: Any) -> list[tuple[str, Any]]:
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 attributes[name] = cell.cell_contents
-    elif _is_a(value, SeedableRandomSampler) or _is_of_datasets(value):
+    elif _is_a(value, SeedableRandomSampler) or _is_of(value, "datasets."):
         # These derive their own draws from the number of the epoch, but may hold a transform.
         attributes = {name: it for name, it in attributes.items() if not _is_a(it, _KINDS)}
     items = [(f"[{key!r}]", item) for key, item in _items(value) if type(key) in _SCALARS]
@@ -215,28 +239,39 @@ def _excerpt(value: Any, width: int = 16) -> Any:
     return [it for it in _attributes(value).values() if type(it) is str]
 
 
-def _is_of_datasets(value: Any) -> bool:
-    return str(type(value).__module__).startswith("datasets.")
+def _is_of(value: Any, *packages: str) -> bool:
+    return str(type(value).__module__).startswith(packages)
 
 
 def _state_of(generator: Any) -> bytes:
     try:
-        if isinstance(generator, torch.Generator):
-            return bytes(generator.get_state().numpy().data)
-        if isinstance(generator, random.Random):
-            return json.dumps(generator.getstate()).encode()
-        # MessagePack has no room for NumPy's integers of 128 bits.
-        return json.dumps(_numpy_codec(generator).encode(generator)).encode()
+        state = _encode(generator)
+        bits = getattr(generator, "_bit_generator", None)
+        if type(generator) not in _KINDS or not (bits is None or _is_of(bits, "numpy.")):
+            _check_state(state)  # Another library's state must not pass for damage at a resume.
+        return state
     except REFUSALS:  # It is a `SystemRandom`, say, or has another library's bit generator.
         return b""
 
 
+def _encode(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        state = bytes(generator.get_state().numpy().data)
+        # Only its device can check an accelerator's state, so that gets a form of its own.
+        return state if generator.device.type == "cpu" else json.dumps(state.hex()).encode()
+    if isinstance(generator, random.Random):
+        return json.dumps(generator.getstate()).encode()
+    # MessagePack has no room for NumPy's integers of 128 bits.
+    return json.dumps(_numpy_codec(generator).encode(generator)).encode()
+
+
 def _set_state(generator: Any, state: bytes) -> None:
     if isinstance(generator, torch.Generator):
-        generator.set_state(as_state(state))
+        is_raw = generator.device.type == "cpu"
+        generator.set_state(as_state(state if is_raw else bytes.fromhex(json.loads(state))))
     elif isinstance(generator, random.Random):
         version, key, gauss = json.loads(state)
-        generator.setstate((version, tuple(key), gauss))
+        generator.setstate((version, tuple(key), gauss if gauss is None else float(gauss)))
     else:
         codec, tree = _numpy_codec(generator), json.loads(state)
         codec.decode(tree)  # NumPy trusts a state, and this checks it.

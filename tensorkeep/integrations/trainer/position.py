@@ -15,7 +15,7 @@ import torch
 from msgspec import Meta, MsgspecError, Struct, field, msgpack, structs
 
 from ...checkpoint.format.errors import CorruptCheckpointError
-from .own_generators import REFUSALS, OwnGenerators, States, as_state
+from .own_generators import REFUSALS, OwnGenerators, States, as_state, check_states
 
 _Count: TypeAlias = Annotated[int, Meta(ge=0)]
 _Size: TypeAlias = Annotated[int, Meta(ge=1)]
@@ -50,6 +50,7 @@ class Generators(Struct, frozen=True):
         random.Random().setstate(self.python)
         np.random.RandomState().set_state(self.numpy)  # type: ignore[arg-type]
         torch.Generator().set_state(as_state(self.pytorch))
+        check_states(self.own)
 
 
 class Position(Struct):
@@ -86,6 +87,7 @@ class Position(Struct):
             position = msgpack.decode(data, type=cls)
             for generators in (position.at_start, *position.at_fetch.values(), *position.workers):
                 generators.check()
+            check_states(position.own_at_save)
         except (MsgspecError, *REFUSALS) as error:
             problem = f"its place in the data cannot be restored: {error!s:.200}"
             raise CorruptCheckpointError(uri, problem) from None
