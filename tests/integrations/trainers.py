@@ -341,6 +341,16 @@ class Seeking(Trainer):
         return dataloader
 
 
+class SeekingNear(Seeking):
+    """It leaves the last batch, or none, to the stock method."""
+
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        rest = self.state.global_step % 2
+        super().get_resumed_dataloader(dataloader, num_batches)
+        self.sampler.place -= rest * self.args.train_batch_size
+        return super(Seeking, self).get_resumed_dataloader(dataloader, rest)
+
+
 class FromPlace(torch.utils.data.Sampler):
     place = 0
 

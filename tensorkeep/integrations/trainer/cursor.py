@@ -162,7 +162,7 @@ class Cursor:
             return []
         if not (self._has_own_skipping and (position := self._position)):
             return skip(loader, done)
-        self._skipping = skipping = OwnSkipping(self._draws, position.epoch)
+        self._skipping = skipping = OwnSkipping(self._draws, position.epoch, done)
         if isinstance(loader, DataLoaderAdapter):  # Its iterator has nothing that ours would lack.
             loader = skipping.watched(loader, partial(self._reading_through, position, done))
         resumed = skip(loader, done)
@@ -192,9 +192,11 @@ class Cursor:
     def skip(self, stock_skip: Skip, loader: Any, done: int) -> Any:
         """A loader that starts a few batches early, which `fetch` then drops."""
         position = self._position
+        # A subclass that passes on another number has gone part of the way, and cannot start early.
+        is_from_start = not self._skipping or done == self._skipping.done
         if self._workers:
             done = self._workers.batches_to_skip(done)
-        elif position and self._step - 1 in position.at_fetch:
+        elif is_from_start and position and self._step - 1 in position.at_fetch:
             self._must_replay = True
             done -= position.batches_to_replay(done)
         # Accelerate's sampler would skip only one rank's share, so read the batches and drop them.
@@ -209,7 +211,7 @@ class Cursor:
         if hasattr(loader, "set_epoch"):
             resumed.set_epoch = loader.set_epoch
         if self._skipping:
-            self._skipping.is_followed = True
+            self._skipping.is_followed = is_from_start
             return self._skipping.watched(resumed, self._without_early_batches)
         return resumed
 

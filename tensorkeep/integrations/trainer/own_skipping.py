@@ -22,7 +22,9 @@ _Read: TypeAlias = Callable[[Iterator[Any]], Iterator[Any]]
 class OwnSkipping:
     """Made just before the subclass's method is called."""
 
-    def __init__(self, draws: Draws, epoch: int) -> None:
+    def __init__(self, draws: Draws, epoch: int, done: int) -> None:
+        self.done = done
+        """How many batches it is asked to skip."""
         self.is_followed = False
         """Whether the data's draws are known to be those of an unbroken run."""
         self.is_over = False
