@@ -13,6 +13,7 @@ from ..save.commit import lost, refuse_unsafe
 from ..save.deferred import spool_deferred
 from ..save.payloads import Contents, WriteOptions, aligned, digests_of_all, whole_payloads
 from ..save.sending import send_hashed
+from ..save.shards import shard_size
 
 _MAX_HASHING_THREADS = 8
 
@@ -55,7 +56,7 @@ class PreparedFile:
         leaves = Leaves(contents.tree)  # Other readers know no ties, so each name gets its bytes.
         self._payloads = aligned(whole_payloads(contents, leaves.nodes, leaves.names))
         sizes = [payload.size for payload in self._payloads]
-        groups = list(batch_by_size(self._payloads, sizes, limits.request_size))
+        groups = list(batch_by_size(self._payloads, sizes, shard_size(sum(sizes), limits)))
         hashed = run_parallel(
             lambda group: digests_of_all(group, options.hash),
             groups,

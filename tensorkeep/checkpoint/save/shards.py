@@ -25,11 +25,16 @@ _MAX_TENSORS_PER_SHARD = 100_000  # Keeps a header far below its limit.
 _log = logging.getLogger("tensorkeep.checkpoint")
 
 
+def shard_size(total: int, limits: Capabilities) -> int:
+    """The size that divides `total` bytes into enough shards to keep every connection busy."""
+    share = total // (2 * limits.concurrency)
+    return min(max(share, limits.request_size), _MAX_REQUESTS_PER_SHARD * limits.request_size)
+
+
 def plan_shards(payloads: Sequence[Payload], limits: Capabilities) -> list[list[Payload]]:
-    """Group whole payloads into enough shards to keep every connection busy."""
+    """Group whole payloads into shards."""
     sizes = [payload.size for payload in payloads]
-    share = sum(sizes) // (2 * limits.concurrency)
-    target = min(max(share, limits.request_size), _MAX_REQUESTS_PER_SHARD * limits.request_size)
+    target = shard_size(sum(sizes), limits)
     if not limits.local and bytes_to_copy(payloads) > MAX_COPY_BYTES:
         # A shard's copy is held until it is sent, so a few large ones would use up the budget.
         target = min(target, MAX_COPY_BYTES // _MIN_COPIED_SHARDS)
