@@ -227,7 +227,8 @@ def _recover(root: Location, index: Index, own: Collection[str]) -> Index | None
     Either its writer stopped between the manifest and the commit, or the index is an old copy.
     Nothing tells the two apart, and training must neither start over beside a whole step nor wait
     for a person after a crash. Listing such a step is safe in both cases, since it is what a
-    delayed commit would do. No other claim is revoked, because a reader may not store the result.
+    delayed commit would do. A reader may not store the result, so this revokes no other claim, and
+    frees only borrowed shards that the claim's own manifest does not name.
     """
     latest = index.steps[-1].step if index.steps else -1
     claims = [claim for claim in index.claims if claim.step > latest and claim.attempt not in own]
