@@ -274,6 +274,7 @@ def test_the_datas_own_generators_resume_at_every_save(t, machines, memory_root,
             ["global generators", "own generators", "a stream"],
         ),
         *product(["Trainer", "SkippingLazily", "SkippingByAccelerate"], ["workers"]),
+        ("Unprepared", "global generators"),
     ],
 )
 def test_a_subclass_that_skips_and_draws_resumes_exactly(t, machines, memory_root, kind, data):
@@ -299,28 +300,31 @@ def test_a_subclass_that_skips_and_draws_resumes_exactly(t, machines, memory_roo
 
 
 @pytest.mark.parametrize(
-    ("kind", "data", "step", "source"),
+    ("kind", "data", "step", "is_exact"),
     [
-        ("Seeking", "no draws", 2, None),
-        ("Seeking", "global generators", 1, "get_resumed_dataloader"),
-        ("Seeking", "global generators", 2, "get_resumed_dataloader"),
-        ("Seeking", "own generators", 2, "dataset.generator"),
-        ("SeekingNear", "no draws", 5, None),
-        ("SeekingNear", "no draws", 2, None),
-        ("SeekingNear", "global generators", 2, "get_resumed_dataloader"),
-        ("ReadingAll", "no draws", 2, None),
-        ("ReadingAll", "global generators", 1, "get_resumed_dataloader"),
-        ("Peeking", "global generators", 1, "get_resumed_dataloader"),
-        ("OwnSkipping", "workers", 2, "get_resumed_dataloader"),
+        ("Seeking", "no draws", 2, True),
+        ("Seeking", "global generators", 1, False),
+        ("Seeking", "global generators", 2, False),
+        ("Seeking", "own generators", 2, False),
+        ("SeekingNear", "no draws", 1, True),
+        ("SeekingNear", "no draws", 2, True),
+        ("SeekingNear", "global generators", 2, False),
+        ("ReadingAll", "no draws", 2, True),
+        ("ReadingAll", "global generators", 1, False),
+        ("Peeking", "global generators", 1, False),
+        ("OwnSkipping", "workers", 2, False),
+        ("Reloading", "workers", 2, False),
+        ("Rebuilding", "a drawn order", 2, True),
     ],
 )
-def test_skipping_that_cannot_be_followed_warns_if_the_data_draws(
-    t, machines, memory_root, kind, data, step, source
+def test_skipping_that_cannot_be_followed_warns(
+    t, machines, memory_root, kind, data, step, is_exact
 ):
     def arguments():
         masking = {"parts": {"data_collator": t.masking}}
         return {"kind": t.drawing(getattr(t, kind))} | {
             "no draws": {},
+            "a drawn order": {"kind": t.Rebuilding, "train_sampling_strategy": "group_by_length"},
             "global generators": masking,
             "own generators": {"parts": {"train_dataset": t.Noisy()}},
             "workers": masking | {"dataloader_num_workers": 2},
@@ -329,9 +333,10 @@ def test_skipping_that_cannot_be_followed_warns_if_the_data_draws(
     oracle = t.trained(machines(), **arguments())
     crashed(t, machines(), memory_root, step, **arguments())
 
-    with pytest.warns(UserWarning, match=source) if source else contextlib.nullcontext():
+    source = "dataset.generator" if data == "own generators" else "get_resumed_dataloader"
+    with pytest.warns(UserWarning, match=source):
         resumed = t.trained(machines(), memory_root, **arguments())
-    with pytest.raises(AssertionError) if source else contextlib.nullcontext():
+    with contextlib.nullcontext() if is_exact else pytest.raises(AssertionError):
         t.assert_same_end(resumed, oracle)
 
 
@@ -340,10 +345,7 @@ def test_a_subclass_that_skips_for_itself_keeps_the_epochs_seed(t, machines, mem
     oracle = t.trained(machines(), **arguments)
     crashed(t, machines(), memory_root, 4, **arguments)
 
-    with pytest.warns(UserWarning, match="may differ.*dataset.generator"):
-        resumed = t.trained(machines(), memory_root, **arguments)
-
-    t.assert_same_end(resumed, oracle)
+    t.assert_same_end(t.trained(machines(), memory_root, **arguments), oracle)
 
 
 @pytest.mark.parametrize(

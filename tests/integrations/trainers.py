@@ -329,6 +329,23 @@ class ReadingAll(Trainer):
         return list(dataloader)[num_batches:]
 
 
+class Unprepared(OwnSkipping):
+    def get_train_dataloader(self):
+        loader = partial(torch.utils.data.DataLoader, shuffle=True, collate_fn=self.data_collator)
+        return loader(self.train_dataset, self.args.train_batch_size)
+
+
+class Rebuilding(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        parts = {name: getattr(dataloader, name) for name in ("batch_sampler", "collate_fn")}
+        return islice(torch.utils.data.DataLoader(dataloader.dataset, **parts), num_batches, None)
+
+
+class Reloading(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        return super().get_resumed_dataloader(self.get_train_dataloader(), num_batches)
+
+
 class Seeking(Trainer):
     """Its sampler goes straight to a place, as a loader with a stored state does."""
 

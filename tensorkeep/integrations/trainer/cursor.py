@@ -19,6 +19,7 @@ from typing import Any
 
 from accelerate.data_loader import DataLoaderAdapter
 from accelerate.utils import gather_object
+from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
 from .callbacks import is_finished
@@ -163,7 +164,8 @@ class Cursor:
         if not (self._has_own_skipping and (position := self._position)):
             return skip(loader, done)
         self._skipping = skipping = OwnSkipping(self._draws, position.epoch, done)
-        if isinstance(loader, DataLoaderAdapter):  # Its iterator has nothing that ours would lack.
+        # The iterator of any other loader may have methods that ours would lack.
+        if isinstance(loader, DataLoaderAdapter) or type(loader) is DataLoader:
             loader = skipping.watched(loader, partial(self._reading_through, position, done))
         resumed = skip(loader, done)
         if not skipping.is_followed and (again := skip_of_accelerate(resumed, loader, done)):
@@ -211,7 +213,9 @@ class Cursor:
         if hasattr(loader, "set_epoch"):
             resumed.set_epoch = loader.set_epoch
         if self._skipping:
-            self._skipping.is_followed = is_from_start
+            # A loader that the subclass has made anew would not restore its workers' generators.
+            is_watched = not self._workers or loader.collate_fn == self._workers.collate
+            self._skipping.is_followed = is_from_start and is_watched
             return self._skipping.watched(resumed, self._without_early_batches)
         return resumed
 
@@ -233,9 +237,6 @@ class Cursor:
             self._workers.note_taken(len(fetched[0]))
         if self._skipping:
             self._skipping.is_over = True
-        # A loader's first fetch also draws the order, and a seed for its workers.
-        if position and self._step not in (position.first_step, self.start and self.start.step):
-            position.note_draws(self._step)
         return fetched
 
     def _drop_early_batches(self, batches: Iterator[Any]) -> None:

@@ -28,7 +28,7 @@ class Draws:
         }
         self.own = OwnGenerators(**parts, **of_evaluation)
         self._loader = loader
-        self._workers: int = getattr(loader, "num_workers", 0)
+        self._num_workers: int = getattr(loader, "num_workers", 0)
         self._witnesses: set[tuple[str, Witness]] = set()
         self._drawing: set[str] = set()
         self._new_samplers: int | None = self.own.digest_of_samplers()
@@ -69,7 +69,7 @@ class Draws:
             return
         batches = length * ranks + 1
         if is_read_elsewhere(self._loader):  # This rank only hands its workers their first tasks.
-            batches = self._workers and self._workers * self._loader.prefetch_factor
+            batches = self._num_workers and self._num_workers * self._loader.prefetch_factor
         for epoch in range(epochs):
             if epoch == position.epoch:
                 position.at_start.restore()
@@ -92,7 +92,7 @@ class Draws:
     def resume(self, position: Position, *, is_mid_epoch: bool) -> None:
         """Go back to the save, or to the start of its epoch if that has batches left."""
         has_made_batches = position.epoch or not is_mid_epoch
-        if has_made_batches and not (self._workers or is_read_elsewhere(self._loader)):
+        if has_made_batches and not (self._num_workers or is_read_elsewhere(self._loader)):
             self.own.rehearse(position.own_at_save)
         if is_mid_epoch:
             position.at_start.restore(self.own)
@@ -109,12 +109,12 @@ class Draws:
     def warn_of_resume(self, position: Position | None, epoch: int, done: int) -> None:
         """Of what no state was stored for. `done` counts the batches of an unfinished epoch."""
         is_lost = not position
-        if self._workers:
+        if self._num_workers:
             # Workers that start anew in each epoch get fresh copies of the data set and collator.
             is_lost &= are_persistent(self._loader)
             is_skipped = not (is_read_again(self._loader) or is_read_elsewhere(self._loader))
-            if done >= self._workers and is_skipped:
-                is_lost = not position or len(position.workers) != self._workers
+            if done >= self._num_workers and is_skipped:
+                is_lost = not position or len(position.workers) != self._num_workers
         is_order_lost = epoch and not position
         warn_of_paths(
             path
@@ -125,11 +125,10 @@ class Draws:
             warn_of("the persistent workers that evaluate")
 
     def warn_of_own_skipping(self, position: Position, step: int) -> None:
-        """For a subclass that we could not follow to its place, unless the data draws nothing."""
-        is_stored = step - 1 in position.at_fetch
+        """For a subclass that we could not follow to its place, since any batch may draw."""
         if paths := self.own.paths():
             warn_of_paths(paths)
-        elif is_stored and (self._workers or position.fetches_draw is not False):
+        elif step - 1 in position.at_fetch:
             warn_of("the data, since get_resumed_dataloader skips or reads batches in its own way")
 
     def warn_of_new_workers(self) -> None:

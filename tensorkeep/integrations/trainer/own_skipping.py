@@ -2,7 +2,8 @@
 
 Whatever it draws must be undone. It cannot be asked to start a few batches early, since it may go
 to a place that it has stored, whatever number it is given. So we watch what it does instead. The
-resume is exact if it calls `super()`, skips with Accelerate, or reads its way through the loader.
+resume is exact if it calls `super()`, skips with Accelerate, or reads its way through a loader
+that has no workers. Any other way is warned of.
 """
 
 from collections.abc import Callable, Iterator
@@ -50,8 +51,10 @@ class OwnSkipping:
         """Once the method has returned."""
         if self._has_read:
             self.is_followed = False  # A replay would not know of the batches that it has taken.
-        else:  # The Trainer is about to call `set_epoch` itself, if there is one.
-            self._go_back(self._before if hasattr(resumed, "set_epoch") else self._at_start)
+        elif hasattr(resumed, "set_epoch"):  # The Trainer is about to call it.
+            self._go_back(self._before)
+        elif not isinstance(resumed, Iterator):  # That may have drawn the seed of its own loader.
+            self._go_back(self._at_start)
 
     def _read(self, loader: Any, read: _Read) -> Iterator[Any]:
         is_at_start = not self.is_over and self._go_back(self._at_start)

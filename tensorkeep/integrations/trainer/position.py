@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 import torch
-from msgspec import Meta, MsgspecError, Struct, field, msgpack, structs
+from msgspec import Meta, MsgspecError, Struct, field, msgpack
 
 from ...checkpoint.format.errors import CorruptCheckpointError
 from .own_generators import REFUSALS, OwnGenerators, States, as_state, check_states
@@ -78,8 +78,6 @@ class Position(Struct):
     """Of the data's lists, at the save."""
     new_samplers: int | None = None
     """Their digest before the run's first epoch."""
-    fetches_draw: bool | None = None
-    """Whether this epoch's fetches have drawn from the global generators, or None if unknown."""
 
     @classmethod
     def decode(cls, data: bytes, uri: Any) -> "Position":
@@ -96,11 +94,6 @@ class Position(Struct):
     def note_fetch(self, step: int, own: OwnGenerators) -> None:
         kept = {at: state for at, state in self.at_fetch.items() if at == step - 1}
         self.at_fetch = kept | {step: Generators.now(own)}
-
-    def note_draws(self, step: int) -> None:
-        """Just after the fetch."""
-        before = structs.replace(self.at_fetch[step], own={})
-        self.fetches_draw = self.fetches_draw or Generators.now() != before
 
     def is_through(self, step: int) -> bool:
         """Whether the epoch is known to have no batch left after `step`."""
