@@ -12,7 +12,7 @@ import sys
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -99,9 +99,7 @@ def setups(t):
             "accelerator_config": {"use_seedable_sampler": False},
             "max_steps": 5,
         },
-        "a subclass that skips batches": {"kind": t.OwnSkipping, "max_steps": 5},
         "a subclass that looks at the resumed loader": {"kind": t.Inspecting, "max_steps": 4},
-        "an instance that skips batches": {"kind": t.Patched, "max_steps": 5},
         "a loader's own set_epoch": {"kind": t.OwnSetEpoch, "max_steps": 5},
         "a prepared loader's own set_epoch": {"kind": t.OwnSetEpochPrepared, "max_steps": 5},
         "deltas": {"options": {"deltas": True, "compress": True}, "save_total_limit": 1},
@@ -140,9 +138,7 @@ def setups(t):
         "epochs cut short",
         "a sampler's own generator",
         "a loader's own generator",
-        "a subclass that skips batches",
         "a subclass that looks at the resumed loader",
-        "an instance that skips batches",
         "a loader's own set_epoch",
         "a prepared loader's own set_epoch",
         "deltas",
@@ -266,18 +262,8 @@ def test_the_datas_own_generators_resume_at_every_save(t, machines, memory_root,
     t.assert_same_end(resumed, oracle)
 
 
-@pytest.mark.parametrize(
-    ("kind", "data"),
-    [
-        *product(
-            ["Trainer", "SkippingLazily", "SkippingByAccelerate", "OwnSkipping", "SkippingAtOnce"],
-            ["global generators", "own generators", "a stream"],
-        ),
-        *product(["Trainer", "SkippingLazily", "SkippingByAccelerate"], ["workers"]),
-        ("Unprepared", "global generators"),
-    ],
-)
-def test_a_subclass_that_skips_and_draws_resumes_exactly(t, machines, memory_root, kind, data):
+@pytest.mark.parametrize("data", ["global generators", "own generators", "a stream", "workers"])
+def test_a_subclass_that_draws_around_super_resumes_exactly(t, machines, memory_root, data):
     def run(uri, *callbacks):
         shuffled = {"train_sampling_strategy": "group_by_length"}  # By the global generator.
         masking = {"data_collator": t.masking}
@@ -287,7 +273,7 @@ def test_a_subclass_that_skips_and_draws_resumes_exactly(t, machines, memory_roo
             "a stream": {"parts": masking | {"train_dataset": t.Shuffled(random.Random(0))}},
             "workers": shuffled | {"parts": masking, "dataloader_num_workers": 3},
         }[data]
-        subclass = t.drawing(getattr(t, kind))
+        subclass = t.drawing(t.Trainer)
         return t.trained(
             machines(), uri, kind=subclass, callbacks=callbacks, max_steps=6, **arguments
         )
@@ -302,6 +288,13 @@ def test_a_subclass_that_skips_and_draws_resumes_exactly(t, machines, memory_roo
 @pytest.mark.parametrize(
     ("kind", "data", "step", "is_exact"),
     [
+        ("OwnSkipping", "no draws", 2, True),
+        ("OwnSkipping", "global generators", 2, False),
+        ("SkippingByAccelerate", "no draws", 2, True),
+        ("SkippingByAccelerate", "own generators", 2, False),
+        ("SkippingLazily", "no draws", 2, True),
+        ("Wrapping", "global generators", 2, True),
+        ("Unprepared", "no draws", 2, True),
         ("Seeking", "no draws", 2, True),
         ("Seeking", "global generators", 1, False),
         ("Seeking", "global generators", 2, False),
@@ -322,9 +315,9 @@ def test_skipping_that_cannot_be_followed_warns(
 ):
     def arguments():
         masking = {"parts": {"data_collator": t.masking}}
-        return {"kind": t.drawing(getattr(t, kind))} | {
+        return {"kind": getattr(t, kind)} | {
             "no draws": {},
-            "a drawn order": {"kind": t.Rebuilding, "train_sampling_strategy": "group_by_length"},
+            "a drawn order": {"train_sampling_strategy": "group_by_length"},
             "global generators": masking,
             "own generators": {"parts": {"train_dataset": t.Noisy()}},
             "workers": masking | {"dataloader_num_workers": 2},
@@ -333,8 +326,7 @@ def test_skipping_that_cannot_be_followed_warns(
     oracle = t.trained(machines(), **arguments())
     crashed(t, machines(), memory_root, step, **arguments())
 
-    source = "dataset.generator" if data == "own generators" else "get_resumed_dataloader"
-    with pytest.warns(UserWarning, match=source):
+    with pytest.warns(UserWarning, match="may differ.*get_resumed_dataloader"):
         resumed = t.trained(machines(), memory_root, **arguments())
     with contextlib.nullcontext() if is_exact else pytest.raises(AssertionError):
         t.assert_same_end(resumed, oracle)
@@ -344,6 +336,23 @@ def test_a_subclass_that_skips_for_itself_keeps_the_epochs_seed(t, machines, mem
     arguments = {"kind": t.OwnSetEpochAndSkipping, "max_steps": 5}
     oracle = t.trained(machines(), **arguments)
     crashed(t, machines(), memory_root, 4, **arguments)
+
+    with pytest.warns(UserWarning, match="may differ"):
+        resumed = t.trained(machines(), memory_root, **arguments)
+
+    t.assert_same_end(resumed, oracle)
+
+
+@pytest.mark.parametrize("kind", ["OwnSkipping", "Patched", "FallingBack"])
+def test_own_skipping_of_plain_data_is_exact_after_every_step(t, machines, memory_root, kind):
+    arguments = {"kind": getattr(t, kind), "max_steps": 5}
+    oracle = t.trained(machines(), **arguments)
+
+    with pytest.warns(UserWarning, match="may differ.*get_resumed_dataloader"):
+        for step in range(1, 6):
+            with pytest.raises(t.Crash):
+                crash = t.At(step, event="on_save")
+                t.trained(machines(), memory_root, callbacks=[crash], **arguments)
 
     t.assert_same_end(t.trained(machines(), memory_root, **arguments), oracle)
 
@@ -361,7 +370,11 @@ def test_own_skipping_keeps_what_set_epoch_drew(t, machines, memory_root, kind, 
     oracle = t.trained(machines(), **arguments())
     crashed(t, machines(), memory_root, step, **arguments())
 
-    t.assert_same_end(t.trained(machines(), memory_root, **arguments()), oracle)
+    warning = pytest.warns(UserWarning, match="may differ")
+    with warning if kind == "SkippingAtOnce" else contextlib.nullcontext():
+        resumed = t.trained(machines(), memory_root, **arguments())
+
+    t.assert_same_end(resumed, oracle)
 
 
 def test_a_loader_that_cannot_skip_resumes_at_an_epochs_end(t, machines, memory_root):

@@ -313,9 +313,12 @@ class SkippingAtOnce(Trainer):
 
 class SkippingLazily(Trainer):
     def get_resumed_dataloader(self, dataloader, num_batches):
-        resumed = super().get_resumed_dataloader(dataloader, num_batches)
-        draw_from_all()
-        yield from resumed
+        yield from super().get_resumed_dataloader(dataloader, num_batches)
+
+
+class Wrapping(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        return iter(super().get_resumed_dataloader(dataloader, num_batches))
 
 
 class Peeking(Trainer):
@@ -399,6 +402,14 @@ class Listing(Trainer):
 
     def get_train_dataloader(self):
         return [transformers.default_data_collator([row]) for row in samples(5)]
+
+
+class FallingBack(Listing):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        try:
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        except AttributeError:
+            return islice(dataloader, num_batches, None)
 
 
 class Patched(Trainer):
@@ -590,7 +601,7 @@ def dispatch_on_ranks(root):
     as_launched()
     gc.freeze()
     warnings.filterwarnings("error", ".*may differ")
-    cases = [(0, Trainer), (2, Trainer), (0, SkippingByAccelerate), (0, OwnSkipping)]
+    cases = [(0, Trainer), (2, Trainer), (0, Inspecting)]
     for number, (workers, kind) in enumerate(cases):
         arguments = {
             "kind": kind,

@@ -6,25 +6,21 @@ A resume within an epoch has four stages:
 2. `epoch` sets the generators as they were at the epoch's start, so that it has the same order.
 3. `skip` passes over the batches that were trained on, all but the last few.
 4. `fetch` makes those few again and drops them, and then sets the generators as at the save.
-
-`OwnSkipping` says what changes if a subclass does the skipping.
 """
 
 import contextlib
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from accelerate.data_loader import DataLoaderAdapter
 from accelerate.utils import gather_object
-from torch.utils.data import DataLoader
 from transformers.trainer_utils import has_length
 
 from .callbacks import is_finished
 from .draws import Draws
-from .own_skipping import OwnSkipping, Skip, skip_of_accelerate
+from .own_generators import warn_of
 from .position import Generators, Position
 from .run import Start
 from .side_files import position_in
@@ -36,6 +32,9 @@ from .workers import (
     start_unnoticed,
     watching,
 )
+
+_Skip: TypeAlias = Callable[[Any, int], Any]
+"""A Trainer's `get_resumed_dataloader`."""
 
 
 class Cursor:
@@ -53,10 +52,12 @@ class Cursor:
         """From when a resumed loader is made until its first batch is fetched."""
         self._has_generators = False
         """Whether the resumed epoch has set the random generators, and must not do so again."""
-        self._is_fetching = False
         self._has_own_skipping = False
-        """Whether a subclass's method is to skip the batches of this epoch."""
-        self._skipping: OwnSkipping | None = None
+        """Whether a subclass's method skips this epoch's batches, as far as we can tell."""
+        self._asked: tuple[Any, int] | None = None
+        """The loader and the number that it was given, for as long as it runs."""
+        self._skipping: Any = None
+        """What `skip` has made of those."""
 
     def follow(self, loader: Any, args: Any) -> None:
         """Take note of the loader that training will read."""
@@ -155,102 +156,73 @@ class Cursor:
             position.workers = last.workers
         return position
 
-    def resumed_loader(self, skip: Skip, loader: Any, done: int) -> Any:
-        """Around a subclass's method, which may or may not reach `Cursor.skip`."""
+    def resumed_loader(self, skip: _Skip, loader: Any, done: int) -> Any:
+        """Around a subclass's method. The resume is exact if that returns what `super()` gives."""
         if self._has_generators:  # Only the epoch's end is left, so there is nothing to skip.
             if self._workers:
                 self._workers.outlive_the_epoch = False  # None will start.
             return []
-        if not (self._has_own_skipping and (position := self._position)):
+        if not (self._has_own_skipping and self._position):
             return skip(loader, done)
-        self._skipping = skipping = OwnSkipping(self._draws, position.epoch, done)
-        # The iterator of any other loader may have methods that ours would lack.
-        if isinstance(loader, DataLoaderAdapter) or type(loader) is DataLoader:
-            loader = skipping.watched(loader, partial(self._reading_through, position, done))
+        own = self._draws.own
+        before = Generators.now(own)
+        # This may seed a generator that was set back, so it comes before a subclass reads a batch.
+        self._draws.announce(self._position.epoch)
+        at_start, self._asked = Generators.now(own), (loader, done)
         resumed = skip(loader, done)
-        if not skipping.is_followed and (again := skip_of_accelerate(resumed, loader, done)):
-            resumed = self.skip(again, loader, done)
-        skipping.undo_draws(resumed)
+        is_ours, self._asked, self._skipping = resumed is self._skipping, None, None
+        self._has_own_skipping = not is_ours
+        # An unbroken run never calls the method, and the Trainer is about to call `set_epoch`.
+        if is_ours or Generators.now(own) == at_start:
+            (before if hasattr(resumed, "set_epoch") else at_start).restore(own)
         return resumed
 
-    def _reading_through(
-        self, position: Position, done: int, batches: Iterator[Any]
-    ) -> Iterator[Any]:
-        """Replay the last step's fetch as a subclass comes by it, on its way through the loader.
+    def skip(self, stock_skip: _Skip, loader: Any, done: int) -> Any:
+        """Beneath a subclass's method, which may have gone part of the way by itself."""
+        if not self._has_own_skipping:
+            return self._start_early(stock_skip, loader, done)
+        if self._asked and loader is self._asked[0] and done == self._asked[1]:
+            self._skipping = self._start_early(stock_skip, loader, done)
+            return self._skipping
+        return stock_skip(loader, done)
 
-        If that began at a stored place, the count reaches `done` only in a later step.
-        """
-        step, per_step = self._step, position.batching[1]
-        for taken, batch in enumerate(batches, 1):
-            yield batch
-            if self._workers or self._step != step or step - 1 not in position.at_fetch:
-                continue
-            if taken == done - per_step:
-                position.at_fetch[step - 1].restore(self._draws.own)
-            elif taken == done and self._is_fetching and self._skipping:
-                self._skipping.is_followed = True
-                self._reach_save(position)
-
-    def skip(self, stock_skip: Skip, loader: Any, done: int) -> Any:
+    def _start_early(self, stock_skip: _Skip, loader: Any, done: int) -> Any:
         """A loader that starts a few batches early, which `fetch` then drops."""
-        position = self._position
-        # A subclass that passes on another number has gone part of the way, and cannot start early.
-        is_from_start = not self._skipping or done == self._skipping.done
+        position, replayed = self._position, 0
         if self._workers:
             done = self._workers.batches_to_skip(done)
-        elif is_from_start and position and self._step - 1 in position.at_fetch:
-            self._must_replay = True
-            done -= position.batches_to_replay(done)
+        elif position and self._step - 1 in position.at_fetch:
+            replayed = position.batches_to_replay(done)
         # Accelerate's sampler would skip only one rank's share, so read the batches and drop them.
         is_read = is_dispatched(loader)
-        resumed = stock_skip(loader, 0 if is_read else done)
+        resumed = stock_skip(loader, 0 if is_read else done - replayed)
+        self._must_replay = bool(replayed)  # Not before, since a subclass may catch a failure.
         if is_read:
-            resumed.skip_batches = done
+            resumed.skip_batches = done - replayed
         # `set_epoch` must reach what it does in an unbroken run, and not stop at the sampler that
         # skips. The loader inside Accelerate's still takes its batches from that one.
         if isinstance(resumed, DataLoaderAdapter) and position:
             resumed.batch_sampler, resumed.iteration = loader.batch_sampler, position.epoch
         if hasattr(loader, "set_epoch"):
             resumed.set_epoch = loader.set_epoch
-        if self._skipping:
-            # A loader that the subclass has made anew would not restore its workers' generators.
-            is_watched = not self._workers or loader.collate_fn == self._workers.collate
-            self._skipping.is_followed = is_from_start and is_watched
-            return self._skipping.watched(resumed, self._without_early_batches)
         return resumed
-
-    def _without_early_batches(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """A subclass's method may be a generator, and reach `skip` only within the first fetch."""
-        if self._is_fetching:
-            self._drop_early_batches(batches)
-        return batches
 
     def fetch(self, batches: Iterator[Any], stock_fetch: Callable[[], Any]) -> Any:
         """One step's batches, as `get_batch_samples` returns them."""
-        position, self._is_fetching = self._position, True
-        if position:
-            position.note_fetch(self._step, self._draws.own)
-        self._drop_early_batches(batches)
-        fetched = stock_fetch()
-        self._is_fetching = False
-        if self._workers:
-            self._workers.note_taken(len(fetched[0]))
-        if self._skipping:
-            self._skipping.is_over = True
-        return fetched
-
-    def _drop_early_batches(self, batches: Iterator[Any]) -> None:
+        if position := self._position:
+            own = self._draws.own
+            if self._must_replay:
+                self._must_replay = False
+                position.replay(batches, self._step, own)
+                own.restore(position.own_at_save)
+                self._load_generators()
+            position.note_fetch(self._step, own)
         if self._workers:
             self._workers.drop_surplus(batches)
-        elif self._position and self._must_replay:
-            self._must_replay = False
-            self._position.replay(batches, self._step, self._draws.own)
-            self._reach_save(self._position)
-
-    def _reach_save(self, position: Position) -> None:
-        self._draws.own.restore(position.own_at_save)
-        self._load_generators()
-        position.note_fetch(self._step, self._draws.own)  # The step's own batches begin here.
+        fetched = stock_fetch()
+        if self._workers:
+            self._workers.note_taken(len(fetched[0]))
+        return fetched
 
     def load_generators_once(self, stock_load: Callable[[], None]) -> None:
         """The stock Trainer loads them only after its first fetch, and we may have done so."""
@@ -259,8 +231,8 @@ class Cursor:
         stock_load()
         if self._workers and self._position:
             self._draws.catch_up(self._position)
-        if self._position and self._skipping and not self._skipping.is_followed:
-            self._draws.warn_of_own_skipping(self._position, self._step)
+        if self._has_own_skipping:
+            warn_of("the data, since get_resumed_dataloader skips or reads batches in its own way")
         self._draws.warn_of_lists()
 
     def _load_generators(self) -> None:

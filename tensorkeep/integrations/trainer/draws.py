@@ -124,13 +124,6 @@ class Draws:
         if "evaluation" in self._drawing:
             warn_of("the persistent workers that evaluate")
 
-    def warn_of_own_skipping(self, position: Position, step: int) -> None:
-        """For a subclass that we could not follow to its place, since any batch may draw."""
-        if paths := self.own.paths():
-            warn_of_paths(paths)
-        elif step - 1 in position.at_fetch:
-            warn_of("the data, since get_resumed_dataloader skips or reads batches in its own way")
-
     def warn_of_new_workers(self) -> None:
         """For persistent ones that start afresh, where those of the unbroken run drew on."""
         if "training" in self._drawing or not is_read_again(self._loader):

@@ -61,8 +61,8 @@ class Workers:
         return done - self._surplus
 
     def drop_surplus(self, batches: Iterator[Any]) -> None:
-        surplus, self._surplus = self._surplus, 0  # Reading may lead here again.
-        self.note_taken(sum(1 for _ in islice(batches, surplus)))
+        self.note_taken(sum(1 for _ in islice(batches, self._surplus)))
+        self._surplus = 0
 
     def note_taken(self, batches: int) -> None:
         self._taken += batches
