@@ -293,7 +293,10 @@ def test_a_subclass_that_draws_around_super_resumes_exactly(t, machines, memory_
         ("SkippingByAccelerate", "no draws", 2, True),
         ("SkippingByAccelerate", "own generators", 2, False),
         ("SkippingLazily", "no draws", 2, True),
-        ("Wrapping", "global generators", 2, True),
+        ("Wrapping", "no draws", 2, True),
+        ("Wrapping", "global generators", 2, False),
+        ("Remaking", "no draws", 2, True),
+        ("Discarding", "no draws", 2, True),
         ("Unprepared", "no draws", 2, True),
         ("Seeking", "no draws", 2, True),
         ("Seeking", "global generators", 1, False),
@@ -330,6 +333,19 @@ def test_skipping_that_cannot_be_followed_warns(
         resumed = t.trained(machines(), memory_root, **arguments())
     with contextlib.nullcontext() if is_exact else pytest.raises(AssertionError):
         t.assert_same_end(resumed, oracle)
+
+
+@pytest.mark.parametrize("data", ["shuffled in place", "persistent workers"])
+def test_a_subclass_that_returns_supers_loader_leaves_no_trace(t, machines, memory_root, data):
+    def arguments():
+        if data == "shuffled in place":
+            return {"kind": t.Inspecting, "parts": {"train_dataset": t.Reshuffled()}}
+        return {"kind": t.Looking, "parts": {"data_collator": t.masking}} | PERSISTENT
+
+    oracle = t.trained(machines(), max_steps=3, **arguments())
+    crashed(t, machines(), memory_root, 2, max_steps=3, **arguments())
+
+    t.assert_same_end(t.trained(machines(), memory_root, max_steps=3, **arguments()), oracle)
 
 
 def test_a_subclass_that_skips_for_itself_keeps_the_epochs_seed(t, machines, memory_root):

@@ -344,6 +344,43 @@ class Rebuilding(Trainer):
         return islice(torch.utils.data.DataLoader(dataloader.dataset, **parts), num_batches, None)
 
 
+class Remaking(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        resumed = super().get_resumed_dataloader(dataloader, num_batches)
+        parts = {name: getattr(resumed, name) for name in ("batch_sampler", "collate_fn")}
+        return torch.utils.data.DataLoader(resumed.dataset, **parts)
+
+
+class Discarding(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        super().get_resumed_dataloader(dataloader, num_batches)
+        return transformers.trainer.skip_first_batches(dataloader, num_batches)
+
+
+class Looking(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        resumed = super().get_resumed_dataloader(dataloader, num_batches)
+        assert resumed.batch_sampler.skip_batches == num_batches
+        next(iter(resumed))
+        return resumed
+
+
+class Reshuffled(torch.utils.data.Dataset):
+    """Each call of `set_epoch` builds on the last, and leaves no generator behind."""
+
+    def __init__(self):
+        self.rows = list(samples(10))
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+    def set_epoch(self, epoch):
+        random.Random(epoch).shuffle(self.rows)
+
+
 class Reloading(Trainer):
     def get_resumed_dataloader(self, dataloader, num_batches):
         return super().get_resumed_dataloader(self.get_train_dataloader(), num_batches)

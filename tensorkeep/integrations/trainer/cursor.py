@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from accelerate.data_loader import DataLoaderAdapter
+from accelerate.data_loader import DataLoaderAdapter, SeedableRandomSampler, SkipBatchSampler
 from accelerate.utils import gather_object
 from transformers.trainer_utils import has_length
 
@@ -27,6 +27,7 @@ from .side_files import position_in
 from .workers import (
     Workers,
     are_persistent,
+    inner,
     is_dispatched,
     is_read_again,
     start_unnoticed,
@@ -129,9 +130,12 @@ class Cursor:
             self._draws.watch("training", loader)
         if is_resumed:
             is_mid_epoch = bool(done) and steps_done != arguments["num_update_steps_per_epoch"]
-            if is_mid_epoch and has_own_skipping:
-                self._has_own_skipping = True
-                self._draws.set_epoch(epoch)  # What a subclass returns may not pass the call on.
+            self._has_own_skipping = is_mid_epoch and has_own_skipping
+            if self._has_own_skipping and isinstance(loader, DataLoaderAdapter):
+                loader.iteration = epoch  # For a subclass that reads it. `set_epoch` may shuffle.
+                sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+                if isinstance(sampler := getattr(sampler, "sampler", None), SeedableRandomSampler):
+                    sampler.set_epoch(epoch)
             if stored:
                 self._draws.resume(stored, is_mid_epoch=is_mid_epoch)
             if not is_mid_epoch:
@@ -166,39 +170,44 @@ class Cursor:
             return skip(loader, done)
         own = self._draws.own
         before = Generators.now(own)
-        # This may seed a generator that was set back, so it comes before a subclass reads a batch.
-        self._draws.announce(self._position.epoch)
-        at_start, self._asked = Generators.now(own), (loader, done)
+        if not isinstance(loader, DataLoaderAdapter):  # Accelerate's makes the call as it starts.
+            self._draws.announce(self._position.epoch)
+        at_start, self._asked, self._skipping = Generators.now(own), (loader, done), None
         resumed = skip(loader, done)
         is_ours, self._asked, self._skipping = resumed is self._skipping, None, None
         self._has_own_skipping = not is_ours
-        # An unbroken run never calls the method, and the Trainer is about to call `set_epoch`.
-        if is_ours or Generators.now(own) == at_start:
-            (before if hasattr(resumed, "set_epoch") else at_start).restore(own)
+        if is_ours:  # An unbroken run never calls the method, so undo what a look at a batch did.
+            before.restore(own)
+            for each in filter(are_persistent, (loader, resumed)):
+                inner(each)._iterator = None
+            return self._start_early(resumed, loader, done)
+        if Generators.now(own) == at_start and hasattr(resumed, "set_epoch"):
+            before.restore(own)  # The Trainer is about to make that call itself.
         return resumed
 
     def skip(self, stock_skip: _Skip, loader: Any, done: int) -> Any:
-        """Beneath a subclass's method, which may have gone part of the way by itself."""
+        """Beneath a subclass's method, which gets just what the stock one gives."""
+        resumed = stock_skip(loader, done)
         if not self._has_own_skipping:
-            return self._start_early(stock_skip, loader, done)
+            return self._start_early(resumed, loader, done)
         if self._asked and loader is self._asked[0] and done == self._asked[1]:
-            self._skipping = self._start_early(stock_skip, loader, done)
-            return self._skipping
-        return stock_skip(loader, done)
+            self._skipping = resumed
+        return resumed
 
-    def _start_early(self, stock_skip: _Skip, loader: Any, done: int) -> Any:
-        """A loader that starts a few batches early, which `fetch` then drops."""
-        position, replayed = self._position, 0
+    def _start_early(self, resumed: Any, loader: Any, done: int) -> Any:
+        """Make the stock loader start a few batches early, which `fetch` then drops."""
+        position = self._position
         if self._workers:
             done = self._workers.batches_to_skip(done)
         elif position and self._step - 1 in position.at_fetch:
-            replayed = position.batches_to_replay(done)
+            self._must_replay = True
+            done -= position.batches_to_replay(done)
+        samplers = (getattr(inner(resumed), name, None) for name in ("batch_sampler", "sampler"))
+        skipper = next((it for it in samplers if isinstance(it, SkipBatchSampler)), resumed)
         # Accelerate's sampler would skip only one rank's share, so read the batches and drop them.
-        is_read = is_dispatched(loader)
-        resumed = stock_skip(loader, 0 if is_read else done - replayed)
-        self._must_replay = bool(replayed)  # Not before, since a subclass may catch a failure.
-        if is_read:
-            resumed.skip_batches = done - replayed
+        if is_dispatched(loader):
+            skipper.skip_batches, skipper = 0, resumed
+        skipper.skip_batches = done
         # `set_epoch` must reach what it does in an unbroken run, and not stop at the sampler that
         # skips. The loader inside Accelerate's still takes its batches from that one.
         if isinstance(resumed, DataLoaderAdapter) and position:
