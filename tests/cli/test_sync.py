@@ -248,6 +248,17 @@ def test_bytes_that_are_garbled_on_the_way_are_never_published(cli, tmp_path, ds
     cli("verify", target)
 
 
+def test_one_garbled_write_is_no_failure_after_another_syncs(cli, src, dst):
+    filled(src, [1])
+    [shard] = shards_in(f"{src}/step_1")
+    fs.copy(shard, copy := str(shard).replace(src, dst))
+    flip_bit(copy, -1)
+    faults, writes = Faults(), {"slot": ["write_file", "commit"], "path": "*.safetensors"}
+    faults.after(lambda call: flip_bit(copy, -1), nth=1, **writes)
+    cli("sync", src, faults.mount(dst))
+    cli("verify", dst)
+
+
 @pytest.mark.parametrize("found", ["nothing", "a damaged shard"])
 @pytest.mark.parametrize("name", ["run", "folder"])
 def test_a_slow_sync_never_replaces_a_shard_that_another_has_checked(cli, src, dst, name, found):

@@ -36,6 +36,7 @@ from ..damage import Damage, merged
 
 BLOCK_SIZE = 16 << 20
 FILES_AT_ONCE = 4
+_MENDS = 2  # The bad bytes that the first one replaces may have been another sync's.
 
 Range: TypeAlias = tuple[tuple[str, str], int, bytes]
 """Stored bytes, by their shard's origin, their offset and their checksum."""
@@ -199,16 +200,19 @@ def copy_shards(
     except (FileNotFoundError, FileChangedError):
         check_source()
         raise
-    if errors:
+    for _ in range(_MENDS):
+        if not errors:
+            break
         # A file at the destination may serve other steps, so only a sound one may replace it.
         check_source()
         seen = look()
         bad = {error.uri for error in send({})}  # After the look, as another sync may mend them.
-        if errors := send({s: seen[s] for s in shards if str(targets[s]) in bad}):
-            if not all(look().values()):
-                reason = "A collector or another sync has deleted files of this copy; sync again"
-                raise FileChangedError(errno.ESTALE, reason, str(folder))
-            raise garbled(errors[0].uri)
+        errors = send({s: seen[s] for s in shards if str(targets[s]) in bad})
+        if errors and not all(look().values()):
+            reason = "A collector or another sync has deleted files of this copy; sync again"
+            raise FileChangedError(errno.ESTALE, reason, str(folder))
+    if errors:
+        raise garbled(errors[0].uri)
     sound.update(ranges_in(pieces))
 
 
