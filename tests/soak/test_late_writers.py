@@ -5,11 +5,14 @@ import socket
 import threading
 from random import Random
 
+import numpy as np
 import pytest
 
 import tensorkeep
 from benchmarks.meddler import relay
 from tensorkeep import filesystem as fs
+from tensorkeep.testing import Faults
+from tests.support.internals import collect, locate
 from tests.support.trees import assert_same
 
 from . import checker, leftovers
@@ -189,3 +192,22 @@ def test_a_retired_steps_late_manifest_keeps_the_base_that_made_it_whole(
 
     history.late_manifests.clear()
     assert leftovers.dead_data(episode, history)[0] == "step_1/tensorkeep.manifest"
+
+
+def test_a_late_manifest_goes_with_the_trash_that_has_its_last_shards(gcs_root):
+    def deny(call):
+        raise PermissionError("Injected")
+
+    faults, big = Faults(), np.arange(3 << 20, dtype=np.int32)
+    manager = tensorkeep.CheckpointManager(faults.mount(gcs_root), incremental=True)
+    for step in (1, 2):
+        manager.save(step, {"frozen": big, "step": np.full(1 << 16, step)})
+    late = fs.read_bytes(manifest := f"{gcs_root}/step_2/tensorkeep.manifest")
+    manager.delete(2)
+    fs.write_bytes(manifest, late)
+    faults.before(deny, slot=("delete", "delete_many"))
+    with pytest.warns(UserWarning, match="Unused files remain"):
+        manager.delete(1)
+
+    collect(locate(gcs_root), no_writers=True)
+    assert not fs.glob(f"{gcs_root}/*/*")

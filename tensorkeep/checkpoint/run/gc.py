@@ -349,15 +349,15 @@ def _unreferenced_shards(
 def _dangling_manifests(root: Location, index: Index, files: Collection[str]) -> Iterator[Entry]:
     """A trash entry for each manifest that arrived after its save had been revoked and swept.
 
-    The index does not know such a manifest, and it has no shard left that other steps do not use.
-    If it stayed, a rebuilt index would list it as a damaged step. A step that is being copied in
-    looks the same, so the caller must know that nothing writes.
+    The index does not know such a manifest, and it has no shard left but those of other steps,
+    retired ones included. If it stayed, a rebuilt index would list it as a damaged step. A step
+    that is being copied in looks the same, so the caller must know that nothing writes.
     """
-    held = Holdings(index)
+    held, trashed = Holdings(index), {name for e in index.trash for name in e.pooled or ()}
 
     def is_shared(path: str) -> bool:
         folder, _, name = path.partition("/")
-        return folder == manifest.POOL and held.holds_pooled(name)
+        return folder == manifest.POOL and (name in trashed or held.holds_pooled(name))
 
     known = {entry.folder for entry in (*index.steps, *index.damaged, *index.held)}
     for folder, _, name in (path.partition("/") for path in files):
