@@ -406,6 +406,8 @@ def _flip_in_place(path, random):
     """As a disk would, without touching the file's time. Returns the bytes that it had."""
     with path.open("r+b", buffering=0) as file:
         before, data = os.fstat(file.fileno()), file.read()
+        if not data:  # A writer has only just made it.
+            raise FileNotFoundError(path)
         at = random.randrange(len(data))
         os.pwrite(file.fileno(), bytes([data[at] ^ 1 << random.randrange(8)]), at)
         os.utime(file.fileno(), ns=(before.st_atime_ns, before.st_mtime_ns))
