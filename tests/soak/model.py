@@ -116,9 +116,15 @@ class RunModel(Model):
             steps = ((s, (*saves, number) if s == step else saves) for s, saves in state.steps)
             return doubt(state._replace(steps=tuple(steps)))
 
+        def vanish(state):
+            """Readers that may not commit it either list it only for as long as it is whole."""
+            return [state.without({number})] if state.steps == ((step, (number,)),) else []
+
         if call.outcome == "ValueError":
             return [Requires(lambda state: not rewind and any(s >= step for s, _ in state.steps))]
         effects = [commit if call.outcome == OK else perhaps(commit)]
+        if call.outcome == "PermissionError" and is_hurt(number):
+            effects.append(perhaps(vanish))
         return effects + [perhaps(doubt), perhaps(replace)] * rewind
 
     def steps(self, call, is_hurt):

@@ -12,7 +12,7 @@ import tensorkeep
 from tensorkeep.testing import Faults
 from tests.support.trees import assert_same
 
-from . import checker
+from . import checker, denials
 from .contents import Contents
 from .episode import Episode
 from .journal import OK, Journal
@@ -117,4 +117,24 @@ def test_it_is_no_excuse_while_a_listed_step_is_sound(story):
     *_, damage, restore, _ = history.calls
     history.calls.remove(restore)
     damage.value = []
+    assert "No order of the calls allows" in story.violations(history)[0]
+
+
+def test_an_uncommitted_step_that_nobody_may_commit_vanishes_with_its_manifest(story):
+    def deny(call):
+        story.journal.note("fault", kind=denials.SAVE)
+        raise PermissionError("Injected")
+
+    faults, worker = Faults(), story.reader
+    faults.after(lambda call: faults.before(deny, slot=MANIFEST["slot"]), **MANIFEST)
+    worker.folder = faults.mount(story.episode.folder)
+    worker.call(worker.save_step, step=3, number=3, rewind=False, background=False)
+    story.reader = RunWorker(story.episode, story.journal, Random(0))
+    story.reader.folder = worker.folder
+    history = story.lose_step_3()
+    save, *_, restore, steps = history.calls
+    assert save.outcome == "PermissionError" and (restore.value, steps.value) == (None, [])
+    assert not story.violations(history)
+
+    save.outcome = OK
     assert "No order of the calls allows" in story.violations(history)[0]
