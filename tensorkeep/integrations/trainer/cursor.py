@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from accelerate.data_loader import DataLoaderAdapter, SeedableRandomSampler, SkipBatchSampler
+from accelerate.data_loader import DataLoaderAdapter, SkipBatchSampler
 from accelerate.utils import gather_object
 from transformers.trainer_utils import has_length
 
@@ -131,11 +131,8 @@ class Cursor:
         if is_resumed:
             is_mid_epoch = bool(done) and steps_done != arguments["num_update_steps_per_epoch"]
             self._has_own_skipping = is_mid_epoch and has_own_skipping
-            if self._has_own_skipping and isinstance(loader, DataLoaderAdapter):
-                loader.iteration = epoch  # For a subclass that reads it. `set_epoch` may shuffle.
-                sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
-                if isinstance(sampler := getattr(sampler, "sampler", None), SeedableRandomSampler):
-                    sampler.set_epoch(epoch)
+            if self._has_own_skipping:
+                self._draws.seed_order(epoch)  # What a subclass returns may have no `set_epoch`.
             if stored:
                 self._draws.resume(stored, is_mid_epoch=is_mid_epoch)
             if not is_mid_epoch:
@@ -170,7 +167,8 @@ class Cursor:
             return skip(loader, done)
         own = self._draws.own
         before = Generators.now(own)
-        if not isinstance(loader, DataLoaderAdapter):  # Accelerate's makes the call as it starts.
+        # A subclass may read the loader, and only Accelerate's calls `set_epoch` as it starts.
+        if not isinstance(loader, DataLoaderAdapter):
             self._draws.announce(self._position.epoch)
         at_start, self._asked, self._skipping = Generators.now(own), (loader, done), None
         resumed = skip(loader, done)

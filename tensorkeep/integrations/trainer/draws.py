@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderAdapter, SeedableRandomSampler
 
 from .own_generators import OwnGenerators, warn_of, warn_of_paths
 from .position import Generators, Position
@@ -58,6 +59,14 @@ class Draws:
         """As the Trainer does, and then the loader as it starts."""
         self.announce(epoch)
         _set_epoch(epoch, self._loader)
+
+    def seed_order(self, epoch: int) -> None:
+        """Tell Accelerate's loader and sampler alone, since a data set may shuffle at each call."""
+        if isinstance(loader := self._loader, DataLoaderAdapter):
+            loader.iteration = epoch
+            batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+            if isinstance(sampler := getattr(batches, "sampler", None), SeedableRandomSampler):
+                sampler.set_epoch(epoch)
 
     def replay_epochs(self, position: Position, *, is_over: bool, is_behind: bool) -> None:
         """Go through the sampler for each epoch that is over, if it is behind."""
