@@ -273,9 +273,8 @@ def test_a_subclass_that_draws_around_super_resumes_exactly(t, machines, memory_
             "a stream": {"parts": masking | {"train_dataset": t.Shuffled(random.Random(0))}},
             "workers": shuffled | {"parts": masking, "dataloader_num_workers": 3},
         }[data]
-        subclass = t.drawing(t.Trainer)
         return t.trained(
-            machines(), uri, kind=subclass, callbacks=callbacks, max_steps=6, **arguments
+            machines(), uri, kind=t.DrawingAround, callbacks=callbacks, max_steps=6, **arguments
         )
 
     for step in (1, 2, 4, 5):
@@ -369,8 +368,12 @@ def test_own_skipping_of_plain_data_is_exact_after_every_step(t, machines, memor
             with pytest.raises(t.Crash):
                 crash = t.At(step, event="on_save")
                 t.trained(machines(), memory_root, callbacks=[crash], **arguments)
+            assert CheckpointManager(memory_root).latest_step() == step
 
-    t.assert_same_end(t.trained(machines(), memory_root, **arguments), oracle)
+    for _ in range(2):
+        resumed = t.trained(machines(), memory_root, **arguments)
+        assert t.steps_taken(resumed) == []
+        t.assert_same_end(resumed, oracle)
 
 
 @pytest.mark.parametrize(

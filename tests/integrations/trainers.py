@@ -423,15 +423,12 @@ def draw_from_all():
     return random.random(), np.random.rand(), torch.rand(())
 
 
-def drawing(kind):
-    class Drawing(kind):
-        def get_resumed_dataloader(self, dataloader, num_batches):
-            draw_from_all()
-            resumed = super().get_resumed_dataloader(dataloader, num_batches)
-            draw_from_all()
-            return resumed
-
-    return Drawing
+class DrawingAround(Trainer):
+    def get_resumed_dataloader(self, dataloader, num_batches):
+        draw_from_all()
+        resumed = super().get_resumed_dataloader(dataloader, num_batches)
+        draw_from_all()
+        return resumed
 
 
 class Listing(Trainer):
